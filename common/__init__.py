@@ -1,0 +1,1 @@
+"""The mechanisms that recipes and tools share. Importing the package itself imports nothing heavy."""

@@ -1,0 +1,52 @@
+"""Talking to the user: notices, and errors that end without a traceback."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A fault that the user can mend. The message gives the cause, then the remedy."""
+
+
+def say(message: str) -> None:
+    """Print once for each machine, above any progress bar. Standard output is left to a tool's results."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        tqdm.write(printable(message), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Users' and models' text, with the characters that would steer a terminal spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """A list for a message, cut short if it is long."""
+    shown = [str(name) for name in islice(names, most + 1)]
+    return ", ".join(shown[:most] + ["..."] * (len(shown) > most))
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def run(main: Callable[[], None]) -> None:
+    """Run a script, and end it with a plain message when the fault is not a bug."""
+    try:
+        main()
+    except UserError as error:
+        sys.exit(printable(f"Error: {error}"))
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        sys.exit(130)
+    except BrokenPipeError:  # as in `preview.py --json | head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
