@@ -1,0 +1,124 @@
+"""Finding a model or a data set: a local folder, then the cache, then Hugging Face."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from common.console import UserError, first_line, some
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+def fetch(model: str, weights: bool = True) -> str:
+    """The model's folder. Without `weights`, only the config and the tokenizer are downloaded."""
+    folder = _find(model, weights)
+    with loading(str(folder)):
+        if weights and (missing := _missing_weights(folder)):
+            raise UserError(
+                f"{folder} lacks its weights: {some(missing, 3)} is missing, or is a Git LFS pointer. Download "
+                "the model again, or run `git lfs pull` there."
+            )
+    return str(folder)
+
+
+def _find(model: str, weights: bool) -> Path:
+    folder = Path(model).expanduser()
+    if folder.is_file():
+        raise UserError(f"--model {model} is a file. Give the folder that holds config.json and the weights.")
+    if folder.is_dir():
+        return folder.resolve()
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII):
+        raise UserError(f"There is no model folder {model}. Give a folder, or an id such as Qwen/Qwen2.5-7B-Instruct.")
+    wanted: dict[str, Any] = {"allow_patterns": _METADATA + ["*.safetensors"] * weights, "ignore_patterns": ["*/*"]}
+    with contextlib.suppress(OSError, ValueError):  # the cache first: with no route to the hub, asking it takes long
+        cached = Path(huggingface_hub.snapshot_download(model, local_files_only=True, **wanted))
+        if _has_tokenizer(cached) and not (weights and _missing_weights(cached)):
+            return cached
+    with _downloading("model", model):
+        return Path(huggingface_hub.snapshot_download(model, **wanted))
+
+
+def load_tokenizer(folder: str) -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
+    if not _has_tokenizer(Path(folder)):  # transformers would make an empty one from the config
+        raise UserError(f"{folder} has no tokenizer.json. Give the model's own folder, with all its files.")
+    with loading(folder):
+        for path in Path(folder).glob("*config.json"):
+            json.loads(path.read_bytes())
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _missing_weights(folder: Path) -> list[str]:
+    """The weight files that are absent, or too small to be more than a Git LFS pointer."""
+    names = {"pytorch_model.bin" if (folder / "pytorch_model.bin").exists() else "model.safetensors"}
+    if not any((folder / name).exists() for name in names):
+        for index in sorted(folder.glob("*.index.json"))[:1]:
+            names = set(json.loads(index.read_bytes())["weight_map"].values())
+    return sorted(name for name in names if not (folder / name).exists() or (folder / name).stat().st_size < 200)
+
+
+@contextlib.contextmanager
+def loading(folder: str) -> Iterator[None]:
+    """Around a `from_pretrained` call, whose libraries raise errors of every type for a damaged file."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise UserError(
+            f"The model in {folder} can't be loaded: {first_line(error)}. Check that it is a text-generation model in "
+            "the transformers format, and download it again if a file is damaged."
+        ) from None
+
+
+def dataset_files(repository: str) -> list[str]:
+    with _downloading("data set", repository):
+        try:
+            return sorted(huggingface_hub.list_repo_files(repository, repo_type="dataset"))
+        except RepositoryNotFoundError:
+            raise
+        except Exception:  # with no route to the hub, what an earlier run fetched will do
+            snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, f"datasets--{repository.replace('/', '--')}")
+            if not (snapshots / "refs/main").is_file():
+                raise
+            cached = snapshots / "snapshots" / (snapshots / "refs/main").read_text().strip()
+            return sorted(str(path.relative_to(cached)) for path in cached.rglob("*") if path.is_file())
+
+
+def fetch_dataset(repository: str, files: list[str]) -> list[Path]:
+    with _downloading("data set", repository):
+        return [Path(huggingface_hub.hf_hub_download(repository, file, repo_type="dataset")) for file in files]
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+@contextlib.contextmanager
+def _downloading(kind: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except GatedRepoError:
+        raise UserError(f"The {kind} {name} is gated. Accept its terms on Hugging Face, and set HF_TOKEN.") from None
+    except RepositoryNotFoundError:
+        raise UserError(
+            f"There is no folder {name}, and Hugging Face has no such {kind}. Check the spelling; a private one needs "
+            "HF_TOKEN."
+        ) from None
+    except Exception as error:  # the hub's own errors, its HTTP client's, and the disk's
+        raise UserError(
+            f"There is no folder {name}, and the {kind} could not be downloaded ({first_line(error)}). Check the "
+            "spelling. With no route to Hugging Face, set HF_ENDPOINT to a mirror, or download it elsewhere and give "
+            "its folder."
+        ) from None

@@ -1,0 +1,108 @@
+"""Reading files into clean records, and accounting for the rows that can't be used."""
+
+import json
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from common import files
+from common.columns import Columns
+from common.console import UserError, count, say, some
+from common.rows import BadRow
+from common.samples import Cleaner
+
+_EXCERPT = 2_000  # characters of a rejected row that are kept to show
+
+
+@dataclass
+class Entry:
+    """One row of a file: its record as a line of JSON or, if `reason` is set, why it was rejected."""
+
+    file: str
+    line: int
+    record: str
+    notes: list[str] = field(default_factory=list)
+    reason: str = ""
+    detail: str = ""
+
+
+def entries(paths: list[Path], flags: Namespace, notify: files.Notify) -> Iterator[Entry]:
+    """`flags` has those of `flags.add_reading_flags`."""
+    columns = Columns(flags.columns)
+    cleaner = Cleaner(columns, flags.system, flags.tools)
+    for path in paths:
+        for row in files.read(path, columns, flags.encoding, notify):
+            try:
+                if row.fault:
+                    raise row.fault
+                record, notes = cleaner.clean(row.value)
+                yield Entry(row.file, row.line, _encodable(_dumps(record)), notes)
+            except BadRow as fault:
+                text = (row.value if row.fault else _dumps(row.value))[:_EXCERPT]
+                yield Entry(row.file, row.line, _escaped(text), [], _escaped(fault.reason), _escaped(fault.detail))
+    if cleaner.unused:
+        notify(_escaped(f"Columns that are not used: {some(cleaner.unused, 20)}."))
+    if missing := [name for part, name in columns.named.items() if part not in columns.seen]:
+        others = f" The other columns are {some(cleaner.unused, 20)}." * bool(cleaner.unused)
+        raise UserError(_escaped(f"--columns names {some(missing)}, which no row has. Check the spelling.{others}"))
+
+
+def describe(rejected: Iterable[Entry]) -> str:
+    """A line for each reason, with its count and its first places."""
+    by_reason = defaultdict(list)
+    for entry in rejected:
+        by_reason[entry.reason].append(entry)
+    lines = []
+    for reason, found in sorted(by_reason.items(), key=lambda item: -len(item[1]))[:10]:
+        lines.append(f"  {count(len(found), 'row')}: {reason}")
+        lines += [f"    {entry.file}:{entry.line}  {entry.detail}".rstrip() for entry in found[:3]]
+        lines += ["    ..."] * (len(found) > 3)
+    return "\n".join(lines + [f"  and {len(by_reason) - 10} more reasons"] * (len(by_reason) > 10))
+
+
+def say_changes(notes: Mapping[str, int], rejected: list[Entry]) -> None:
+    for note, rows in notes.items():
+        say(f"  {count(rows, 'row')}: {note}")
+    if rejected:
+        say(f"Skipped {count(len(rejected), 'row')}:\n{describe(rejected)}")
+
+
+def require_usable(bad: list[Entry], rows: int, max_bad_fraction: float, notices: list[str]) -> None:
+    """On a refusal, the notices that are still unsaid go first: a wrong encoding is often the cause."""
+    if len(bad) < rows and len(bad) / rows <= max_bad_fraction:
+        return
+    for notice in notices:
+        say(notice)
+    if len(bad) == rows:
+        raise UserError(f"No row can be used:\n{describe(bad)}\nMend these rows. docs/data.md shows the formats.")
+    enough = -(-100 * len(bad) // rows) / 100
+    raise UserError(
+        f"{len(bad):,} of {count(rows, 'row')} can't be used, which is more than --max_bad_fraction "
+        f"{max_bad_fraction:g} allows:\n{describe(bad)}\nMend them, or skip them with --max_bad_fraction {enough:g}."
+    )
+
+
+def write_rejected(path: Path, rejected: Iterable[Entry]) -> None:
+    with path.open("w", encoding="utf-8") as out:
+        for entry in rejected:
+            reason = entry.reason + f" ({entry.detail})" * bool(entry.detail)
+            print(_dumps({"file": entry.file, "line": entry.line, "reason": reason, "row": entry.record}), file=out)
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRow("holds a broken character, such as half an emoji or a byte of another encoding") from None
+    return text
+
+
+def _escaped(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

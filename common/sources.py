@@ -1,0 +1,76 @@
+"""From what `--data` names to files on this machine."""
+
+import re
+from pathlib import Path
+
+from common.console import UserError, count, say, some
+from common.files import SUFFIXES, suffix
+
+MANIFEST = "prepared.json"  # marks a folder that `preview.py --save` wrote
+
+# Files that describe data, or that a run or a tool of ours writes beside it.
+_NOT_ROWS = re.compile(r"(readme|licen[sc]e|dataset_info|dataset_infos|rejected)\b", re.IGNORECASE)
+_HUB_ID = re.compile(r"([\w-][\w.-]*/[\w-][\w.-]*)(?::(.+))?", re.ASCII)
+
+
+def is_hub_id(name: str) -> bool:
+    """`owner/name`, unless it looks like a mistyped path."""
+    path = Path(name)
+    return bool(_HUB_ID.fullmatch(name)) and not Path(path.parts[0]).exists() and suffix(path) not in SUFFIXES
+
+
+def require_existing(names: list[str]) -> None:
+    for name in names:
+        if not Path(name).expanduser().exists() and not is_hub_id(name):
+            raise UserError(f"There is no file or folder {name}. Check the path; relative ones start at {Path.cwd()}.")
+
+
+def prepared_folder(names: list[str]) -> Path | None:
+    folders = [path for path in (Path(name).expanduser() for name in names) if (path / MANIFEST).is_file()]
+    if folders and len(names) > 1:
+        raise UserError(f"The prepared folder {folders[0]} can't be mixed with other data. Prepare them together.")
+    return folders[0] if folders else None
+
+
+def find(names: list[str]) -> list[Path]:
+    require_existing(names)
+    paths = [path for name in names for path in _files(name)]
+    unique = {path.resolve(): path for path in paths}
+    if len(unique) < len(paths):
+        say(f"{count(len(paths) - len(unique), 'file')} named twice: each is read once.")
+    return list(unique.values())
+
+
+def _files(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if not path.exists():
+        return _download(name)
+    if not path.is_dir():
+        return [path]
+    inside = [file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file()]
+    visible = [file for file in inside if not any(part.startswith((".", "~$", "__MACOSX")) for part in file.parts)]
+    if others := [str(file) for file in visible if not _holds_rows(file)]:
+        say(f"Left out of {name}, as not data: {some(others)}")
+    if len(others) == len(visible):
+        raise UserError(f"The folder {name} holds no data files. Those that are read end in {' '.join(SUFFIXES)}.")
+    return [path / file for file in visible if _holds_rows(file)]
+
+
+def _holds_rows(path: Path) -> bool:
+    return suffix(path) in SUFFIXES and not _NOT_ROWS.match(path.name)
+
+
+def _download(name: str) -> list[Path]:
+    """A hub data set's own files, read like any others: `load_dataset` would guess types, and turn "007" into 7."""
+    from common import hub
+
+    repository, _, wanted = name.partition(":")
+    files = [file for file in hub.dataset_files(repository) if _holds_rows(Path(file)) and wanted in file]
+    training = [file for file in files if re.search(r"(^|[\W_])train(ing)?([\W_\d]|$)", file, re.IGNORECASE)]
+    chosen = training or files
+    if not chosen:
+        raise UserError(f"The data set {name} has no file that can be read. Check its name, or export it as JSONL.")
+    if len(folders := sorted({str(Path(file).parent) for file in chosen})) > 1:
+        raise UserError(f"{name} has several subsets ({some(folders, 10)}). Name one: {repository}:{folders[0]}/")
+    say(f"From {repository}: {some(chosen)}")
+    return hub.fetch_dataset(repository, chosen)
