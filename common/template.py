@@ -1,0 +1,119 @@
+"""The model's own chat template, asked for two things: the prompt that inference sends, and the answer that follows."""
+
+import json
+import re
+from typing import TYPE_CHECKING, Any
+
+from common.console import UserError, first_line
+from common.rows import BadRow
+from common.samples import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_OPEN, _CLOSE = "<think>\n", "\n</think>\n\n"
+_QUESTION = {"role": "user", "content": "?"}
+_STAND_IN = "\ufdd1"  # a Unicode noncharacter, so no template holds it
+
+
+class Template:
+    """Templates write an answer differently once it is history, so each is rendered alone, behind a fixed question."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        if not tokenizer.chat_template:
+            raise UserError(
+                f"{tokenizer.name_or_path} has no chat template, so it can't learn conversations. Use its Instruct "
+                'version, or train it on {"text": ...} rows.'
+            )
+        self._tokenizer = tokenizer
+        self._call_style = "as given"
+        try:
+            bare_prompt = self.prompt([_QUESTION], None, thinking=False)
+            self._lead = bare_prompt.removesuffix(_OPEN + _CLOSE).removesuffix(_OPEN)
+            after = self._turn({"role": "assistant", "content": _STAND_IN}).partition(_STAND_IN)[2]
+        except BadRow as fault:
+            raise UserError(f"{tokenizer.name_or_path}: {fault.reason}. Choose another model.") from None
+        marks = [
+            (after.index(token), token) for token in tokenizer.get_added_vocab() if token.strip() and token in after
+        ]
+        start, self.end_of_turn = min(marks, default=(len(after.rstrip()), tokenizer.eos_token))
+        self._ending = after[start:]
+        self._call_style = self._find_call_style()
+        self.writes_calls = self._call_style != "in the text"
+        self.shows_tools = self._shows_tools()
+
+    def prompt(self, history: list[Message], tools: list[dict[str, Any]] | None, thinking: bool) -> str:
+        """`thinking` matters to a template that would otherwise close the reasoning before the answer starts."""
+        return self._render(
+            history, tools=tools, add_generation_prompt=True, **({"enable_thinking": True} if thinking else {})
+        )
+
+    def answer(self, message: Message, prompt: str) -> str:
+        """What the model should write after `prompt`, up to the token that ends its turn."""
+        reasoning, visible = split_reasoning(message)
+        turn = self._turn(message)
+        if reasoning not in turn or visible.strip() not in turn:  # the template drops reasoning even from the last turn
+            bare = {key: value for key, value in message.items() if key != "reasoning_content"}
+            frame = self._turn({**bare, "content": visible and _STAND_IN}).removeprefix(_OPEN + _CLOSE)
+            turn = (_OPEN + reasoning + _CLOSE) * bool(reasoning) + frame.replace(_STAND_IN, visible)
+        if prompt.endswith(_OPEN + _CLOSE):
+            turn = turn.removeprefix(_OPEN + _CLOSE)
+        elif prompt.endswith(_OPEN):
+            turn = re.sub(r"^\s*<think>\n?", "", turn) if "</think>" in turn else _CLOSE + turn
+        return turn.removesuffix(self._ending)
+
+    def _turn(self, message: Message) -> str:
+        text = self._render([_QUESTION, message])
+        if not text.startswith(self._lead):
+            raise BadRow("the chat template writes an answer behind another prompt than the one that inference sends")
+        return text[len(self._lead) :]
+
+    def _render(self, messages: list[Message], **options: Any) -> str:
+        styled = [_restyled(message, self._call_style) if "tool_calls" in message else message for message in messages]
+        try:
+            return self._tokenizer.apply_chat_template(styled, tokenize=False, **options)
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
+
+    def _find_call_style(self) -> str:
+        call = {"type": "function", "function": {"name": _STAND_IN, "arguments": {"a": 1}}}
+        for style in ("as given", "with JSON arguments"):
+            try:
+                if _STAND_IN in self._turn(
+                    _restyled({"role": "assistant", "content": "", "tool_calls": [call]}, style)
+                ):
+                    return style
+            except BadRow:
+                continue
+        return "in the text"
+
+    def _shows_tools(self) -> bool:
+        function = {"name": _STAND_IN, "description": "", "parameters": {"type": "object", "properties": {}}}
+        try:
+            return _STAND_IN in self.prompt([_QUESTION], [{"type": "function", "function": function}], thinking=False)
+        except BadRow:
+            return False
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """An answer's reasoning, in either spelling, and the text that the user sees."""
+    content = message["content"]
+    if "reasoning_content" in message or "</think>" not in content:
+        return message.get("reasoning_content", "").strip(), content
+    reasoning, _, visible = content.partition("</think>")
+    return reasoning.strip().removeprefix("<think>").strip(), visible.lstrip("\n")
+
+
+def _restyled(message: Message, style: str) -> Message:
+    """DeepSeek's template wants a call's arguments as text. Some templates have no place for calls at all."""
+    if style == "as given":
+        return message
+    functions = [call["function"] for call in message["tool_calls"]]
+    if style == "in the text":
+        calls = [f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>" for function in functions]
+        return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
+    as_text = [
+        {"type": "function", "function": {**f, "arguments": json.dumps(f["arguments"], ensure_ascii=False)}}
+        for f in functions
+    ]
+    return {**message, "tool_calls": as_text}

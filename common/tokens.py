@@ -1,0 +1,101 @@
+"""Text to token ids, where a control token that a user typed stays text; and the token that a model stops on."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_MARK = "\ufdd0"  # a Unicode noncharacter, put inside a typed control token while the template runs
+
+
+class Tokens:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = list(tokenizer.added_tokens_decoder.values())
+        # DeepSeek does not flag its role tokens as special. <think> and <tool_call> are meant to be typed.
+        control = [token for token in added if token.special or re.fullmatch(r"<[|｜].+[|｜]>", token.content)]
+        self._typed = _any_of(token.content for token in control)
+        self._marked = _any_of(_mark(token.content) for token in control)
+        self._added = _any_of(token.content for token in added)
+        self._boundary = re.compile(f"(?={_any_of(t.content for t in control if not t.lstrip).pattern})")
+        # Each turn's prompt repeats the turns before it, and rows repeat a system prompt.
+        self._segment = functools.lru_cache(maxsize=2_048)(self._encode_segment)
+
+    def disarm(self, value: Any) -> Any:
+        """Mark the control tokens in every string of a record, so that `encode` tells them from the template's."""
+        if isinstance(value, str):
+            return self._typed.sub(lambda found: _mark(found[0]), value)
+        if isinstance(value, dict):
+            return {self.disarm(key): self.disarm(inner) for key, inner in value.items()}
+        return [self.disarm(inner) for inner in value] if isinstance(value, list) else value
+
+    def has_control(self, text: str) -> bool:
+        return bool(self._typed.search(text))
+
+    def encode(self, text: str) -> list[int]:
+        """The tokenizer cuts at control tokens before anything else, so cutting there first changes no id."""
+        ids: list[int] = []
+        for segment in self._boundary.split(text):
+            ids += self._segment(segment) if len(segment) < 20_000 else self._encode_segment(segment)
+        return ids
+
+    def _encode_segment(self, text: str) -> list[int]:
+        if _MARK not in text:
+            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids: list[int] = []
+        for number, part in enumerate(re.split(f"({self._added.pattern})", text)):
+            plain = self._marked.sub(lambda found: found[0].replace(_MARK, ""), part)
+            ids += [self._backend.token_to_id(part)] if number % 2 else self._plain.encode(plain).ids
+        return ids
+
+    @functools.cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """The same tokenizer, without its added tokens."""
+        plain = tokenizers.Tokenizer(self._backend.model)
+        plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        return plain
+
+
+def stop_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    """The tokens that end generation, according to the model's files in the tokenizer's folder."""
+    folder = Path(tokenizer.name_or_path)
+    config, generation = (_json(folder / name) for name in ("config.json", "generation_config.json"))
+    listed = generation.get("eos_token_id") or config.get("text_config", config).get("eos_token_id") or []
+    added = tokenizer.added_tokens_decoder
+    stops = [added[i].content for i in (listed if isinstance(listed, list) else [listed]) if i in added]
+    # Qwen3.5's chat models list only the end of text in their config, as base models do. Their tokenizer is right.
+    believe_tokenizer = not stops or config.get("model_type", "").startswith("qwen3_5")
+    return list(dict.fromkeys([tokenizer.eos_token] * believe_tokenizer + stops))
+
+
+def stop_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    return tokenizer.convert_tokens_to_ids(stop_tokens(tokenizer))
+
+
+def fingerprint(tokenizer: "PreTrainedTokenizerBase") -> str:
+    """Equal for tokenizers that give the same ids, wherever they lie and whichever library version saved them."""
+    probe = tokenizer.encode("Don't  split 12345,\n\n这句话 or e\u0301!", add_special_tokens=False)
+    facts = [sorted(tokenizer.get_vocab().items()), probe, tokenizer.chat_template, stop_tokens(tokenizer)]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _mark(token: str) -> str:
+    return token[0] + _MARK + token[1:]
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
