@@ -1,0 +1,94 @@
+"""Deciding which fast paths serve a model exactly, and giving the model a forward that takes a piece."""
+
+import functools
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+
+from common import lora
+from common.attention import Layout, use_packed_attention
+from common.console import say
+from common.loss import chunked_loss
+from common.packing import Piece
+
+# A mistake here would train wrongly and look normal, so a family is listed only once the tests compare it with stock
+# transformers. In each, the logits are the head applied to the decoder's output, with no scale or cap.
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text")
+
+
+@dataclass(frozen=True)
+class FastPath:
+    """What is switched on. Packing includes shared prefixes; without it, sequences run one at a time."""
+
+    packing: bool = False
+    chunked_loss: bool = False
+    fused_lora: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        switches = {"packing": self.packing, "shared_prefixes": self.packing, **asdict(self)}
+        return [name for name, on in switches.items() if on]
+
+
+def enable(model: PreTrainedModel | PeftModel, longest: int, plain: bool = False) -> FastPath:
+    """Switch on what is exact for this model, on sequences of up to `longest` tokens."""
+    model = model.get_base_model() if isinstance(model, PeftModel) else model
+    if plain:
+        say("Fast path: off (--plain).")
+        return FastPath()
+    if model.config.model_type not in _FAMILIES:
+        say(f"Fast path: off, because it is not known to be exact for {model.config.model_type} models.")
+        return FastPath()
+    _accept_pieces(model)
+    obstacle = _obstacle_to_packing(model.config, longest)
+    if not obstacle:
+        use_packed_attention(model)
+    fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=lora.fuse(model))
+    fallback = f" Samples are not packed, because {obstacle}." if obstacle else ""
+    say(f"Fast path: {', '.join(fast.names).replace('_', ' ')}.{fallback}")
+    return fast
+
+
+def model_inputs(piece: Piece, packed: bool) -> dict[str, Any]:
+    """The keywords for the forward that `enable` installs. It returns the piece's mean loss, and no logits."""
+    inputs: dict[str, Any] = {
+        "input_ids": torch.tensor([piece.input_ids]),
+        "position_ids": torch.tensor([piece.position_ids]),
+        "sources": torch.tensor(piece.sources),
+        "targets": torch.tensor(piece.targets),
+    }
+    if packed:
+        inputs["segments"] = (piece.query_lengths, piece.key_lengths, torch.tensor(piece.key_index))
+    return inputs
+
+
+def _obstacle_to_packing(config: PreTrainedConfig, longest: int) -> str | None:
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if others := layer_types - {"full_attention", "sliding_attention"}:
+        return f"this model's {min(others)} layers would carry one sample's state into the next"
+    window = getattr(config, "sliding_window", None)
+    if window and window < longest and layer_types != {"full_attention"}:
+        return f"this model's sliding window ({window:,} tokens) is shorter than the longest sample ({longest:,})"
+    if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        return f"this model's {rope} position encoding changes with the longest sample of a forward pass"
+    return None
+
+
+def _accept_pieces(model: PreTrainedModel) -> None:
+    """The loss runs inside the model's own forward, so that DDP and autocast wrap it as they would the stock one."""
+    stock_forward = model.forward
+
+    @functools.wraps(stock_forward)  # `generate` reads the signature
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if "targets" not in kwargs:
+            return stock_forward(*args, **kwargs)
+        packed = Layout(*kwargs["segments"]).model_inputs() if "segments" in kwargs else {}
+        decoded = model.model(kwargs["input_ids"], position_ids=kwargs["position_ids"], use_cache=False, **packed)
+        hidden = decoded.last_hidden_state.squeeze(0).index_select(0, kwargs["sources"])
+        return CausalLMOutput(loss=chunked_loss(model.lm_head, hidden, kwargs["targets"]))
+
+    model.forward = forward

@@ -1,0 +1,35 @@
+"""Cross-entropy that never holds the logits of more than one chunk of positions."""
+
+import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+CHUNK = 128  # positions; with Qwen's 152k vocabulary, 78 MB for each fp32 copy of the logits
+
+
+def chunked_loss(head: torch.nn.Module, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The mean loss of predicting `targets` [n] from `hidden` [n, width]."""
+    # Taking the gradient at once gives the head's own weights none, and comes before fp16's loss scale is known.
+    frozen = type(head) is torch.nn.Linear and head.bias is None and not head.weight.requires_grad
+    at_once = frozen and hidden.requires_grad and hidden.dtype != torch.float16
+    summed = _differentiated_at_once if at_once else _recomputed
+    chunks = zip(hidden.split(CHUNK), targets.split(CHUNK), strict=True)
+    return torch.stack([summed(head, *chunk) for chunk in chunks]).sum() / len(targets)
+
+
+def _recomputed(head: torch.nn.Module, rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Without the checkpoint, autograd would keep every chunk's logits for the backward pass."""
+    return checkpoint(lambda x: cross_entropy(head(x).float(), targets, reduction="sum"), rows, use_reentrant=False)
+
+
+def _differentiated_at_once(head: torch.nn.Module, rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """One pass through the head each way, and one buffer, which turns from logits into their gradient."""
+    weight, targets = head.get_parameter("weight"), targets[None]
+    with torch.no_grad():
+        scores = (weight @ rows.T).float()  # [vocabulary, n]
+        scores -= scores.amax(0)
+        correct = scores.gather(0, targets)
+        total = scores.exp_().sum(0, keepdim=True)
+        scores.scatter_add_(0, targets, -total)
+        gradient = (scores.T.to(weight.dtype) @ weight) / total.T
+    return (total.log() - correct).sum() + ((rows - rows.detach()) * gradient).sum()  # adds zero, with that gradient

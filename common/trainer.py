@@ -1,0 +1,115 @@
+"""transformers' Trainer, with each optimizer step run in pieces."""
+
+import contextlib
+import copy
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from common.console import say
+from common.fast_path import FastPath
+from common.progress import Meter, Progress
+from common.steps import StepBuilder, StepLoader, StepSampler
+
+
+class PackedTrainer(Trainer):
+    """A step's loss is the mean over all its supervised tokens, however they are spread over pieces and ranks.
+
+    The data sets are lists of samples. `fast` is what `fast_path.enable` returned for this model.
+    """
+
+    def __init__(self, *, args: TrainingArguments, fast: FastPath, micro_batch_tokens: int, **kwargs: Any) -> None:
+        self.step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        self.builder = StepBuilder(fast, micro_batch_tokens, args.process_index, args.world_size)
+        self.meter = Meter()
+        args = copy.copy(args)
+        args.gradient_accumulation_steps = 1  # one item of our loader is a whole step
+        super().__init__(args=args, **kwargs)
+        self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
+        self.add_callback(self.meter)
+        self.add_callback(Progress())
+
+    def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> TrainOutput:
+        """With held-out rows, the first evaluation is of the untrained weights and the last of those delivered."""
+        self.args.eval_on_start = bool(self.eval_dataset) and not resume_from_checkpoint
+        output = super().train(resume_from_checkpoint, **kwargs)
+        evaluated = [entry["step"] for entry in self.state.log_history if "eval_loss" in entry]
+        if best := self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            say(f"Delivering the weights of {best}, which has the best held-out loss.")
+        if self.eval_dataset and (best or self.state.global_step not in evaluated):
+            self.evaluate()
+        return output
+
+    def get_train_dataloader(self, skip: int = 0) -> StepLoader:
+        args = self.args
+        seed = args.seed if args.data_seed is None else args.data_seed
+        order = None if args.train_sampling_strategy == "sequential" else seed
+        sampler = StepSampler(len(self.train_dataset), self.step_size, order, args.dataloader_drop_last, skip=skip)
+        return self._loader(self.train_dataset, sampler)
+
+    def _run_epoch(self, **kwargs: Any) -> None:
+        # Resumed from the last step's checkpoint, the stock loop would take one step too many.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(**kwargs)
+
+    def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
+        return self.get_train_dataloader(skip=num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Sized | None = None) -> StepLoader:
+        samples = self.eval_dataset if eval_dataset is None else eval_dataset
+        group = self.args.per_device_eval_batch_size * self.args.world_size
+        return self._loader(samples, StepSampler(len(samples), group))
+
+    def _loader(self, samples: Any, sampler: StepSampler) -> StepLoader:
+        # Not prepared by accelerate, which would deal whole steps to ranks and repeat samples to fill them.
+        return StepLoader(
+            samples,
+            batch_sampler=sampler,
+            collate_fn=self.builder,
+            generator=torch.Generator(),  # or starting an epoch would use up a number meant for dropout
+            num_workers=self.args.dataloader_num_workers,
+            prefetch_factor=self.args.dataloader_prefetch_factor,
+            persistent_workers=self.args.dataloader_persistent_workers,
+            multiprocessing_context=self.args.dataloader_multiprocessing_context,
+            pin_memory=self.args.dataloader_pin_memory,
+        )
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        pieces, counts = inputs["pieces"], inputs["counts"]
+        loss = torch.zeros((), device=self.args.device)
+        for number, (piece, supervised) in enumerate(pieces, 1):
+            last = number == len(pieces)
+            # Ranks' gradients are averaged, so each counts its own tokens that many times.
+            weight = supervised * self.args.world_size / counts["supervised_tokens"]
+            self.accelerator.gradient_state._set_sync_gradients(last)
+            with contextlib.nullcontext() if last else self.accelerator.no_sync(model):
+                loss += super().training_step(model, {**piece, "weight": weight})
+        self.meter.add(counts)
+        return loss
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
+        weight = inputs.pop("weight")
+        return model(**inputs).loss * weight
+
+    @torch.no_grad()
+    def evaluation_loop(self, dataloader: StepLoader, metric_key_prefix: str = "eval", **_: Any) -> EvalLoopOutput:
+        """The mean over tokens, where the stock loop gives a mean of batch means."""
+        self.model.eval()
+        total, tokens = torch.zeros((), device=self.args.device), 0
+        self.callback_handler.eval_dataloader = dataloader
+        for group in dataloader:
+            tokens += group["counts"]["supervised_tokens"]
+            for piece, supervised in group["pieces"]:
+                with self.accelerator.autocast():
+                    total += self.model(**self._prepare_inputs(piece)).loss * supervised
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        loss = self.accelerator.reduce(total, "sum").item() / tokens
+        return EvalLoopOutput(None, None, {f"{metric_key_prefix}_loss": loss}, dataloader.batch_sampler.samples)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs["tokens_per_second"] = self.meter.recent_speed()
+        super().log(logs, start_time)
