@@ -1,0 +1,59 @@
+"""Choosing the device and the precision."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers.utils import is_torch_npu_available
+
+from common.console import UserError, say
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_ASCEND_DRIVER = Path("/dev/davinci_manager")
+
+
+@dataclass(frozen=True)
+class Device:
+    type: str  # npu, cuda or cpu
+    name: str
+    precision: str  # bf16, fp16 or fp32
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+
+def choose_device(precision: str = "auto", use_cpu: bool = False) -> Device:
+    """An NPU, else a CUDA card, else the CPU. `auto` is bf16 where the card has it, else fp16; fp32 on a CPU."""
+    if not use_cpu and is_torch_npu_available():
+        device = _card("npu", precision)
+    elif not use_cpu and torch.cuda.is_available():
+        device = _card("cuda", precision)
+    elif not use_cpu and _ASCEND_DRIVER.exists():
+        raise UserError(
+            "This machine has an Ascend NPU, but torch cannot use it. Source CANN's set_env.sh and run `make setup`, "
+            "which installs torch-npu. To train on the CPU anyway, pass --use_cpu."
+        )
+    elif precision == "fp16":
+        raise UserError("fp16 training needs an NPU or a GPU. On a CPU, use --dtype fp32.")
+    else:
+        device = Device("cpu", f"{torch.get_num_threads()} threads", "fp32" if precision == "auto" else precision)
+    say(f"Device: {device.type.upper()} ({device.name}), precision {device.precision}.")
+    return device
+
+
+def _card(kind: str, precision: str) -> Device:
+    backend = getattr(torch, kind)
+    cards, ranks = backend.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if ranks > cards:
+        raise UserError(f"{ranks} processes were started, but only {cards} card(s) are visible. Set NPROC={cards}.")
+    if ranks < cards:
+        say(f"Using {ranks} of {cards} cards. `NPROC={cards} bash run.sh ...` uses them all.")
+    index = int(os.environ.get("LOCAL_RANK", "0"))
+    backend.set_device(index)  # first, because asking about bf16 starts the runtime on the current card
+    name = backend.get_device_name(index)
+    has_bf16 = backend.is_bf16_supported() if kind == "npu" else backend.is_bf16_supported(including_emulation=False)
+    if precision == "bf16" and not has_bf16:
+        raise UserError(f"This {name} has no bf16. Use --dtype fp16 or --dtype fp32.")
+    return Device(kind, name, ("bf16" if has_bf16 else "fp16") if precision == "auto" else precision)

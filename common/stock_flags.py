@@ -1,0 +1,175 @@
+"""The flags of `TrainingArguments`. Each is honoured, or refused by name: none is silently ignored."""
+
+import argparse
+import dataclasses
+import os
+from typing import Any
+
+import torch
+from transformers import HfArgumentParser, Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_available_reporting_integrations
+
+from common.console import UserError, first_line, say
+from common.data import Data
+from common.env import Device
+
+HONOURED = """
+    output_dir per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps learning_rate
+    lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args weight_decay adam_beta1 adam_beta2 adam_epsilon
+    max_grad_norm bf16 fp16 tf32 activation_checkpointing gradient_checkpointing torch_empty_cache_steps
+    logging_strategy logging_steps logging_first_step log_on_each_node log_level log_level_replica disable_tqdm
+    report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id eval_strategy eval_steps
+    eval_delay eval_on_start per_device_eval_batch_size prediction_loss_only save_strategy save_steps save_total_limit
+    load_best_model_at_end metric_for_best_model greater_is_better resume_from_checkpoint full_determinism seed
+    data_seed use_cpu train_sampling_strategy dataloader_drop_last dataloader_num_workers dataloader_pin_memory
+    dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context remove_unused_columns
+    ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_backend ddp_timeout skip_memory_metrics
+    do_train do_eval local_rank
+""".split()  # noqa: SIM905
+
+_REFUSED_BECAUSE = {
+    "several cards run under DDP (NPROC=N bash run.sh)": "deepspeed fsdp fsdp_config parallelism_config",
+    "the loss is the mean over a step's supervised tokens": "label_smoothing_factor average_tokens_across_devices",
+    "it would change the step; to save memory, use --micro_batch_tokens or --recompute": "auto_find_batch_size",
+    "its noise would depend on how samples are packed": "neftune_noise_alpha",
+    "the fast path has its own attention and loss": "use_liger_kernel liger_kernel_config use_cache",
+    "pieces differ in size and number from step to step": (
+        "torch_compile torch_compile_backend torch_compile_mode ddp_static_graph"
+    ),
+    "--recompute governs recomputation": "activation_checkpointing_kwargs gradient_checkpointing_kwargs",
+    "--dtype governs evaluation too": "bf16_full_eval fp16_full_eval",
+    "it would hide a loss that is not a number": "logging_nan_inf_filter",
+    "summary.json counts the tokens": "include_num_input_tokens_seen",
+    "evaluation keeps only the loss": (
+        "eval_do_concat_batches eval_use_gather_object eval_accumulation_steps include_for_metrics batch_eval_metrics "
+        "do_predict"
+    ),
+    "a checkpoint must let the run continue exactly": (
+        "save_only_model save_on_each_node enable_jit_checkpoint ignore_data_skip "
+        "restore_callback_states_from_checkpoint"
+    ),
+    "the output folder holds rows of your data; upload the adapter yourself": (
+        "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"
+    ),
+    "the recipe builds its own steps": "accelerator_config dataloader_in_order label_names length_column_name",
+    "it needs an optimizer or a hook that the recipe does not set up": "optim_target_modules debug",
+}
+REFUSED = {name: reason for reason, names in _REFUSED_BECAUSE.items() for name in names.split()}
+
+_DEFAULTS = {
+    "logging_steps": 1,
+    "logging_nan_inf_filter": False,
+    "eval_strategy": "steps",
+    "eval_steps": 0.1,  # of the run
+    "save_steps": 0.1,
+    "save_total_limit": 2,
+    "report_to": ["tensorboard"],
+    "disable_tqdm": False,
+    "dataloader_pin_memory": False,
+    "ddp_find_unused_parameters": False,
+    "optim": None,  # chosen once the device is known
+}
+_POSITIVE = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_train_epochs"
+_NOT_NEGATIVE = (
+    "learning_rate weight_decay adam_epsilon seed logging_steps eval_steps save_steps dataloader_num_workers"
+)
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("transformers' TrainingArguments")
+    for action in HfArgumentParser(TrainingArguments, add_help=False)._actions:
+        action.help = argparse.SUPPRESS if action.dest in REFUSED else f"{action.help or ''} (%(default)s)"
+        if action.dest == "report_to":
+            action.nargs = "+"
+        group._add_action(action)
+    parser.set_defaults(**_DEFAULTS)
+    parser.set_defaults(neutral={name: parser.get_default(name) for name in REFUSED})
+
+
+def settle(flags: argparse.Namespace) -> None:
+    """Refuse what can't be honoured, and read the stock twins of `--dtype` and `--recompute`."""
+    for name, neutral in vars(flags).pop("neutral").items():
+        value = getattr(flags, name)
+        if value != neutral and not (_is_off(value) and _is_off(neutral)):
+            raise UserError(f"--{name} is not supported: {REFUSED[name]}. Leave it out.")
+        setattr(flags, name, neutral)
+    for name in (*_POSITIVE.split(), *_NOT_NEGATIVE.split()):
+        if not (getattr(flags, name) > 0 or (getattr(flags, name) == 0 and name in _NOT_NEGATIVE.split())):
+            raise UserError(f"--{name} {getattr(flags, name)} makes no sense. Give a positive number.")
+    if flags.max_steps == 0:
+        raise UserError("--max_steps 0 would train nothing. Give a positive number, or leave it out.")
+    if flags.save_total_limit == 1:
+        flags.save_total_limit = 2
+        say("--save_total_limit is 2, not 1: the last whole checkpoint must outlive the writing of the next.")
+    if flags.train_sampling_strategy not in ("random", "sequential"):
+        raise UserError("--train_sampling_strategy must be random or sequential: there is no padding to save.")
+    if flags.metric_for_best_model not in (None, "loss", "eval_loss"):
+        raise UserError("--metric_for_best_model must be eval_loss, the only score that training computes.")
+    for precision in ("bf16", "fp16"):
+        if getattr(flags, precision):
+            _adopt(flags, "dtype", precision, twin=precision)
+    for twin in ("activation_checkpointing", "gradient_checkpointing"):
+        if getattr(flags, twin) is not None:
+            _adopt(flags, "recompute", "all" if getattr(flags, twin) else "none", twin)
+
+
+def training_arguments(flags: argparse.Namespace, device: Device, data: Data) -> TrainingArguments:
+    """This starts the process group, so it comes after the data is prepared: no rank waits on a device for that."""
+    values: dict[str, Any] = {f.name: getattr(flags, f.name) for f in dataclasses.fields(TrainingArguments) if f.init}
+    values.update(
+        use_cpu=device.type == "cpu",
+        bf16=device.precision == "bf16",
+        fp16=device.precision == "fp16",
+        activation_checkpointing=False,  # `recompute.enable` chooses the layers
+        gradient_checkpointing=None,
+        optim=_optimizer(flags.optim, device),
+    )
+    if not data.heldout:
+        if flags.load_best_model_at_end or flags.eval_on_start or flags.do_eval or flags.save_strategy == "best":
+            raise UserError(
+                "The flags ask for evaluation, but no row is held out. Give --eval_fraction or --eval_data."
+            )
+        values["eval_strategy"] = "no"
+    step = (
+        flags.per_device_train_batch_size * flags.gradient_accumulation_steps * int(os.environ.get("WORLD_SIZE", "1"))
+    )
+    if flags.dataloader_drop_last and (dropped := len(data.train) % step):
+        if dropped == len(data.train):
+            raise UserError(f"--dataloader_drop_last would drop every sample, since a step takes {step}. Leave it out.")
+        say(f"--dataloader_drop_last leaves {dropped} of the samples out of each epoch.")
+    if missing := set(flags.report_to) - {"none", "all", *get_available_reporting_integrations()}:
+        raise UserError(f"--report_to {min(missing)} is not installed. Install it, or use tensorboard or none.")
+    try:
+        args = TrainingArguments(**values)
+        optimizer, options = Trainer.get_optimizer_cls_and_kwargs(args)
+        # Built once on a stand-in weight, so that a bad value shows now, and not after the download.
+        schedule = {
+            "num_warmup_steps": 1,
+            "num_training_steps": 10,
+            "scheduler_specific_kwargs": args.lr_scheduler_kwargs,
+        }
+        get_scheduler(args.lr_scheduler_type, optimizer([torch.zeros(1, 1, requires_grad=True)], **options), **schedule)
+    except (ValueError, TypeError, ImportError, AssertionError) as error:
+        raise UserError(f"transformers can't use these flags: {first_line(error)}. Change or drop that flag.") from None
+    args._n_gpu = min(args.n_gpu, 1)  # or Trainer would spread each piece over all visible cards
+    return args
+
+
+def _is_off(value: object) -> bool:
+    return str(value).lower() in ("", "none", "false", "no", "[]")
+
+
+def _adopt(flags: argparse.Namespace, ours: str, value: str, twin: str) -> None:
+    if getattr(flags, ours) not in ("auto", value):
+        raise UserError(f"--{twin} contradicts --{ours} {getattr(flags, ours)}. Give only --{ours}.")
+    setattr(flags, ours, value)
+
+
+def _optimizer(wanted: str | None, device: Device) -> str:
+    if wanted in ("lomo", "adalomo"):
+        raise UserError(f"--optim {wanted} changes the weights in the middle of a step. Use adamw_torch.")
+    # On an NPU, torch's fused AdamW ignores fp16's loss scale, and the chips without bf16 lack it altogether.
+    if device.type == "npu" and device.precision != "bf16" and wanted in (None, "adamw_torch_fused"):
+        say("Optimizer: plain AdamW, because the fused one is safe on an NPU only with bf16.")
+        return "adamw_torch"
+    return wanted or "adamw_torch_fused"
