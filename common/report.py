@@ -1,0 +1,135 @@
+"""What a run leaves in its output folder, beside the weights."""
+
+import json
+import math
+import resource
+import sys
+import textwrap
+from argparse import Namespace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+
+from common import stock_flags
+from common.console import say
+from common.data import Data
+from common.env import Device
+from common.tokens import stop_ids
+from common.trainer import PackedTrainer
+
+FORMAT_VERSION = 1  # of summary.json, and of the JSONL files beside it
+
+
+class Metrics(TrainerCallback):
+    """Writes the run's rows when it starts, and a line of `metrics.jsonl` for each logged step."""
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if args.should_save:
+            self._data.write_rows(Path(args.output_dir))
+            self._write(args, state.log_history, "w")  # a resumed run forgets the steps after its checkpoint
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if args.should_save:
+            self._write(args, state.log_history[-1:], "a")
+
+    def _write(self, args: TrainingArguments, entries: list[dict[str, float]], mode: str) -> None:
+        with Path(args.output_dir, "metrics.jsonl").open(mode, encoding="utf-8") as out:
+            for entry in (entry for entry in entries if "loss" in entry):
+                finite = {name: value if math.isfinite(value) else None for name, value in entry.items()}
+                print(json.dumps({"step": entry["step"], **finite}), file=out)
+
+
+def finish(trainer: PackedTrainer, flags: Namespace, device: Device, data: Data) -> None:
+    """Call it once the weights are saved: `summary.json` comes last, and marks the run as finished."""
+    peak = int(trainer.accelerator.gather(torch.tensor([_peak_memory(device)], device=trainer.args.device)).max())
+    if not trainer.args.should_save:
+        return
+    folder, history, meter = Path(trainer.args.output_dir), trainer.state.log_history, trainer.meter
+    evaluations = [{"step": entry["step"], "loss": entry["eval_loss"]} for entry in history if "eval_loss" in entry]
+    settings = {name: value for name, value in vars(flags).items() if name not in stock_flags.REFUSED}
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "device": device.type,
+        "device_name": device.name,
+        "dtype": device.precision,
+        "world_size": trainer.args.world_size,
+        "steps": trainer.state.global_step,
+        **meter.counts,
+        "train_seconds": meter.seconds,
+        "tokens_per_second": meter.counts["tokens"] / meter.seconds,
+        "peak_memory_bytes": peak,
+        "eval_loss_before": evaluations[0]["loss"] if evaluations else None,
+        "eval_loss_after": evaluations[-1]["loss"] if evaluations else None,
+        "evaluations": evaluations,
+        "fast_paths": trainer.builder.fast.names,
+        "settings": {**settings, **data.settings, "optim": trainer.args.optim.value},
+        "versions": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate", "datasets")},
+    }
+    _name_base_model(folder, flags.model)
+    _plot(folder / "loss.png", [entry for entry in history if "loss" in entry], evaluations)
+    (folder / "summary.json").write_text(json.dumps(summary, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+    counts = meter.counts
+    say(
+        f"\nTrained on {counts['tokens']:,} tokens, of which {counts['computed_tokens']:,} were computed, in "
+        f"{meter.seconds:,.0f} s: {summary['tokens_per_second']:,.0f} tokens/s, peak memory {peak / 2**30:.1f} GiB."
+    )
+    if evaluations:
+        say(f"Held-out loss: {summary['eval_loss_before']:.4f} before, {summary['eval_loss_after']:.4f} after.")
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, args: TrainingArguments) -> None:
+    """The tokenizer, and a generation config that stops on the token which the answers were trained to end with."""
+    if args.should_save:
+        tokenizer.save_pretrained(args.output_dir)
+        generation = {**model.generation_config.to_diff_dict(), "eos_token_id": stop_ids(tokenizer)}
+        Path(args.output_dir, "generation_config.json").write_text(json.dumps(generation, indent=2), encoding="utf-8")
+
+
+def say_where(folder: str) -> None:
+    names = sorted(path.name + "/" * path.is_dir() for path in Path(folder).iterdir())
+    listing = textwrap.fill("  ".join(names), 100, break_on_hyphens=False)
+    say(f"\nThe files are in {folder}:\n{textwrap.indent(listing, '  ')}")
+
+
+def _peak_memory(device: Device) -> int:
+    if device.type != "cpu":
+        return getattr(torch, device.type).max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _name_base_model(folder: Path, model: str) -> None:
+    """A hub id works on any machine, unlike the cache's path. Given it earlier, PEFT would ask the hub at each save."""
+    path = folder / "adapter_config.json"
+    if path.exists() and not Path(model).expanduser().is_dir():
+        config = {**json.loads(path.read_bytes()), "base_model_name_or_path": model}
+        path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def _plot(path: Path, steps: list[dict[str, float]], evaluations: list[dict[str, float]]) -> None:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="Step", ylabel="Loss")
+    for points, label, style in (
+        (steps, "Training", ".-" if len(steps) < 50 else "-"),
+        (evaluations, "Held out", "o-"),
+    ):
+        if points:
+            axes.plot([point["step"] for point in points], [point["loss"] for point in points], style, label=label)
+            axes.legend()
+    axes.locator_params(axis="x", integer=True)
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=120)
