@@ -1,0 +1,43 @@
+.DEFAULT_GOAL := help
+.PHONY: help setup demo lora test test-slow lint bench bench-data
+
+BIN := .venv/bin
+READY := .venv/ready
+WORKLOADS ?= $(or $(wildcard ../shared/bench/*.jsonl),data_samples/tickets_en.jsonl)
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
+
+setup: ## Build .venv, with the right torch for this machine
+	bash scripts/setup.sh
+	@touch $(READY)
+
+$(READY): requirements.txt requirements-dev.txt pyproject.toml
+	@$(MAKE) --no-print-directory setup
+
+demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU cores
+	@rm -rf output/demo
+	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh --model HuggingFaceTB/SmolLM2-135M-Instruct \
+	  --data data_samples/tickets_en.jsonl --output_dir output/demo \
+	  --num_train_epochs 4 --learning_rate 1e-3 --eval_fraction 0.1 --eval_strategy epoch --save_strategy epoch
+
+lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora ARGS="--data chats.xlsx"
+	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(ARGS)
+
+test: $(READY) ## Run the tests that need no download, in about five minutes
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m "not slow"
+
+test-slow: $(READY) ## Run the other tests, the demo among them
+	$(BIN)/python -m pytest -q -m slow
+
+lint: $(READY) ## Run ruff, mypy and shellcheck
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --explicit-package-bases common tools recipes/*/train.py
+	$(BIN)/shellcheck -x .ci/run common/*.sh scripts/*.sh recipes/*/run.sh tests/benchmarks/peers/*.sh
+
+bench: $(READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in about an hour
+	$(BIN)/python -m tests.benchmarks.training $(WORKLOADS) $(ARGS)
+
+bench-data: $(READY) ## Time the preparation of 50,000 and 500,000 rows beside datasets.map
+	$(BIN)/python -m tests.benchmarks.preparing $(ARGS)

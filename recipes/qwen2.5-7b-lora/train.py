@@ -1,0 +1,84 @@
+"""LoRA on Qwen2.5-7B-Instruct, on Ascend NPUs, CUDA cards or a CPU.
+
+Start or resume:  bash run.sh --data chats.xlsx
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))  # `common`, in a checkout
+
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, set_seed
+
+from common import answers, checkpoint, console, env, fast_path, flags, hub, models, recompute, report, stock_flags
+from common.data import prepare
+from common.trainer import PackedTrainer
+
+
+def main() -> None:
+    recipe = flags.parse(
+        __doc__,
+        model="Qwen/Qwen2.5-7B-Instruct",
+        output_dir="output/qwen2.5-7b-lora",
+        max_length=2048,
+        lora_rank=16,
+        lora_alpha=32,
+        lora_dropout=0.05,
+        lora_targets="all-linear",  # q, k, v, o, gate, up and down
+        num_train_epochs=3,
+        learning_rate=1e-4,
+        lr_scheduler_type="cosine",
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=8,
+    )
+    device = env.choose_device(recipe.dtype, recipe.use_cpu)
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe.lora_rank,
+        lora_alpha=recipe.lora_alpha,
+        lora_dropout=recipe.lora_dropout,
+        target_modules=recipe.lora_targets,
+    )
+
+    # Whatever can be wrong with the data or the flags fails here, before 15 GB of weights are fetched.
+    metadata = hub.fetch(recipe.model, weights=False)
+    tokenizer = hub.load_tokenizer(metadata)
+    data = prepare(recipe, tokenizer)
+    outline = models.outline(metadata, tokenizer, data.longest)
+    models.require_lora_targets(outline, lora)
+    recomputed_layers = recompute.layer_count(outline, recipe.recompute, device.type)
+    args = stock_flags.training_arguments(recipe, device, data)
+    guard = checkpoint.Guard(recipe, args, data)
+
+    weights = hub.fetch(recipe.model)
+    with hub.loading(weights):
+        model = AutoModelForCausalLM.from_pretrained(weights, dtype=device.dtype, trust_remote_code=False)
+    recompute.enable(model, recomputed_layers)
+    set_seed(args.seed)  # before the adapter's weights are drawn
+    model = get_peft_model(model, lora)
+    models.say_trainable(model)
+    fast = fast_path.enable(model, data.longest, plain=recipe.plain)
+
+    trainer = PackedTrainer(
+        model=model,
+        args=args,
+        train_dataset=data.train,
+        eval_dataset=data.heldout,
+        callbacks=[report.Metrics(data), guard],
+        fast=fast,
+        micro_batch_tokens=recipe.micro_batch_tokens,
+    )
+    trainer.train(resume_from_checkpoint=guard.resume_from)
+    trainer.save_model()
+    report.save_tokenizer(tokenizer, model, args)
+    report.finish(trainer, recipe, device, data)
+
+    if args.should_save:
+        answers.compare(model, tokenizer, data.heldout)
+        report.say_where(args.output_dir)
+    trainer.end()
+
+
+if __name__ == "__main__":
+    console.run(main)

@@ -1,0 +1,62 @@
+"""Write any data as clean JSONL, on standard output.
+
+python tools/convert.py faq.xlsx > faq.jsonl
+"""
+
+import shutil
+import sys
+import tempfile
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
+
+from common import console, flags, reading, sources
+from common.console import UserError, count, say
+from common.reading import Entry
+
+
+def main() -> None:
+    parser = flags.Parser(__doc__)
+    parser.add_argument("data", nargs="+", metavar="FILE", help="files, folders, a prepared folder or a hub id")
+    parser.add_argument("--rejected", type=Path, metavar="FILE", help="a new file to list the skipped rows in")
+    flags.add_reading_flags(parser)
+    options = parser.read()
+    if options.rejected and (options.rejected.exists() or not options.rejected.parent.is_dir()):
+        raise UserError(f"--rejected {options.rejected} exists already, or its folder does not. Name a new file.")
+
+    notices, bad, notes, rows = list[str](), list[Entry](), Counter[str](), 0
+    with tempfile.TemporaryFile() as spool:  # a refused file leaves no half of itself in the output
+        for entry in _entries(options, notices):
+            rows += 1
+            notes.update(entry.notes)
+            if entry.reason:
+                bad.append(entry)
+            else:
+                spool.write(entry.record.encode() + b"\n")
+        if options.rejected and bad:
+            reading.write_rejected(options.rejected, bad)
+        reading.require_usable(bad, rows, options.max_bad_fraction, notices)
+        spool.seek(0)
+        shutil.copyfileobj(spool, sys.stdout.buffer)
+    for notice in notices:
+        say(notice)
+    say(f"Wrote {count(rows - len(bad), 'row')}.")
+    reading.say_changes(notes, bad)
+
+
+def _entries(options: Namespace, notices: list[str]) -> Iterator[Entry]:
+    if not (folder := sources.prepared_folder(options.data)):
+        return reading.entries(sources.find(options.data), options, notices.append)
+    from common import prepared  # slow to import
+
+    source = prepared.open_folder(folder)
+    prepared.require_same_fill(source, options)
+    return (replace(entry, notes=[]) for entry in source.entries(source.starts_row.nonzero()[0]))
+
+
+if __name__ == "__main__":
+    console.run(main)
