@@ -1,0 +1,132 @@
+"""Training speed beside ms-swift, LLaMA-Factory and TRL, on a CPU. docs/speed.md gives the method and the figures."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from common import hub
+
+ROOT = Path(__file__).resolve().parents[2]
+HOME = ROOT / ".bench"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEERS = ("ms-swift", "llama-factory", "trl")
+CONTENDERS = ("ours", "ours-plain", *PEERS)
+LOSS_TOLERANCE = 0.05  # each tool shuffles in its own way
+
+EVERYONE = """--per_device_train_batch_size 1 --gradient_accumulation_steps 8 --num_train_epochs 1 --learning_rate 2e-4
+    --lr_scheduler_type cosine --lora_alpha 32 --lora_dropout 0 --save_strategy no --report_to none --logging_steps 1
+    --use_cpu true --bf16 false --fp16 false"""
+OURS = "--lora_rank 16 --max_length 512 --eval_fraction 0 --recompute none"
+SWIFT = """--model_type llama --template chatml --tuner_type lora --lora_rank 16 --target_modules all-linear
+    --torch_dtype float32 --max_length 512 --gradient_checkpointing false --check_model false
+    --dataloader_num_workers 0"""
+FACTORY = """--stage sft --do_train true --finetuning_type lora --lora_rank 16 --lora_target all --template smollm2
+    --cutoff_len 512 --disable_gradient_checkpointing true --dataset workload"""
+TRL = """--use_peft --lora_r 16 --lora_target_modules all-linear --dtype float32 --max_length 512
+    --activation_checkpointing false --assistant_only_loss true"""
+
+
+def command(name, model, data, scratch):
+    programs, folder = HOME / name / "bin", scratch / "data"
+    folder.mkdir()
+    shutil.copyfile(data, folder / "train.jsonl")
+    if name == "ms-swift":
+        start, own = [programs / "swift", "sft", "--model", model, "--dataset", data], SWIFT
+    elif name == "llama-factory":
+        roles = {f"{role}_tag": role for role in ("role", "content", "user", "assistant", "system")}
+        entry = {"file_name": "train.jsonl", "formatting": "sharegpt", "columns": {"messages": "messages"}}
+        (folder / "dataset_info.json").write_text(json.dumps({"workload": {**entry, "tags": roles}}))
+        start = [programs / "llamafactory-cli", "train", "--model_name_or_path", model, "--dataset_dir", folder]
+        own = FACTORY
+    elif name == "trl":
+        start = [programs / "python", "-m", "trl.scripts.sft", "--model_name_or_path", model, "--dataset_name", folder]
+        own = TRL
+    else:
+        start = ["bash", ROOT / "recipes/qwen2.5-7b-lora/run.sh", "--model", model, "--data", data]
+        own = OURS + " --plain" * (name == "ours-plain")
+    return [*start, "--output_dir", scratch / "out", *own.split(), *EVERYONE.split()]
+
+
+def measure(name, model, data):
+    env = {**os.environ, "OMP_NUM_THREADS": "2", "USE_HF": "1", "HF_HUB_OFFLINE": "1", "PYTHON": sys.executable}
+    log = HOME / f"{name}.log"
+    with tempfile.TemporaryDirectory() as folder, log.open("w") as out:
+        scratch = Path(folder)
+        process = subprocess.Popen(command(name, model, data, scratch), stdout=out, stderr=out, env=env, cwd=scratch)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"{name} failed. See {log}.")
+        if name in PEERS:
+            seconds, loss = (last_figure(key, log.read_text()) for key in ("train_runtime", "train_loss"))
+            counts = {}
+        else:
+            summary = json.loads((scratch / "out/summary.json").read_text())
+            lines = (scratch / "out/metrics.jsonl").read_text().splitlines()
+            seconds, loss = summary["train_seconds"], statistics.mean(json.loads(line)["loss"] for line in lines)
+            counts = {key: summary[key] for key in ("samples", "tokens", "computed_tokens", "supervised_tokens")}
+    return {"seconds": seconds, "loss": loss, "peak_gb": usage.ru_maxrss * 1024 / 1e9, **counts}
+
+
+def last_figure(key, log):
+    return float(re.findall(rf"'{key}': '?([\d.]+)", log)[-1])
+
+
+def fp32_model():
+    """Some peers follow the config's dtype, and bf16 is many times slower on most CPUs."""
+    folder = HOME / "model"
+    shutil.copytree(hub.fetch(MODEL), folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "torch_dtype": "float32"}))
+    return folder
+
+
+def table(runs):
+    """The best round of each contender. Returns whether they all reached the same loss."""
+    best = {name: min(results, key=lambda result: result["seconds"]) for name, results in runs.items()}
+    baseline = "ms-swift" if "ms-swift" in best else list(best)[-1]
+    print(f"| | Seconds | Speed ({baseline} = 1) | Peak memory, GB | Mean loss | Every round |\n" + "|---" * 6 + "|")
+    for name, result in best.items():
+        speed = best[baseline]["seconds"] / result["seconds"]
+        rounds = ", ".join(f"{run['seconds']:.1f}" for run in runs[name])
+        cells = f"{result['seconds']:.1f} | {speed:.2f} | {result['peak_gb']:.1f} | {result['loss']:.3f} | {rounds}"
+        print(f"| {name} | {cells} |")
+    return all(abs(result["loss"] / best[baseline]["loss"] - 1) <= LOSS_TOLERANCE for result in best.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", type=Path, help="JSONL files of messages, each row within 512 tokens")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    options = parser.parse_args()
+    for peer in (peer for peer in PEERS if peer in options.only and not (HOME / peer / "installed").exists()):
+        subprocess.run(["bash", Path(__file__).parent / "peers/install.sh", peer, HOME / peer], check=True)
+    model = fp32_model()
+
+    results = {data.stem: {name: [] for name in options.only} for data in options.workloads}
+    for number in range(1, options.rounds + 1):  # in turn, so that a slow minute of the machine hits everyone
+        for data in options.workloads:
+            for name in options.only:
+                result = measure(name, model, data.resolve())
+                results[data.stem][name].append(result)
+                print(f"Round {number}, {data.stem}, {name}: {result['seconds']:.1f} s", flush=True)
+                (HOME / "training.json").write_text(json.dumps(results, indent=2))
+
+    agree = []
+    for workload, runs in results.items():
+        print(f"\n{workload}, on two threads of an {platform.machine()} CPU\n")
+        agree.append(table(runs))
+    if not all(agree):
+        sys.exit(f"\nThe losses differ by more than {LOSS_TOLERANCE:.0%}: the contenders did not do the same work.")
+
+
+if __name__ == "__main__":
+    main()

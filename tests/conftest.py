@@ -1,0 +1,36 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+# Before anything imports the libraries that read these. Tests never touch the user's cache of prepared data.
+CACHE = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="ascend-recipes-tests-")
+for name in ("NPROC", "NNODES", "NO_COLOR", "FORCE_COLOR"):
+    os.environ.pop(name, None)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny random Qwen2, with Qwen2.5's real chat template."""
+    from tests import tiny
+
+    return tiny.save_model(tmp_path_factory.mktemp("tiny-qwen2"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer(model_folder):
+    from common import hub
+
+    return hub.load_tokenizer(str(model_folder))
+
+
+@pytest.fixture
+def chats(tmp_path):
+    from tests import support
+
+    return support.write_jsonl(tmp_path / "chats.jsonl", support.conversations(20))

@@ -1,0 +1,54 @@
+"""Which torch `make setup` asks for, with a stand-in for pip that only records."""
+
+import os
+import platform
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="elsewhere there is only one build of torch")
+
+
+def script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+def run_setup(folder, cann=None, gpu=False, **env):
+    for name in ("scripts", "common"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("python", "pip"):
+        script(folder / ".venv/bin" / name, 'echo "$@"')
+    script(folder / "bin/nvidia-smi", f"exit {int(not gpu)}")
+    env = {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}", **env}
+    if cann:
+        script(folder / f"cann/{platform.machine()}-linux/ascend_toolkit_install.info", f"version={cann}")
+        env["ASCEND_HOME_PATH"] = str(folder / "cann")
+    return subprocess.run(["bash", folder / "scripts/setup.sh"], env=env, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(
+    ("machine", "pinned"),
+    [
+        ({}, ["torch==2.13.0+cpu"]),
+        ({"gpu": True}, ["torch==2.13.0"]),
+        ({"cann": "9.1.0"}, ["torch==2.12.0+cpu", "torch-npu==2.12.0"]),
+        ({"cann": "9.0.0"}, ["torch==2.10.0+cpu", "torch-npu==2.10.0.post2"]),
+        ({"cann": "8.5.0", "gpu": True}, ["torch==2.9.0+cpu", "torch-npu==2.9.0"]),
+        ({"cann": "9.1.0", "TORCH_NPU": "2.9.0.post6"}, ["torch==2.9.0+cpu", "torch-npu==2.9.0.post6"]),
+    ],
+)
+def test_the_build_of_torch_follows_the_machine(machine, pinned, tmp_path):
+    ended = run_setup(tmp_path, **machine)
+    assert [word for word in ended.stdout.split() if "==" in word] == pinned
+    assert ended.returncode == 0
+
+
+def test_an_unknown_cann_is_not_guessed_at(tmp_path):
+    ended = run_setup(tmp_path, cann="8.2.RC1")
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert "CANN 8.2.RC1" in ended.stderr
