@@ -6,15 +6,12 @@ The law: each answer is trained once, behind exactly the prompt that inference w
 import functools
 import json
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from common.rows import BadRow
+from transformers import PreTrainedTokenizerBase
+
 from common.samples import Message, Record
 from common.template import Template, split_reasoning
 from common.tokens import Tokens, stop_tokens
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 LOST_TURNS = "too long: the last turns are left out"
 CUT_ANSWER = "too long: the answer is cut, and gets no end token"
@@ -45,10 +42,11 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_length: int) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int) -> None:
         self._tokenizer, self._max_length = tokenizer, max_length
         self._tokens = Tokens(tokenizer)
         self._stops = stop_tokens(tokenizer)
+        self._start = [i for i in tokenizer.encode("")[:1] if i == tokenizer.bos_token_id]  # if it adds one itself
 
     @functools.cached_property
     def template(self) -> Template:
@@ -73,7 +71,7 @@ class Encoder:
 
     def _text(self, text: str) -> Encoded:
         # Qwen's chat models stop on two tokens: the end of a turn, then the end of a document.
-        ids = self._tokens.encode(text + self._stops[-1])
+        ids = self._start + self._tokens.encode_once(text + self._stops[-1])
         # Pieces overlap by one token, because a piece's first token is only read, never predicted.
         pieces = [ids[start : start + self._max_length] for start in range(0, len(ids) - 1, self._max_length - 1)]
         samples = [[Span(piece, [(1, len(piece))])] for piece in pieces]
@@ -111,8 +109,6 @@ class Encoder:
     def _exchange(self, history: list[Message], answer: Message, record: Record) -> tuple[list[int], list[int]]:
         """Encoded apart, since at inference no token can reach from the prompt into the answer."""
         prompt = self.template.prompt(history, record.get("tools"), thinking=bool(split_reasoning(answer)[0]))
-        if not prompt:
-            raise BadRow("the chat template gives an empty prompt")
         reply = self.template.answer(answer, prompt) + self.end_of_answer
         return self._tokens.encode(prompt), self._tokens.encode(reply)
 

@@ -23,6 +23,7 @@ _USUAL_NAMES = {
     "tools": ["tools functions 工具"],
     "text": ["text 文本", "content document 正文 内容"],
 }
+_SPEAKER = {"role", "from", "speaker", "角色"}
 PARTS = tuple(_USUAL_NAMES)
 HOW_TO_NAME = "name them with --columns prompt=NAME,response=NAME, or --columns text=NAME"
 
@@ -48,6 +49,9 @@ class Columns:
         except BadRow:  # two columns compete for one part, which `parts` will report
             return True
 
+    def is_part(self, name: str) -> bool:
+        return any(_fold(name) in " ".join(groups).split() for groups in _USUAL_NAMES.values())
+
     def _match(self, names: tuple[str, ...]) -> dict[str, str]:
         named = {part: [n for n in names if _fold(n) == _fold(name)] for part, name in self.named.items()}
         found = {part: matches for part, matches in named.items() if matches}
@@ -58,11 +62,12 @@ class Columns:
             for group in groups:
                 if part not in found and (matches := [name for name in free if _fold(name) in group.split()]):
                     found[part] = matches
+        # Beside a question, an answer or a speaker, `text` is more likely part of a dialogue than a document.
+        in_dialogue = found.keys() & {"prompt", "input", "response", "reasoning"} or _SPEAKER & set(map(_fold, names))
         schemas = [
             ("messages", "system", "tools") if "messages" in found else (),
             PARTS[1:-1] if "response" in found and found.keys() & {"prompt", "input"} else (),
-            # Beside a question or an answer, `text` is more likely the other half than a document.
-            ("text",) if "text" in chosen or ("text" in found and not found.keys() & {"prompt", "response"}) else (),
+            ("text",) if "text" in chosen or ("text" in found and not in_dialogue) else (),
         ]
         schema = max(filter(None, schemas), key=lambda parts: len(chosen.intersection(parts)), default=())
         for part in schema:

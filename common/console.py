@@ -20,8 +20,8 @@ def say(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Users' and models' text, with the characters that would steer a terminal spelt out."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+    """Users' and models' text, with broken characters and those that would steer a terminal spelt out."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def count(number: int, noun: str) -> str:

@@ -6,19 +6,17 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
+from transformers import PreTrainedTokenizerBase
 
 from common import chat, prepared, reading
 from common.console import UserError, count, say, some
 from common.packing import IGNORE, Sample, Sequence
 from common.prepared import Prepared
 from common.reading import Entry
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 class Samples:
@@ -84,7 +82,7 @@ class Data:
             say(f"The skipped rows are listed in {folder / 'rejected.jsonl'}.")
 
 
-def prepare(flags: Namespace, tokenizer: "PreTrainedTokenizerBase") -> Data:
+def prepare(flags: Namespace, tokenizer: PreTrainedTokenizerBase) -> Data:
     samples, rejected = usable(flags.data, flags, tokenizer)
     if flags.eval_data:
         # Rows that bring no system prompt or tools get those of the training rows, wherever those came from.
@@ -105,7 +103,7 @@ def prepare(flags: Namespace, tokenizer: "PreTrainedTokenizerBase") -> Data:
     return data
 
 
-def usable(names: list[str], flags: Namespace, tokenizer: "PreTrainedTokenizerBase") -> tuple[Samples, list[Entry]]:
+def usable(names: list[str], flags: Namespace, tokenizer: PreTrainedTokenizerBase) -> tuple[Samples, list[Entry]]:
     """Every sample and every rejected row. Says what became of the rows, and refuses data that is not fit to train."""
     source = prepared.load(names, flags, tokenizer)
     is_rejected = pc.not_equal(source.table["reason"], "").to_numpy()

@@ -3,6 +3,7 @@
 import datetime
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any, BinaryIO
@@ -10,6 +11,7 @@ from typing import Any, BinaryIO
 import openpyxl
 from openpyxl.utils.datetime import from_excel
 from openpyxl.utils.escape import unescape
+from openpyxl.worksheet.cell_range import CellRange
 
 from common.tables import Line
 
@@ -32,8 +34,23 @@ def sheets(stream: BinaryIO) -> Iterator[tuple[str, bool, Iterator[Line]]]:
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which hold no text
     for sheet in openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets:
         sheet.reset_dimensions()  # some exporters state a size of one cell
-        rows = enumerate(sheet.iter_rows(), 1)
-        yield sheet.title, sheet.sheet_state != "visible", ((n, [_shown(c) for c in row], None) for n, row in rows)
+        yield sheet.title, sheet.sheet_state != "visible", _lines(sheet)
+
+
+def _lines(sheet: Any) -> Iterator[Line]:
+    """A cell that is merged down several rows stands in each of them."""
+    continues = defaultdict(list)
+    for reference in re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', sheet._get_source().read()):
+        merged = CellRange(reference.decode())
+        for number in range(merged.min_row + 1, merged.max_row + 1):
+            continues[number].append(merged.min_col - 1)
+    above: list[str] = []
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        cells = [_shown(cell) for cell in row]
+        for column in continues.get(number, ()):
+            cells += [""] * (column + 1 - len(cells))
+            cells[column] = "".join(above[column : column + 1])
+        yield number, (above := cells), None
 
 
 def _shown(cell: Any) -> str:
@@ -61,7 +78,7 @@ def _number(value: float, pattern: str) -> str:
     own_sign = value < 0 and len(sections) > 1
     tokens = re.findall(rf"{_LITERAL}|[#0][#0,]*(?:\.[#0]+)?|.", sections[own_sign])
     digits = [token for token in tokens if token[0] in "#0"]
-    if len(digits) != 1:  # General, or a fraction, exponent or phone number
+    if len(digits) != 1 or "?" in tokens:  # General, or a fraction, exponent or phone number
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     whole, _, decimals = digits[0].partition(".")
     exact = abs(Decimal(str(value))) * (100 if "%" in tokens else 1)

@@ -11,9 +11,9 @@ from typing import Any, TextIO
 
 import charset_normalizer
 
-from common import json_rows, tables
+from common import excel, json_rows, tables
 from common.columns import Columns
-from common.console import UserError, first_line
+from common.console import UserError, first_line, printable
 from common.rows import BadRow, Row
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -23,6 +23,7 @@ SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *TEXT_SUFFIXES, ".xlsx", ".xlsm", "
 
 _NOT_DATA = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`, or download the file itself",
+    rb"PK\x03\x04(?!(?s:.*)xl/workbook)": "a zip archive or a document. Unpack it, or save it as .xlsx or .txt",
     rb"%PDF": "a PDF. Save its text as a .txt file",
     rb"\xd0\xcf\x11\xe0": "an old-style or password-protected Office file. Save it as .xlsx, without a password",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "a picture. Give the data as text, in JSONL, CSV or Excel",
@@ -39,7 +40,7 @@ def suffix(path: Path) -> str:
 
 
 def read(path: Path, columns: Columns, encoding: str | None, notify: Notify) -> Iterator[Row]:
-    name = str(path)
+    name = printable(str(path))
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
@@ -51,10 +52,6 @@ def read(path: Path, columns: Columns, encoding: str | None, notify: Notify) -> 
         if re.match(signature, data):
             raise UserError(f"{name} is {verdict}.")
     if data.startswith(b"PK\x03\x04"):
-        if b"xl/workbook" not in data:
-            raise UserError(
-                f"{name} is a zip archive or a document, or a damaged workbook. Unpack it, or save it as .xlsx or .txt."
-            )
         rows = _guarded(name, "workbook", _workbook(name, data, columns, notify))
     elif data.startswith(b"PAR1"):
         rows = _guarded(name, "Parquet file", _parquet(name, data))
@@ -85,7 +82,7 @@ def decode(name: str, data: bytes, encoding: str | None, notify: Notify) -> Text
 
 
 def _textual(path: Path, stream: TextIO, columns: Columns) -> Iterator[Row]:
-    name, kind = str(path), suffix(path)
+    name, kind = printable(str(path)), suffix(path)
     start = stream.read(100_000)
     stream.seek(0)
     if not start.strip():
@@ -95,12 +92,12 @@ def _textual(path: Path, stream: TextIO, columns: Columns) -> Iterator[Row]:
     if start.count("\0") * 10 > len(start):
         raise UserError(f"{name} is binary, or UTF-16 without its mark. If it is text, try --encoding utf-16-le.")
     head = start.split("\n")[: tables.HEADER_WITHIN]
-    if re.match(r'([\s\ufeff]|(#|//).*\n)*(\[\s*)*(\{\s*["}]|\]\s*$)', start):
-        yield from json_rows.read(name, stream, columns.recognises)
+    if kind != ".md" and re.match(r'([\s\ufeff]|(#|//|```).*\n)*(\[\s*)*(\{\s*["}]|\]\s*$)', start):
+        yield from json_rows.read(name, stream, columns)
     elif kind != ".md" and (delimiter := tables.find_delimiter(head, columns, kind not in TABLE_SUFFIXES)):
         yield from tables.read(name, tables.split(stream, delimiter), columns)
     elif kind in JSON_SUFFIXES:
-        yield from json_rows.read(name, stream, columns.recognises)
+        yield from json_rows.read(name, stream, columns)
     elif kind in TABLE_SUFFIXES or _is_tab_separated(head):
         raise tables.unknown_header(name, tables.widest_split(head))
     elif kind in ("", *TEXT_SUFFIXES):
@@ -116,39 +113,37 @@ def _is_tab_separated(head: list[str]) -> bool:
 
 
 def _passages(name: str, stream: TextIO) -> Iterator[Row]:
-    """Plain text is cut into rows so that some can be held out. Joined again, they are the file."""
+    """Plain text is cut into rows so that some can be held out. Only spaces at the ends of lines are lost."""
     passage, first, after_blank = "", 1, False
     for number, line in enumerate(stream, 1):
         if line.strip() and len(passage) >= (_PASSAGE if after_blank else 5 * _PASSAGE):
             yield Row(name, first, {"text": passage})
             passage, first = "", number
-        passage, after_blank = passage + line, not line.strip()
+        passage, after_blank = passage + line.rstrip() + "\n", not line.strip()
         while len(passage) > 50 * _PASSAGE:  # a text with no line breaks
             yield Row(name, first, {"text": passage[: 25 * _PASSAGE]})
             passage, first = passage[25 * _PASSAGE :], number
-    yield Row(name, first, {"text": passage})
+    yield Row(name, first, {"text": passage.rstrip() + "\n"})
 
 
 def _workbook(name: str, data: bytes, columns: Columns, notify: Notify) -> Iterator[Row]:
-    from common import excel
-
     sheets = list(excel.sheets(io.BytesIO(data)))
     refusals, used = [], False
     for title, hidden, lines in sheets:
-        label = f"{name} [{title}]" if len(sheets) > 1 else name
+        place = f"{name} [{title}]" if len(sheets) > 1 else name
         head = list(islice((line for line in lines if any(line[1])), tables.HEADER_WITHIN))
         if head and hidden:
-            notify(f"{label} is hidden, and was left out.")
+            notify(f"{place} is hidden, and was left out.")
         elif head and not tables.find_header(head, columns):
-            refusals.append((label, tables.unknown_header(label, head)))
+            refusals.append((place, tables.unknown_header(place, head)))
         elif head:
             used = True
             # A cell beyond the header is someone's remark: unlike in CSV, it can't be a split answer.
-            yield from tables.read(label, chain(head, lines), columns, allow_extra_cells=True)
+            yield from tables.read(place, chain(head, lines), columns, allow_extra_cells=True)
     if refusals and not used:
         raise refusals[0][1]
-    for label, _ in refusals:
-        notify(f"{label} has no known columns, and was left out.")
+    for place, _ in refusals:
+        notify(f"{place} has no known columns, and was left out.")
 
 
 def _parquet(name: str, data: bytes) -> Iterator[Row]:

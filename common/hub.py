@@ -5,15 +5,13 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from common.console import UserError, first_line, some
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
@@ -48,9 +46,7 @@ def _find(model: str, weights: bool) -> Path:
         return Path(huggingface_hub.snapshot_download(model, **wanted))
 
 
-def load_tokenizer(folder: str) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
-
+def load_tokenizer(folder: str) -> PreTrainedTokenizerBase:
     if not _has_tokenizer(Path(folder)):  # transformers would make an empty one from the config
         raise UserError(f"{folder} has no tokenizer.json. Give the model's own folder, with all its files.")
     with loading(folder):

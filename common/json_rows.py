@@ -2,16 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from common.console import UserError
+from common.columns import Columns
+from common.console import UserError, some
 from common.rows import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LONG, BadRow, Row
 
 _BETWEEN_ROWS = re.compile(r"[\s,\]\ufeff\x1a]*")  # files joined by `cat` or `copy` bring the last two
-_ARRAY_OF_ROWS = re.compile(r'\[(?!\s*\{\s*"(role|content|from|value)"\s*:)')  # not a bare list of messages
-_COMMENT = re.compile(r"(#|//).*")
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_KEY = r'\s*"(?:role|content|from|value)"\s*:\s*'
+_ARRAY_OF_ROWS = re.compile(rf"\[(?!\s*\{{{_KEY}{_STRING}\s*,{_KEY})")  # not a bare list of messages
+_COMMENT = re.compile(r"(#|//|```).*")  # or the fence of text copied from a chat
 _MAX_BREAKS = 100  # outside JSONL, finding the row after a broken one is a guess
 
 
@@ -60,27 +63,25 @@ def check_limits(value: Any, text: str) -> None:
             raise BadRow(TOO_DEEP)
 
 
-def read(name: str, stream: TextIO, is_row: Callable[[dict[str, Any]], bool]) -> Iterator[Row]:
-    """`is_row` tells a row from a wrapper around rows."""
+def read(name: str, stream: TextIO, columns: Columns) -> Iterator[Row]:
     head = list(islice(stream, 50))
     if _is_one_row_a_line(head):
         for number, line in enumerate(chain(head, stream), 1):
-            yield from _scan(name, line.rstrip(), number, is_row)
+            yield from _scan(name, line.rstrip(), number, columns)
     else:
-        yield from _scan(name, "".join(head) + stream.read(), 1, is_row, whole_file=True)
+        yield from _scan(name, "".join(head) + stream.read(), 1, columns, whole_file=True)
 
 
 def _is_one_row_a_line(head: list[str]) -> bool:
     lines = [line.strip() for line in head if line.strip()]
-    whole = sum(line.startswith(("{", "[{")) and line.endswith(("}", "}]")) for line in lines)
+    bare = [re.sub(_STRING, "", line) for line in lines]
+    whole = sum(bool(re.fullmatch(r"\[?\{.*\}\]?", line)) and line.count("[") == line.count("]") for line in bare)
     return len(lines) > 1 and whole * 2 >= len(lines) and not any(line.startswith("]") for line in lines)
 
 
-def _scan(
-    name: str, text: str, line: int, is_row: Callable[[dict[str, Any]], bool], whole_file: bool = False
-) -> Iterator[Row]:
+def _scan(name: str, text: str, line: int, columns: Columns, whole_file: bool = False) -> Iterator[Row]:
     position = counted = breaks = 0
-    in_array = False
+    in_array = tidied = False
     while gap := _BETWEEN_ROWS.match(text, position):
         start, in_array = gap.end(), in_array and "]" not in gap[0]
         if start == len(text):
@@ -92,11 +93,14 @@ def _scan(
         position = start
         try:
             value, position = _decode(text, start, line)
-            if not in_array and (inner := _wrapped_array(value, text, start, is_row)):
-                yield from _scan(name, text[inner], line + text.count("\n", start, inner.start), is_row)
+            if not in_array and (inner := _wrapped_array(value, text, start, columns)):
+                yield from _scan(name, text[inner], line + text.count("\n", start, inner.start), columns)
                 continue
             check_limits(value, text[start:position])
         except BadRow as fault:
+            if position == start and not tidied:  # blank out commas after a last item, and try again
+                text, tidied = re.sub(rf"({_STRING})|,(?=\s*[]}}])", lambda found: found[1] or " ", text), True
+                continue
             if position == start:
                 position, breaks = _next_row(text, start), breaks + 1
                 # Where no later row can be found, there is no telling how many rows the break has cost.
@@ -129,20 +133,19 @@ def _next_row(text: str, start: int) -> int:
     return found.end() if found else len(text)
 
 
-def _wrapped_array(value: Any, text: str, start: int, is_row: Callable[[dict[str, Any]], bool]) -> slice | None:
+def _wrapped_array(value: Any, text: str, start: int, columns: Columns) -> slice | None:
     """Where the rows of `{"data": [...]}` stand in the text, so that each keeps its own line."""
-    if not isinstance(value, dict) or is_row(value):
+    if not isinstance(value, dict) or columns.recognises(value):
         return None
-    keys = [
-        key
-        for key, inner in value.items()
-        if isinstance(inner, list) and any(isinstance(item, dict) and is_row(item) for item in inner[:100])
-    ]
-    if len(keys) > 1:
-        raise BadRow(f"holds several lists of rows ({', '.join(keys)}); save each as a file of its own")
-    for found in re.compile(r'("(?:[^"\\\n]|\\.){1,200}")\s*:\s*(?=\[)').finditer(text, start) if keys else ():
-        if found[1] in (json.dumps(keys[0]), json.dumps(keys[0], ensure_ascii=False)):
-            inner, end = _decode(text, found.end())
-            if inner == value[keys[0]]:
-                return slice(found.end(), end)
+    lists = {key: inner for key, inner in value.items() if isinstance(inner, list)}
+    keys = [key for key in lists if any(isinstance(row, dict) and columns.recognises(row) for row in lists[key][:100])]
+    if not keys:
+        return None
+    if others := [key for key in value if key != keys[0] and (key in keys or columns.is_part(key))]:
+        raise BadRow(f"unwrapping the rows of {keys[0]} would lose {some(others)}; move that into the rows")
+    spellings = "|".join(re.escape(json.dumps(keys[0], ensure_ascii=escaped)) for escaped in (True, False))
+    for found in re.compile(rf"(?:{spellings})\s*:\s*(?=\[)").finditer(text, start):
+        inner, end = _decode(text, found.end())
+        if inner == lists[keys[0]]:
+            return slice(found.end(), end)
     return None

@@ -14,13 +14,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock
+from transformers import PreTrainedTokenizerBase
 
 from common import reading, sources, tokens
 from common.chat import Encoded, Encoder
@@ -28,9 +29,6 @@ from common.console import UserError, first_line, say
 from common.reading import Entry
 from common.rows import BadRow
 from common.sources import MANIFEST
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 FORMAT_VERSION = 1
 
@@ -69,7 +67,7 @@ class Prepared:
         return (Entry(**{name: self.table[name][int(line)].as_py() for name in _READ.names}) for line in lines)
 
 
-def load(names: list[str], flags: Namespace, tokenizer: "PreTrainedTokenizerBase") -> Prepared:
+def load(names: list[str], flags: Namespace, tokenizer: PreTrainedTokenizerBase) -> Prepared:
     """Open a prepared folder or the cache, or else read and tokenise."""
     if folder := sources.prepared_folder(names):
         prepared = open_folder(folder)
@@ -122,7 +120,7 @@ def require_same_fill(prepared: Prepared, flags: Namespace) -> None:
             raise UserError(f"{prepared.folder} was prepared with another --{name}. Leave the flag out, {_AGAIN}.")
 
 
-def _require_match(prepared: Prepared, flags: Namespace, tokenizer: "PreTrainedTokenizerBase") -> None:
+def _require_match(prepared: Prepared, flags: Namespace, tokenizer: PreTrainedTokenizerBase) -> None:
     manifest = prepared.manifest
     if manifest["tokenizer"] != tokens.fingerprint(tokenizer):
         raise UserError(
@@ -138,7 +136,7 @@ def _require_match(prepared: Prepared, flags: Namespace, tokenizer: "PreTrainedT
 
 def _cache_key(paths: list[Path], manifest: dict[str, Any]) -> str:
     """Our own source is part of it, so that a corrected reader never serves an old result."""
-    digest = hashlib.sha256(json.dumps([manifest, list(map(str, paths))]).encode())
+    digest = hashlib.sha256(json.dumps([{**manifest, "model": None}, [str(p.resolve()) for p in paths]]).encode())
     for path in [*sorted(Path(__file__).parent.glob("*.py")), *paths]:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -146,7 +144,7 @@ def _cache_key(paths: list[Path], manifest: dict[str, Any]) -> str:
 
 
 def _build(
-    folder: Path, paths: list[Path], manifest: dict[str, Any], flags: Namespace, tokenizer: "PreTrainedTokenizerBase"
+    folder: Path, paths: list[Path], manifest: dict[str, Any], flags: Namespace, tokenizer: PreTrainedTokenizerBase
 ) -> None:
     """The manifest is written last, so a folder that has one is whole."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -201,7 +199,7 @@ def _write_records(path: Path, paths: list[Path], flags: Namespace, notices: lis
 
 @dataclasses.dataclass
 class _BatchEncoder:
-    tokenizer: "PreTrainedTokenizerBase"
+    tokenizer: PreTrainedTokenizerBase
     max_length: int
     encoder: Encoder | None  # each worker process makes its own
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from common import files
 from common.columns import Columns
-from common.console import UserError, count, say, some
+from common.console import UserError, count, printable, say, some
 from common.rows import BadRow
 from common.samples import Cleaner
 
+_ODD_SPACES = "no-break spaces, or spaces around the text, which are trained as they are"
 _EXCERPT = 2_000  # characters of a rejected row that are kept to show
 
 
@@ -39,15 +40,16 @@ def entries(paths: list[Path], flags: Namespace, notify: files.Notify) -> Iterat
                 if row.fault:
                     raise row.fault
                 record, notes = cleaner.clean(row.value)
-                yield Entry(row.file, row.line, _encodable(_dumps(record)), notes)
+                line = _encodable(_dumps(record))
+                yield Entry(row.file, row.line, line, notes + [_ODD_SPACES] * _has_odd_spaces(line))
             except BadRow as fault:
                 text = (row.value if row.fault else _dumps(row.value))[:_EXCERPT]
-                yield Entry(row.file, row.line, _escaped(text), [], _escaped(fault.reason), _escaped(fault.detail))
+                yield Entry(row.file, row.line, printable(text), [], printable(fault.reason), printable(fault.detail))
     if cleaner.unused:
-        notify(_escaped(f"Columns that are not used: {some(cleaner.unused, 20)}."))
+        notify(printable(f"Columns that are not used: {some(cleaner.unused, 20)}."))
     if missing := [name for part, name in columns.named.items() if part not in columns.seen]:
         others = f" The other columns are {some(cleaner.unused, 20)}." * bool(cleaner.unused)
-        raise UserError(_escaped(f"--columns names {some(missing)}, which no row has. Check the spelling.{others}"))
+        raise UserError(printable(f"--columns names {some(missing)}, which no row has. Check the spelling.{others}"))
 
 
 def describe(rejected: Iterable[Entry]) -> str:
@@ -96,13 +98,13 @@ def _dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _has_odd_spaces(line: str) -> bool:
+    return any(mark in line for mark in ("\u00a0", '"content": " ', '"text": " ', ' "}'))
+
+
 def _encodable(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise BadRow("holds a broken character, such as half an emoji or a byte of another encoding") from None
     return text
-
-
-def _escaped(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

@@ -1,6 +1,7 @@
 """A row in any known schema to a clean record: `{"messages": [...], "tools": [...]}` or `{"text": ...}`."""
 
 import json
+import unicodedata
 from typing import Any
 
 from common.columns import HOW_TO_NAME, Columns
@@ -56,7 +57,8 @@ class Cleaner:
         return self._conversation(cells)
 
     def _conversation(self, cells: dict[str, Any]) -> tuple[Record, list[str]]:
-        messages = _messages(_list(cells["messages"], "the conversation") if "messages" in cells else _turns(cells))
+        turns = _list(cells["messages"], "the conversation") if "messages" in cells else _turns(cells)
+        messages = _messages(turns)
         own = _text(cells.get("system"))
         system = own if own.strip() else self.system
         if system and not any(message["role"] == "system" for message in messages):
@@ -70,7 +72,7 @@ class Cleaner:
                 raise BadRow(f"the {'question' if message['role'] == 'user' else 'answer'} is empty")
         if not any(message["role"] == "user" for message in kept):
             raise BadRow("no user message comes before the answer")
-        tools = clean_tools(cells.get("tools")) or self.tools
+        tools = clean_tools(cells.get("tools") or turns[0].get("tools")) or self.tools  # GLM has them on a message
         return {"messages": kept, **({"tools": tools} if tools else {})}, [ENDS_UNANSWERED] * (kept != messages)
 
 
@@ -120,7 +122,7 @@ def _messages(turns: list[Any]) -> list[Message]:
             raise BadRow('a message is not an object with "role" and "content"')
         turn = {key.strip().lower(): value for key, value in turn.items()}
         speaker = str(turn.get("role") or turn.get("from") or "").strip()
-        if not (role := _ROLES.get(speaker.lower())):
+        if not (role := _ROLES.get(unicodedata.normalize("NFKC", speaker).lower().rstrip(".:"))):
             raise BadRow("a message's role is not system, user, assistant or tool", f"it is {speaker[:40]!r}")
         content = turn["content"] if turn.get("content") is not None else turn.get("value")
         if role == "call":
@@ -162,7 +164,7 @@ def _call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow('a tool call has no "name"')
-    arguments = function.get("arguments") or function.get("parameters") or {}
+    arguments = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     arguments = loads(arguments, "a call's list of arguments") if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise BadRow("a tool call's arguments are not a JSON object")
@@ -177,16 +179,19 @@ def _list(value: Any, what: str) -> list[Any]:
 
 
 def _is_parts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in value)
+    """OpenAI's list of text parts, as opposed to any other list of objects."""
+    if not (isinstance(value, list) and value and all(isinstance(part, dict) for part in value)):
+        return False
+    return all(isinstance(p.get("text"), str) and (len(p) == 1 or str(p.get("type")).endswith("text")) for p in value)
 
 
 def _text(value: Any) -> str:
     if isinstance(value, str):
-        return value
-    if value is None or value != value:  # NaN is pandas' empty cell
+        return unicodedata.normalize("NFC", value)  # as Qwen's tokenizer does; a Mac may store é as two characters
+    if value in (None, []) or value != value:  # NaN is pandas' empty cell
         return ""
     if _is_parts(value):
-        return "".join(part["text"] for part in value)
+        return _text("".join(part["text"] for part in value))
     if isinstance(value, dict | list | bytes):
         raise BadRow("a list, an object or a picture stands where text belongs; write JSON answers as strings")
     return json.dumps(value) if isinstance(value, bool) else str(value)

@@ -1,12 +1,14 @@
 """From what `--data` names to files on this machine."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from common.console import UserError, count, say, some
 from common.files import SUFFIXES, suffix
 
 MANIFEST = "prepared.json"  # marks a folder that `preview.py --save` wrote
+RUN_MARKER = "run.json"  # marks a folder that a recipe writes to
 
 # Files that describe data, or that a run or a tool of ours writes beside it.
 _NOT_ROWS = re.compile(r"(readme|licen[sc]e|dataset_info|dataset_infos|rejected)\b", re.IGNORECASE)
@@ -47,13 +49,18 @@ def _files(name: str) -> list[Path]:
         return _download(name)
     if not path.is_dir():
         return [path]
-    inside = [file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file()]
-    visible = [file for file in inside if not any(part.startswith((".", "~$", "__MACOSX")) for part in file.parts)]
+    visible = [file.relative_to(path) for file in _walk(path)]
     if others := [str(file) for file in visible if not _holds_rows(file)]:
         say(f"Left out of {name}, as not data: {some(others)}")
     if len(others) == len(visible):
         raise UserError(f"The folder {name} holds no data files. Those that are read end in {' '.join(SUFFIXES)}.")
     return [path / file for file in visible if _holds_rows(file)]
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Linked folders and runs' folders are given whole, so they are named as left out."""
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__MACOSX"))):
+        yield from _walk(path) if path.is_dir() and not (path.is_symlink() or (path / RUN_MARKER).exists()) else [path]
 
 
 def _holds_rows(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Rows from CSV, TSV and the sheets of a workbook. Every cell is text."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -17,15 +18,15 @@ Line = tuple[int, list[str], BadRow | None]  # a row's number, its cells, and wh
 
 def find_delimiter(head: list[str], columns: Columns, may_be_prose: bool) -> str | None:
     """The delimiter under which one of the first lines is a header. Counting delimiters fails on prose cells."""
-    widths = {}
+    ranks = {}
     for delimiter in _DELIMITERS:
         if header := find_header(list(split(head, delimiter)), columns):
             names = [cell.strip() for cell in header[1]]
             # A sentence may well begin "Text, ...", but hardly "question,answer".
             by_chance = any(columns.recognises([name]) for name in names) and not (delimiter == "\t" and names[1:])
             if not (may_be_prose and by_chance and not columns.named):
-                widths[delimiter] = len(names)
-    return max(widths, key=lambda delimiter: widths[delimiter], default=None)
+                ranks[delimiter] = (len(names) > 1, -header[0], len(names))
+    return max(ranks, key=lambda delimiter: ranks[delimiter], default=None)
 
 
 def widest_split(head: list[str]) -> list[Line]:
@@ -52,16 +53,26 @@ def split(lines: Iterable[str], delimiter: str) -> Iterator[Line]:
                 taken.clear()
             return
         except csv.Error:
-            line = taken[0]
-            again.extendleft(reversed(taken[1:]))
+            if (tight := re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', taken[-1])) != taken[-1]:
+                again.extendleft([tight, *reversed(taken[:-1])])  # only spaces after a closing quote: read it again
+                taken.clear()
+                continue
+            line, used = taken[0], 1
+            if line.count('"') % 2:  # the next unpaired quote, if it ends a cell, is where this row ends
+                deque(islice(feed(), max(0, 50 - len(taken))), maxlen=0)
+                unpaired = next((i for i, later in enumerate(taken) if i and later.count('"') % 2), 0)
+                before, _, after = taken[unpaired].rstrip("\n").rpartition('"')
+                used += unpaired * (after[:1] in ("", delimiter) and before[-1:] != delimiter)
+            again.extendleft(reversed(taken[used:]))
+            text = "".join(taken[:used])
             taken.clear()
             if len(line) > MAX_CHARACTERS:
                 yield number, [line], BadRow(TOO_LONG)
             elif line.count('"') % 2:
-                yield number, [line], BadRow('a quote is not closed; inside a quoted cell, write " as ""')
+                yield number, [text], BadRow('a quote is not closed; inside a quoted cell, write " as ""')
             else:  # typed text that merely starts with a quotation
                 yield number, line.split(delimiter), None
-            number += 1
+            number += used
 
 
 def read(name: str, lines: Iterator[Line], columns: Columns, allow_extra_cells: bool = False) -> Iterator[Row]:
@@ -69,16 +80,17 @@ def read(name: str, lines: Iterator[Line], columns: Columns, allow_extra_cells: 
     header = find_header(head, columns)
     if not header:
         raise unknown_header(name, head)
-    names = [cell.strip() for cell in header[1]]
+    names = _cells(header[1])
     try:
         columns.parts(names)
     except BadRow as rivals:
         raise UserError(f"In {name}, {rivals.reason}.") from None
     for number, raw, fault in chain(head[head.index(header) + 1 :], lines):
-        cells = [cell.strip() for cell in raw]
-        if not any(cells) or [cell.lstrip("\ufeff") for cell in cells] == names:  # joined exports repeat the header
+        cells = _cells(raw)
+        # Text copied from a chat ends with a fence, and joined exports repeat the header.
+        if [cell.lstrip("\ufeff") for cell in cells] in ([], ["```"], names):
             continue
-        if not fault and not allow_extra_cells and any(cells[len(names) :]):
+        if not fault and not allow_extra_cells and len(cells) > len(names):
             fault = BadRow("more cells than the header has; a cell that holds the separator needs quotes")
         if fault:
             yield Row(name, number, " | ".join(raw), fault)
@@ -97,9 +109,21 @@ def unknown_header(name: str, head: list[Line]) -> UserError:
 
 
 def find_header(head: list[Line], columns: Columns) -> Line | None:
-    headers = (line for line in head if not line[2] and columns.recognises(cell.strip() for cell in line[1]))
+    headers = (line for line in head if not line[2] and columns.recognises(_cells(line[1])))
     # A title such as "Text" or "对话" is a header of one column; the real one below it has more.
-    return max(islice(headers, 2), key=lambda line: _width([line]) > 1, default=None)
+    header = max(islice(headers, 2), key=lambda line: _width([line]) > 1, default=None)
+    # One such word, below a row that is as wide, is a cell of a table whose header is unknown.
+    if header and not columns.named and any(columns.recognises([cell]) for cell in header[1]):
+        return None if _width(head[: head.index(header)]) >= max(2, _width([header])) else header
+    return header
+
+
+def _cells(raw: list[str]) -> list[str]:
+    """Without padding, or empty cells at the end. Text of several lines keeps the indent of its first."""
+    cells = [cell.rstrip().lstrip("\n") if "\n" in cell.strip() else cell.strip() for cell in raw]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _width(lines: list[Line]) -> int:

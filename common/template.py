@@ -2,14 +2,13 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from common.console import UserError, first_line
 from common.rows import BadRow
 from common.samples import Message
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _OPEN, _CLOSE = "<think>\n", "\n</think>\n\n"
 _QUESTION = {"role": "user", "content": "?"}
@@ -19,7 +18,7 @@ _STAND_IN = "\ufdd1"  # a Unicode noncharacter, so no template holds it
 class Template:
     """Templates write an answer differently once it is history, so each is rendered alone, behind a fixed question."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if not tokenizer.chat_template:
             raise UserError(
                 f"{tokenizer.name_or_path} has no chat template, so it can't learn conversations. Use its Instruct "
@@ -33,33 +32,36 @@ class Template:
             after = self._turn({"role": "assistant", "content": _STAND_IN}).partition(_STAND_IN)[2]
         except BadRow as fault:
             raise UserError(f"{tokenizer.name_or_path}: {fault.reason}. Choose another model.") from None
-        marks = [
-            (after.index(token), token) for token in tokenizer.get_added_vocab() if token.strip() and token in after
-        ]
+        marks = [(after.index(t), t) for t in tokenizer.get_added_vocab() if t.strip() and t in after]
         start, self.end_of_turn = min(marks, default=(len(after.rstrip()), tokenizer.eos_token))
         self._ending = after[start:]
-        self._call_style = self._find_call_style()
+        function = {"name": _STAND_IN, "description": "", "parameters": {"type": "object", "properties": {}}}
+        self.shows_tools = self._shows([_QUESTION], tools=[{"type": "function", "function": function}])
+        call = {"type": "function", "function": {"name": _STAND_IN, "arguments": {"a": 1}}}
+        for style in ("as given", "with JSON arguments", "in the text"):
+            self._call_style = style
+            if self._shows([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]):
+                break
         self.writes_calls = self._call_style != "in the text"
-        self.shows_tools = self._shows_tools()
 
     def prompt(self, history: list[Message], tools: list[dict[str, Any]] | None, thinking: bool) -> str:
         """`thinking` matters to a template that would otherwise close the reasoning before the answer starts."""
-        return self._render(
-            history, tools=tools, add_generation_prompt=True, **({"enable_thinking": True} if thinking else {})
-        )
+        options = {"enable_thinking": True} if thinking else {}
+        return self._render(history, tools=tools, add_generation_prompt=True, **options)
 
     def answer(self, message: Message, prompt: str) -> str:
         """What the model should write after `prompt`, up to the token that ends its turn."""
         reasoning, visible = split_reasoning(message)
         turn = self._turn(message)
-        if reasoning not in turn or visible.strip() not in turn:  # the template drops reasoning even from the last turn
+        # Some templates drop the reasoning even from the last turn, or have no place for it.
+        if (reasoning and (reasoning not in turn or "</think>" not in turn)) or visible.strip() not in turn:
             bare = {key: value for key, value in message.items() if key != "reasoning_content"}
             frame = self._turn({**bare, "content": visible and _STAND_IN}).removeprefix(_OPEN + _CLOSE)
             turn = (_OPEN + reasoning + _CLOSE) * bool(reasoning) + frame.replace(_STAND_IN, visible)
         if prompt.endswith(_OPEN + _CLOSE):
             turn = turn.removeprefix(_OPEN + _CLOSE)
         elif prompt.endswith(_OPEN):
-            turn = re.sub(r"^\s*<think>\n?", "", turn) if "</think>" in turn else _CLOSE + turn
+            turn = re.sub(r"^\s*<think>\n?", "", turn) if "</think>" in turn else _CLOSE + turn.lstrip("\n")
         return turn.removesuffix(self._ending)
 
     def _turn(self, message: Message) -> str:
@@ -75,22 +77,9 @@ class Template:
         except Exception as error:  # a template is a program, and raises what it likes
             raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
 
-    def _find_call_style(self) -> str:
-        call = {"type": "function", "function": {"name": _STAND_IN, "arguments": {"a": 1}}}
-        for style in ("as given", "with JSON arguments"):
-            try:
-                if _STAND_IN in self._turn(
-                    _restyled({"role": "assistant", "content": "", "tool_calls": [call]}, style)
-                ):
-                    return style
-            except BadRow:
-                continue
-        return "in the text"
-
-    def _shows_tools(self) -> bool:
-        function = {"name": _STAND_IN, "description": "", "parameters": {"type": "object", "properties": {}}}
+    def _shows(self, messages: list[Message], **options: Any) -> bool:
         try:
-            return _STAND_IN in self.prompt([_QUESTION], [{"type": "function", "function": function}], thinking=False)
+            return _STAND_IN in self._render(messages, **options)
         except BadRow:
             return False
 

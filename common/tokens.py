@@ -6,18 +6,16 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tokenizers
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 _MARK = "\ufdd0"  # a Unicode noncharacter, put inside a typed control token while the template runs
 
 
 class Tokens:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -29,7 +27,7 @@ class Tokens:
         self._added = _any_of(token.content for token in added)
         self._boundary = re.compile(f"(?={_any_of(t.content for t in control if not t.lstrip).pattern})")
         # Each turn's prompt repeats the turns before it, and rows repeat a system prompt.
-        self._segment = functools.lru_cache(maxsize=2_048)(self._encode_segment)
+        self._segment = functools.lru_cache(maxsize=512)(self.encode_once)
 
     def disarm(self, value: Any) -> Any:
         """Mark the control tokens in every string of a record, so that `encode` tells them from the template's."""
@@ -46,16 +44,17 @@ class Tokens:
         """The tokenizer cuts at control tokens before anything else, so cutting there first changes no id."""
         ids: list[int] = []
         for segment in self._boundary.split(text):
-            ids += self._segment(segment) if len(segment) < 20_000 else self._encode_segment(segment)
+            ids += self._segment(segment) if len(segment) < 20_000 else self.encode_once(segment)
         return ids
 
-    def _encode_segment(self, text: str) -> list[int]:
+    def encode_once(self, text: str) -> list[int]:
+        """For text that will not come again, and is not worth remembering."""
         if _MARK not in text:
             return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         ids: list[int] = []
         for number, part in enumerate(re.split(f"({self._added.pattern})", text)):
             plain = self._marked.sub(lambda found: found[0].replace(_MARK, ""), part)
-            ids += [self._backend.token_to_id(part)] if number % 2 else self._plain.encode(plain).ids
+            ids += self.encode_once(part) if number % 2 else self._plain.encode(plain).ids
         return ids
 
     @functools.cached_property
@@ -66,7 +65,7 @@ class Tokens:
         return plain
 
 
-def stop_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """The tokens that end generation, according to the model's files in the tokenizer's folder."""
     folder = Path(tokenizer.name_or_path)
     config, generation = (_json(folder / name) for name in ("config.json", "generation_config.json"))
@@ -78,11 +77,11 @@ def stop_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     return list(dict.fromkeys([tokenizer.eos_token] * believe_tokenizer + stops))
 
 
-def stop_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+def stop_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return tokenizer.convert_tokens_to_ids(stop_tokens(tokenizer))
 
 
-def fingerprint(tokenizer: "PreTrainedTokenizerBase") -> str:
+def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     """Equal for tokenizers that give the same ids, wherever they lie and whichever library version saved them."""
     probe = tokenizer.encode("Don't  split 12345,\n\n这句话 or e\u0301!", add_special_tokens=False)
     facts = [sorted(tokenizer.get_vocab().items()), probe, tokenizer.chat_template, stop_tokens(tokenizer)]

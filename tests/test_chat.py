@@ -107,6 +107,9 @@ def test_the_law_on_random_conversations(name):
             ):
                 assert tokenizer.decode(prompt) + answer == whole
                 compared_whole += 1
+            elif name == "deepseek_r1_distill":  # it never writes the think block, but what follows must be its own
+                assert whole.endswith(answer.partition("</think>")[2].lstrip("\n"))
+                compared_whole += 1
     assert compared_whole > 10
 
 
@@ -132,6 +135,7 @@ def test_only_answers_are_trained_even_when_they_repeat_the_question_and_pad_is_
         ("<think>\nadd\n</think>\n\n5", "add\n</think>\n\n5"),
         ("add</think>5", "add\n</think>\n\n5"),
         ("5", "\n</think>\n\n5"),
+        ("<think>\n\n</think>\n\n5", "\n</think>\n\n5"),
     ],
 )
 def test_r1_is_trained_behind_its_open_think_block(content, trained):
@@ -207,6 +211,19 @@ def test_a_long_text_is_split_and_every_token_is_trained_once(seed):
     trained = [token for span in spans for start, end in span.trained for token in span.ids[start:end]]
     assert spans[0].ids[:1] + trained == tokenizer.encode(text + tokenizer.eos_token)
     assert all(2 <= len(span.ids) <= limit for span in spans)
+
+
+def test_text_starts_as_the_tokenizer_starts_it():
+    tokenizer = tiny.tokenizer("deepseekv3")
+    tokenizer.add_bos_token = True
+    ids = Encoder(tokenizer, 99).encode('{"text": "late"}').samples[0][0].ids
+    assert tokenizer.decode(ids) == f"{tokenizer.bos_token}late{tokenizer.eos_token}"
+
+
+def test_reasoning_is_kept_when_the_answer_repeats_it():
+    record = support.chat("2+3?", "2+3=5, so five.")
+    record["messages"][1]["reasoning_content"] = "2+3=5"
+    assert answers("qwen2_5", record) == ["<think>\n2+3=5\n</think>\n\n2+3=5, so five.<|im_end|>"]
 
 
 def test_a_conversation_that_the_template_refuses_is_a_bad_row():

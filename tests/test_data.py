@@ -1,6 +1,7 @@
 """From files to the samples of a run: limits, the split, the cache and prepared folders."""
 
 import json
+import os
 import random
 import shutil
 
@@ -85,14 +86,23 @@ def test_eval_data_replaces_the_split_and_an_overlap_is_a_warning(tokenizer, cha
 
 def test_a_folder_is_its_data_files(tokenizer, tmp_path, capsys):
     (tmp_path / "sub").mkdir()
+    (tmp_path / "run").mkdir()
+    (tmp_path / "linked").symlink_to(tmp_path)
     write_jsonl(tmp_path / "a.jsonl", [chat("q", "a")])
-    for name in ("sub/b.CSV", "README.md", "~$b.xlsx", ".hidden.csv", "logo.png"):
+    for name in (
+        "sub/" + os.fsdecode("问.CSV".encode("gbk")),
+        "run/run.json",
+        "README.md",
+        "~$b.xlsx",
+        ".hidden.csv",
+        "logo.png",
+    ):
         (tmp_path / name).write_text("question,answer\nr,b\n")
     assert records(prepare(tokenizer, tmp_path, tmp_path / "a.jsonl", eval_fraction=0).train) == [
         chat("q", "a"),
         chat("r", "b"),
     ]
-    assert "as not data: README.md, logo.png" in capsys.readouterr().err
+    assert "as not data: README.md, linked, logo.png, run" in capsys.readouterr().err
 
 
 def test_the_cache_follows_content_tokenizer_and_settings(tokenizer, tmp_path, capsys):

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
+from common import reading
 from common.console import UserError
 from common.rows import MAX_CHARACTERS, MAX_DEPTH, MAX_MESSAGES
-from tests.support import SHARED, chat, needs_shared, read, write_jsonl
+from tests.support import SHARED, chat, data_flags, needs_shared, read, write_jsonl
 
 PAIRS = [
     ("天空是什么颜色？", "蓝色，有时是灰色。"),
@@ -73,11 +74,18 @@ FORMS = {
     "messages-by-line.json": "".join(
         '{"messages": [\n' + ",\n".join(map(json.dumps, r["messages"])) + "\n]}\n" for r in CLEAN
     ),
+    "folded.json": lines(CLEAN).replace("}, {", "},\n  {"),
+    "from.json": json.dumps([{"from": "web", **row} for row in ROWS]),
+    "last-commas.json": json.dumps(ROWS, indent=1).replace('"\n }', '",\n }'),
     "wrapped.json": json.dumps({"tags": ["a"], "数据": ROWS, "total": 4}, indent=2),
     "packed.jsonl.gz": gzip.compress(lines(ROWS).encode()),
     "packed-in-secret.csv": gzip.compress(table(GRID).encode()),
     "plain.csv": table(GRID),
     "quoted.csv": table(GRID, quoting=csv.QUOTE_ALL),
+    "padded.csv": "question , answer \n"
+    + table(PAIRS, quoting=csv.QUOTE_ALL).replace('","', '" , "').replace('"\r', '" \r'),
+    "fenced.csv": f"```csv\n{table(GRID)}```\n",
+    "fenced.json": f"```json\n{json.dumps(ROWS, indent=2)}\n```\n",
     "tabs.tsv": table(GRID, "\t"),
     "pipes.txt": table(GRID, "|"),
     "title.csv": "sep=;\n"
@@ -152,6 +160,7 @@ def test_json_values_stay_as_typed(tmp_path):
         (1234.5, '"¥"#,##0.00', "¥1,234.50"),
         (-3, "0_);[Red]\\(0\\)", "(3)"),
         (-3, '0"元"', "-3元"),
+        (1.5, "# ?/?", "1.5"),
         (True, "General", "TRUE"),
         (datetime.date(2031, 4, 5), "yyyy-mm-dd", "2031-04-05"),
         (datetime.date(2031, 4, 5), "yyyy/m/d;@", "2031/4/5"),
@@ -198,6 +207,13 @@ def test_sheets_that_are_left_out_are_named(tmp_path):
         ("a.json", json.dumps({"data": [ROWS[0], {"q": "a", "a": None}, *ROWS[1:]]}, indent=1), 7, "answer is empty"),
         ("a.csv", table(GRID) + "Where?,Left, then right\n", 7, "more cells than the header"),
         ("a.csv", 'question,answer\nWhere?,"Left\n' + table(PAIRS), 2, "quote is not closed"),
+        (
+            "a.csv",
+            'q,a\nHow?,"First\nClick "Save", then wait\nDone, thanks"\n' + table(PAIRS),
+            2,
+            "quote is not closed",
+        ),
+        ("a.csv", "q,a,\nWhere?,Left, then right\n" + table(PAIRS), 2, "more cells than the header"),
         ("a.xlsx", workbook(one=[*GRID, ["q", "#N/A"]]), 6, "answer is empty"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
@@ -209,8 +225,24 @@ def test_a_bad_row_costs_only_itself_and_is_found_by_line(name, content, line, r
     assert reason in bad.reason
 
 
-def test_a_typed_cell_may_start_with_a_quotation(tmp_path):
-    assert read(saved(tmp_path, "a.tsv", 'q\ta\n"Hi" means?\tHello\n'))[0] == [chat('"Hi" means?', "Hello")]
+@pytest.mark.parametrize(
+    ("content", "pair"),
+    [
+        ('q\ta\n"Hi" means?\tHello\n', ('"Hi" means?', "Hello")),
+        ("q\ta\nContact?\tBy phone, chat, or email\n", ("Contact?", "By phone, chat, or email")),
+        ("问题,答案\n格式？,图片，文本，视频\n", ("格式？", "图片，文本，视频")),
+        ('q,a\nCode? ,"  x = 1\n  y = 2"\n', ("Code?", "  x = 1\n  y = 2")),
+    ],
+)
+def test_cells_that_could_mislead(content, pair, tmp_path):
+    assert read(saved(tmp_path, "a.csv", content))[0] == [chat(*pair)]
+
+
+def test_a_merged_cell_stands_in_each_of_its_rows(tmp_path):
+    book = openpyxl.load_workbook(io.BytesIO(workbook(faq=[GRID[0], ["q", "a"], ["r"], ["s", "b"]])))
+    book.active.merge_cells("B2:B3")
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx")[0] == [chat("q", "a"), chat("r", "a"), chat("s", "b")]
 
 
 @pytest.mark.parametrize(
@@ -228,6 +260,8 @@ def test_a_typed_cell_may_start_with_a_quotation(tmp_path):
         ("a.parquet", parquet(CLEAN)[:-20], "damaged Parquet"),
         ("a.json", json.dumps(ROWS)[:-30], "and what follows can't be read"),
         ("a.csv", "Report\nalpha;beta\nx;y\n", "seems to be: alpha, beta"),
+        ("a.csv", "类型,提问内容,回复内容\n文本,怎么退款,点击退款\n文本,多久,三天\n", "seems to be: 类型, 提问内容"),
+        ("a.csv", "role,content\nuser,hi\n", "--columns"),
         ("a.txt", "alpha\tbeta\nx\ty\n", "--columns"),
         ("a.csv", "question,answer,reply\nx,y,z\n", "answer or reply could be the response"),
         ("a.csv", "question,answer,answer\nx,y,z\n", "rename one"),
@@ -260,12 +294,23 @@ def test_the_limits_on_one_row(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["[1] A note.\n\nText, with commas.\n", "段落。\n\n" * 3_000, "a line\n" * 9_000, "x" * 450_000], ids=len
+    "text",
+    ["[1] A note.\n\nText, with commas.\n", "段落。\n\n" * 3_000 + "完\n", "a line\n" * 9_000, "x" * 450_000 + "\n"],
+    ids=len,
 )
 def test_plain_text_is_cut_into_rows_with_nothing_lost(text, tmp_path):
     records, bad, _ = read(saved(tmp_path, "book.txt", text))
     assert ("".join(record["text"] for record in records), bad) == (text, [])
     assert (len(records) > 1) == (len(text) > 5_000)
+
+
+def test_invisible_differences_are_removed_or_reported(tmp_path):
+    assert read(saved(tmp_path, "a.txt", "cafe\u0301 \r\n  b\r\n \r\n"))[0] == [{"text": "café\n  b\n"}]
+    rows = [chat("a\u00a0b", "c"), chat("a", "c "), chat("a", 'a", }')]
+    entries = list(reading.entries([write_jsonl(tmp_path / "a.jsonl", rows)], data_flags(), print))
+    assert [(json.loads(entry.record), len(entry.notes)) for entry in entries] == list(
+        zip(rows, [1, 1, 0], strict=True)
+    )
 
 
 def test_parquet_does_not_lend_one_tool_the_parameters_of_another(tmp_path):

@@ -86,6 +86,16 @@ def test_schemas_mix_in_one_file_and_clean_rows_stay_as_they_are(tmp_path):
     assert read(write_jsonl(tmp_path / "b.jsonl", clean))[:2] == (list(clean), [])
 
 
+@pytest.mark.parametrize("result", [[], [{"id": 1, "text": "a"}, {"id": 2, "text": "b"}]])
+def test_other_spellings_of_tools_calls_and_results(result, tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"name": "track", "args": CALL["function"]["arguments"]}]}
+    messages = with_call(call, {"role": "tool", "content": result})["messages"]
+    row = {"messages": [{"role": "system", "content": "", "tools": [TOOL]}, *messages]}
+    (record,) = read(write_jsonl(tmp_path / "a.jsonl", [row]))[0]
+    assert record["tools"] == WITH_CALL["tools"]
+    assert record["messages"][1:3] == [WITH_CALL["messages"][1], {"role": "tool", "content": json.dumps(result)}]
+
+
 def test_repeated_roles_are_kept_and_calls_in_a_row_make_one_turn(tmp_path):
     call = json.dumps(CALL["function"])
     row = {
@@ -108,6 +118,10 @@ def test_repeated_roles_are_kept_and_calls_in_a_row_make_one_turn(tmp_path):
         ({"question": "q", "answer": float("nan")}, "the answer is empty"),
         ({"question": "q", "answer": {"a": 1}}, "write JSON answers as strings"),
         ({"question": "q", "text": "a"}, "no known columns among question, text"),
+        ({"input": "q", "reasoning_content": "r", "content": "a"}, "--columns"),
+        ({"turns": turns(("user", "q"), ("assistant", "a"))}, "--columns"),
+        ({"context": "c", "qas": [{"question": "q", "answer": "a"}]}, "would lose context"),
+        (answer(content=[{"text": "Paris", "label": "LOC"}]), "write JSON answers as strings"),
         ({"text": ""}, "the text is empty"),
         (chat("q"), "no assistant message"),
         ({"messages": turns(("assistant", "a"))}, "no user message"),

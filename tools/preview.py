@@ -10,20 +10,17 @@ import shutil
 import sys
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from common import console, flags, hub, reading, sources
 from common.console import UserError, printable, say
 from common.data import Samples, usable
 from common.packing import IGNORE, Sequence, pack
 from common.reading import Entry
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _STEPS_SAMPLED = 200
 _LONGEST_STRETCH = 1_200  # characters shown of one trained or untrained stretch
@@ -75,7 +72,7 @@ def _print_json(samples: Samples) -> None:
             print(json.dumps({"line": line, "input_ids": list(sequence.input_ids), "labels": list(sequence.labels)}))
 
 
-def _print_samples(samples: Samples, wanted: int, tokenizer: "PreTrainedTokenizerBase") -> None:
+def _print_samples(samples: Samples, wanted: int, tokenizer: PreTrainedTokenizerBase) -> None:
     colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
     # The brackets are ASCII, and are there with colour too, so that a copied or logged preview still tells.
     before, after = ("\033[32m[[", "]]\033[0m") if colour else ("[[", "]]")
@@ -92,7 +89,7 @@ def _print_samples(samples: Samples, wanted: int, tokenizer: "PreTrainedTokenize
             )
 
 
-def _stretches(sequence: Sequence, tokenizer: "PreTrainedTokenizerBase") -> list[tuple[bool, str]]:
+def _stretches(sequence: Sequence, tokenizer: PreTrainedTokenizerBase) -> list[tuple[bool, str]]:
     stretches, half = [], _LONGEST_STRETCH // 2
     for trained, pairs in groupby(zip(sequence.input_ids, sequence.labels, strict=True), lambda p: p[1] != IGNORE):
         text = printable(tokenizer.decode([token for token, _ in pairs]))
