@@ -33,7 +33,8 @@ test-slow: $(READY) ## Run the other tests, the demo among them
 lint: $(READY) ## Run ruff, mypy and shellcheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --explicit-package-bases common tools recipes/*/train.py
+	$(BIN)/mypy common tools
+	for recipe in recipes/*/; do $(BIN)/mypy $$recipe*.py || exit; done
 	$(BIN)/shellcheck -x .ci/run common/*.sh scripts/*.sh recipes/*/run.sh tests/benchmarks/peers/*.sh
 
 bench: $(READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in about an hour

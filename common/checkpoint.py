@@ -2,19 +2,25 @@
 
 import json
 import math
-import os
-import shutil
+import tempfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from common.console import UserError, say
+from common.console import UserError, say, some
 from common.data import Data
+from common.sources import RUN_MARKER
 
 FORMAT_VERSION = 1
 MARKER = "complete.json"  # written last: Trainer saves in place, so a folder without it may be half-written
+
+_WRITTEN = """README.md config.json adapter_* tokenizer* summary.json metrics.jsonl heldout.jsonl rejected.jsonl
+    loss.png checkpoint-*"""
+_FIXED = """learning_rate lr_scheduler_type warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon seed
+    data_seed train_sampling_strategy dataloader_drop_last bf16 fp16 world_size"""
+_ELSEWHERE = "Choose another --output_dir"
 
 
 class Guard(TrainerCallback):
@@ -22,61 +28,59 @@ class Guard(TrainerCallback):
 
     def __init__(self, flags: Namespace, args: TrainingArguments, data: Data) -> None:
         self._folder = Path(args.output_dir)
-        targets = getattr(flags, "lora_targets", None)
+        # A checkpoint would overrule a change to these, or no longer fit.
         self._run = {
             "model": Path(flags.model).name,
             "data": data.fingerprint(),
-            "step size": args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
-            "number of processes": args.world_size,
-            "seed": [args.seed, args.data_seed],
-            "LoRA shape": [getattr(flags, name, None) for name in ("lora_rank", "lora_alpha")]
-            + [sorted(targets) if isinstance(targets, list) else targets],
+            "step size": args.per_device_train_batch_size * args.gradient_accumulation_steps,
+            **{name: getattr(flags, name, None) for name in ("lora_rank", "lora_alpha", "lora_targets")},
+            **{name: getattr(args, name) for name in _FIXED.split()},
         }
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"{self._folder} can't be made: {error.strerror}. Choose another --output_dir.") from None
-        if not os.access(self._folder, os.W_OK):
-            raise UserError(f"{self._folder} can't be written to. Choose another --output_dir.")
-        for name in flags.data + (flags.eval_data or []):
-            if Path(name).resolve() in (self._folder.resolve() / file for file in ("heldout.jsonl", "rejected.jsonl")):
-                raise UserError(f"The run would write over {name}. Choose another --output_dir.")
         self.resume_from = self._choose(args.resume_from_checkpoint)
+        self._claim_folder([Path(name).expanduser().resolve() for name in flags.data + (flags.eval_data or [])])
 
     def _choose(self, wanted: str | None) -> str | None:
-        finished = any((self._folder / name).exists() for name in ("summary.json", "config.json"))
         whole = sorted((marker.parent for marker in self._folder.glob(f"checkpoint-*/{MARKER}")), key=_step)
-        if not wanted and (finished or (not whole and (self._folder / "adapter_config.json").exists())):
-            raise UserError(
-                f"{self._folder} already holds a finished run or a model. Choose another --output_dir, or delete it."
-            )
-        if not wanted and not whole:
+        checkpoint = Path(wanted) if wanted and wanted.lower() != "true" else whole[-1] if whole else None
+        in_place = checkpoint is not None and checkpoint.resolve().parent == self._folder.resolve()
+        if (self._folder / "summary.json").exists() and not (wanted and in_place):
+            raise UserError(f"{self._folder} already holds a finished run. {_ELSEWHERE}, or delete it.")
+        if whole and not in_place:
+            raise UserError(f"{self._folder} holds the checkpoints of another run. {_ELSEWHERE}.")
+        if checkpoint is None:
             return None
-        checkpoint = whole[-1] if whole and (wanted or "true").lower() == "true" else Path(wanted or "")
         try:
             marker = json.loads((checkpoint / MARKER).read_bytes())
         except (OSError, ValueError):
-            raise UserError(
-                f"{checkpoint} is not a whole checkpoint. Name a checkpoint-N folder that has {MARKER}."
-            ) from None
+            raise UserError(f"{checkpoint} is not a whole checkpoint. Name one that has {MARKER}.") from None
         if marker["format_version"] > FORMAT_VERSION:
             raise UserError(f"{checkpoint} was written by a newer Ascend Recipes. Upgrade to continue it.")
-        if changed := [name for name, value in marker["run"].items() if self._run[name] != value]:
-            raise UserError(
-                f"{checkpoint} belongs to a run with another {' and '.join(changed)}. Repeat that run's command to "
-                "continue it, or choose another --output_dir."
-            )
+        if changed := some(name for name, value in marker["run"].items() if self._run[name] != value):
+            raise UserError(f"{checkpoint} is of a run with another {changed}. {_ELSEWHERE}, or repeat its command.")
         say(f"Continuing from {checkpoint}.")
         return str(checkpoint)
 
+    def _claim_folder(self, inputs: list[Path]) -> None:
+        folder, ours = self._folder, (self._folder / RUN_MARKER).exists()
+        written = [path.resolve() for pattern in _WRITTEN.split() for path in folder.glob(pattern)]
+        at_risk = [path for path in inputs if path in (folder.resolve(), *written)] + written * (not ours)
+        if at_risk:
+            raise UserError(f"The run would write into or over {at_risk[0]}. {_ELSEWHERE}.")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / RUN_MARKER).write_text(json.dumps({"format_version": FORMAT_VERSION}), encoding="utf-8")
+        except OSError as error:
+            raise UserError(f"{folder} can't be written to: {error.strerror}. {_ELSEWHERE}.") from None
+
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """Checkpoints past this point would be mistaken for this run's, or make rotation remove a whole one."""
-        for folder in self._folder.glob("checkpoint-*") if args.should_save else ():
-            if _step(folder) > state.global_step:
-                aside = folder.with_name(f"set-aside-{folder.name}")
-                shutil.rmtree(aside, ignore_errors=True)
-                folder.rename(aside)
-                say(f"{folder} is unfinished, or later than where this run starts. It is now {aside}.")
+        """Rotation would remove a copy such as checkpoint-best, or a whole checkpoint to keep a later, broken one."""
+        if not args.should_save:
+            return
+        (self._folder / "summary.json").unlink(missing_ok=True)  # the run is unfinished again
+        for folder in filter(Path.is_dir, list(self._folder.glob("checkpoint-*"))):
+            if not 0 < _step(folder) <= state.global_step:
+                aside = folder.rename(tempfile.mkdtemp(prefix=f"set-aside-{folder.name}-", dir=self._folder))
+                say(f"{folder} does not lead up to where this run starts. It is now {aside}.")
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
@@ -84,8 +88,8 @@ class Guard(TrainerCallback):
         # Under fp16 an infinite gradient is routine: the scaler skips that step.
         for name in ("loss", "eval_loss") if args.fp16 else ("loss", "eval_loss", "grad_norm"):
             if not math.isfinite(logs.get(name, 0)):
-                remedy = "Use --dtype bf16 or fp32" if args.fp16 else "Lower --learning_rate"
-                raise UserError(f"At step {state.global_step}, {name} is {logs[name]}, so the run stops. {remedy}.")
+                remedy = "--dtype bf16 or fp32" if args.fp16 else "a lower --learning_rate"
+                raise UserError(f"At step {state.global_step}, {name} is {logs[name]}. {_ELSEWHERE}, and {remedy}.")
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         args.distributed_state.wait_for_everyone()  # each rank writes its own random state

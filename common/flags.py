@@ -46,7 +46,11 @@ def add_model_flags(parser: Parser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", default="Qwen/Qwen2.5-7B-Instruct", help="folder or Hugging Face id (%(default)s)")
     add("--max_length", type=number(int, 2), default=2048, help="longest sequence, in tokens (%(default)s)")
-    add("--micro_batch_tokens", type=number(int, 1), help="most tokens in one forward pass (at least 2,048)")
+    add(
+        "--micro_batch_tokens",
+        type=number(int, 1),
+        help="most tokens in one forward pass (2,048, or batch x max_length)",
+    )
 
 
 def parse(description: str | None = None, argv: Sequence[str] | None = None, **defaults: Any) -> argparse.Namespace:
@@ -71,16 +75,17 @@ def parse(description: str | None = None, argv: Sequence[str] | None = None, **d
         add("--lora_dropout", type=number(float, 0, 0.99), help="(%(default)s)")
         add("--lora_targets", nargs="+", metavar="NAME", help="layers, such as q_proj,v_proj (%(default)s)")
     stock_flags.add(parser)
+    if unknown := defaults.keys() - {action.dest for action in parser._actions}:
+        raise UserError(f"The recipe sets {min(unknown)}, which is no flag. Correct it in train.py.")
     parser.set_defaults(**defaults)
     flags = parser.read(argv)
     stock_flags.settle(flags)
     sources.require_existing(flags.data + (flags.eval_data or []))
-    flags.micro_batch_tokens = flags.micro_batch_tokens or piece_size(
-        flags.per_device_train_batch_size, flags.max_length
-    )
+    if not flags.micro_batch_tokens:
+        flags.micro_batch_tokens = piece_size(flags.per_device_train_batch_size, flags.max_length)
     if isinstance(getattr(flags, "lora_targets", None), list):
         names = re.findall(r"[^\s,，]+", " ".join(flags.lora_targets))
-        flags.lora_targets = "all-linear" if names in (["all-linear"], ["all"]) else names
+        flags.lora_targets = "all-linear" if names in (["all-linear"], ["all"], []) else names
     return flags
 
 
@@ -137,10 +142,9 @@ def _tools(name: str) -> list[dict[str, Any]]:
         text = files.decode(name, Path(name).expanduser().read_bytes(), None, say).read()
         value = json_rows.loads(text, "it")
         tools = samples.clean_tools(value.get("tools", value) if isinstance(value, dict) else value)
-    except OSError as error:
-        raise argparse.ArgumentTypeError(f"{name}: {error.strerror}; give a JSON file that lists the tools") from None
-    except BadRow as fault:
-        raise argparse.ArgumentTypeError(f"{name}: {fault}; give a JSON file that lists the tools") from None
+    except (OSError, BadRow) as error:
+        cause = getattr(error, "strerror", error)
+        raise argparse.ArgumentTypeError(f"{name}: {cause}; give a JSON file that lists the tools") from None
     if not tools:
         raise argparse.ArgumentTypeError(f"{name} lists no tools")
     return tools

@@ -1,25 +1,21 @@
 """Checking a model against the flags and the data while it is still only a config."""
 
-import copy
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel
+from torch.nn import Embedding, Linear
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
 
 from common import hub
-from common.console import UserError, first_line, say
+from common.console import UserError, say
 
 
 def outline(folder: str, tokenizer: PreTrainedTokenizerBase, longest: int) -> PreTrainedModel:
     """The model without its weights, which costs no memory and no download."""
     if not Path(folder, "config.json").is_file():
-        hint = (
-            "It holds an adapter: give its base model"
-            if Path(folder, "adapter_config.json").exists()
-            else "Give the model's own folder"
-        )
-        raise UserError(f"{folder} has no config.json. {hint}.")
+        raise UserError(f"{folder} has no config.json. Give the base model's own folder, not an adapter's.")
     with hub.loading(folder), torch.device("meta"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -36,18 +32,11 @@ def outline(folder: str, tokenizer: PreTrainedTokenizerBase, longest: int) -> Pr
 
 def require_lora_targets(model: PreTrainedModel, lora: LoraConfig) -> None:
     """PEFT accepts a misspelt name as long as another one matches."""
-    names = [name for name, module in model.named_modules() if not any(module.children())]
+    names = [name for name, module in model.named_modules() if isinstance(module, Linear | Embedding | Conv1D)]
     for target in () if isinstance(lora.target_modules, str) else lora.target_modules:
         if not any(f".{name}".endswith(f".{target}") for name in names):
-            linear = {name.split(".")[-1] for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
-            raise UserError(f"--lora_targets: this model has no layer {target}. It has {', '.join(sorted(linear))}.")
-    try:
-        with torch.device("meta"):
-            get_peft_model(copy.deepcopy(model), copy.deepcopy(lora))
-    except ValueError as error:
-        raise UserError(
-            f"--lora_targets can't be used: {first_line(error)}. Name linear layers, such as q_proj."
-        ) from None
+            known = ", ".join(sorted({name.split(".")[-1] for name in names}))
+            raise UserError(f"--lora_targets: this model has no linear layer {target}. It has {known}.")
 
 
 def say_trainable(model: PeftModel) -> None:

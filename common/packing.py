@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 IGNORE = -100  # the label of a token that is not trained
+_KEYS_FOR_EACH_TOKEN = 8  # each segment copies its whole path's keys and values, so those need a limit too
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Piece:
     sources: list[int] = field(default_factory=list)  # the token at sources[i] predicts targets[i]
     targets: list[int] = field(default_factory=list)
 
+    def has_room(self, length: int, shared: int, max_tokens: int) -> bool:
+        tokens, keys = len(self.input_ids) + length - shared, len(self.key_index) + length
+        return tokens <= max_tokens and keys <= _KEYS_FOR_EACH_TOKEN * max_tokens
+
     def add(self, sequence: Sequence, shared: int = 0) -> None:
         """Append a sequence whose first `shared` tokens are those of the last segment's path."""
         inputs = _inputs(sequence)
@@ -69,7 +74,7 @@ def pack(sequences: Iterable[Sequence], max_tokens: int) -> list[Piece]:
     for sequence in sorted(sequences, key=_inputs):
         inputs = _inputs(sequence)
         shared = _shared_length(previous, inputs)
-        if not pieces or len(pieces[-1].input_ids) + len(inputs) - shared > max_tokens:
+        if not pieces or not pieces[-1].has_room(len(inputs), shared, max_tokens):
             pieces.append(Piece())
             shared = 0
         pieces[-1].add(sequence, shared)

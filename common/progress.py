@@ -53,41 +53,32 @@ class Progress(TrainerCallback):
     """A bar with loss, speed and time left. With `--disable_tqdm true`, a line for each logged step."""
 
     def __init__(self) -> None:
-        self._training = tqdm(disable=True)
-        self._evaluation = tqdm(disable=True)
+        self._bar = tqdm(disable=True)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._training = _bar(args, "Training", state.max_steps, initial=state.global_step)
+        self._bar = bar(args, "Training", total=state.max_steps, initial=state.global_step)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._training.update()
-
-    def on_prediction_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        if self._evaluation.disable:
-            self._evaluation = _bar(args, "Evaluating", len(kwargs["eval_dataloader"]), leave=False, delay=2)
-        self._evaluation.update()
+        self._bar.update()
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
     ) -> None:
         if "eval_loss" in logs:
-            self._evaluation.close()
             say(f"Step {state.global_step}: held-out loss {logs['eval_loss']:.4f}")
-            if not state.global_step and not self._training.disable:
-                self._training.reset()  # or the first evaluation would count toward the time left
+            if not state.global_step and not self._bar.disable:
+                self._bar.reset()  # or the first evaluation would count toward the time left
         elif "loss" in logs:
             figures = f"loss {logs['loss']:.4f}, {logs['tokens_per_second']:,.0f} tokens/s"
-            self._training.set_postfix_str(figures)
+            self._bar.set_postfix_str(figures)
             if args.disable_tqdm:
                 say(f"Step {state.global_step} of {state.max_steps}: {figures}")
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._training.close()
+        self._bar.close()
 
 
-def _bar(args: TrainingArguments, title: str, total: int, **options: Any) -> tqdm:
+def bar(args: TrainingArguments, title: str, **options: Any) -> tqdm:
     shape = "{desc} {percentage:3.0f}% |{bar}| {n}/{total}{postfix}, {remaining} left"
     hidden = args.disable_tqdm or args.local_process_index != 0
-    return tqdm(desc=title, total=total, bar_format=shape, dynamic_ncols=True, disable=hidden, **options)
+    return tqdm(desc=title, bar_format=shape, dynamic_ncols=True, disable=hidden, **options)

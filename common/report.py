@@ -12,14 +12,7 @@ from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from transformers import (
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    TrainerCallback,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-)
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from common import stock_flags
 from common.console import say
@@ -53,7 +46,9 @@ class Metrics(TrainerCallback):
                 print(json.dumps({"step": entry["step"], **finite}), file=out)
 
 
-def finish(trainer: PackedTrainer, flags: Namespace, device: Device, data: Data) -> None:
+def finish(
+    trainer: PackedTrainer, tokenizer: PreTrainedTokenizerBase, flags: Namespace, device: Device, data: Data
+) -> None:
     """Call it once the weights are saved: `summary.json` comes last, and marks the run as finished."""
     peak = int(trainer.accelerator.gather(torch.tensor([_peak_memory(device)], device=trainer.args.device)).max())
     if not trainer.args.should_save:
@@ -79,6 +74,9 @@ def finish(trainer: PackedTrainer, flags: Namespace, device: Device, data: Data)
         "settings": {**settings, **data.settings, "optim": trainer.args.optim.value},
         "versions": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate", "datasets")},
     }
+    tokenizer.save_pretrained(folder)
+    generation = {**trainer.model.generation_config.to_diff_dict(), "eos_token_id": stop_ids(tokenizer)}
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2), encoding="utf-8")
     _name_base_model(folder, flags.model)
     _plot(folder / "loss.png", [entry for entry in history if "loss" in entry], evaluations)
     (folder / "summary.json").write_text(json.dumps(summary, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
@@ -90,14 +88,6 @@ def finish(trainer: PackedTrainer, flags: Namespace, device: Device, data: Data)
     )
     if evaluations:
         say(f"Held-out loss: {summary['eval_loss_before']:.4f} before, {summary['eval_loss_after']:.4f} after.")
-
-
-def save_tokenizer(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, args: TrainingArguments) -> None:
-    """The tokenizer, and a generation config that stops on the token which the answers were trained to end with."""
-    if args.should_save:
-        tokenizer.save_pretrained(args.output_dir)
-        generation = {**model.generation_config.to_diff_dict(), "eos_token_id": stop_ids(tokenizer)}
-        Path(args.output_dir, "generation_config.json").write_text(json.dumps(generation, indent=2), encoding="utf-8")
 
 
 def say_where(folder: str) -> None:
@@ -123,10 +113,7 @@ def _name_base_model(folder: Path, model: str) -> None:
 def _plot(path: Path, steps: list[dict[str, float]], evaluations: list[dict[str, float]]) -> None:
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="Step", ylabel="Loss")
-    for points, label, style in (
-        (steps, "Training", ".-" if len(steps) < 50 else "-"),
-        (evaluations, "Held out", "o-"),
-    ):
+    for points, label, style in ((steps, "Training", ".-"), (evaluations, "Held out", "o-")):
         if points:
             axes.plot([point["step"] for point in points], [point["loss"] for point in points], style, label=label)
             axes.legend()

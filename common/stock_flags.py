@@ -13,20 +13,6 @@ from common.console import UserError, first_line, say
 from common.data import Data
 from common.env import Device
 
-HONOURED = """
-    output_dir per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps learning_rate
-    lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args weight_decay adam_beta1 adam_beta2 adam_epsilon
-    max_grad_norm bf16 fp16 tf32 activation_checkpointing gradient_checkpointing torch_empty_cache_steps
-    logging_strategy logging_steps logging_first_step log_on_each_node log_level log_level_replica disable_tqdm
-    report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id eval_strategy eval_steps
-    eval_delay eval_on_start per_device_eval_batch_size prediction_loss_only save_strategy save_steps save_total_limit
-    load_best_model_at_end metric_for_best_model greater_is_better resume_from_checkpoint full_determinism seed
-    data_seed use_cpu train_sampling_strategy dataloader_drop_last dataloader_num_workers dataloader_pin_memory
-    dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context remove_unused_columns
-    ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_backend ddp_timeout skip_memory_metrics
-    do_train do_eval local_rank
-""".split()  # noqa: SIM905
-
 _REFUSED_BECAUSE = {
     "several cards run under DDP (NPROC=N bash run.sh)": "deepspeed fsdp fsdp_config parallelism_config",
     "the loss is the mean over a step's supervised tokens": "label_smoothing_factor average_tokens_across_devices",
@@ -52,7 +38,7 @@ _REFUSED_BECAUSE = {
         "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"
     ),
     "the recipe builds its own steps": "accelerator_config dataloader_in_order label_names length_column_name",
-    "it needs an optimizer or a hook that the recipe does not set up": "optim_target_modules debug",
+    "it needs an optimizer or a hook that the recipe does not set up": "optim_args optim_target_modules debug",
 }
 REFUSED = {name: reason for reason, names in _REFUSED_BECAUSE.items() for name in names.split()}
 
@@ -67,7 +53,8 @@ _DEFAULTS = {
     "disable_tqdm": False,
     "dataloader_pin_memory": False,
     "ddp_find_unused_parameters": False,
-    "optim": None,  # chosen once the device is known
+    "do_train": True,
+    **dict.fromkeys(("optim", "bf16", "do_eval", "eval_on_start")),  # None tells "not given" from any value
 }
 _POSITIVE = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_train_epochs"
 _NOT_NEGATIVE = (
@@ -96,8 +83,11 @@ def settle(flags: argparse.Namespace) -> None:
     for name in (*_POSITIVE.split(), *_NOT_NEGATIVE.split()):
         if not (getattr(flags, name) > 0 or (getattr(flags, name) == 0 and name in _NOT_NEGATIVE.split())):
             raise UserError(f"--{name} {getattr(flags, name)} makes no sense. Give a positive number.")
-    if flags.max_steps == 0:
-        raise UserError("--max_steps 0 would train nothing. Give a positive number, or leave it out.")
+    if flags.max_steps == 0 or not flags.do_train:
+        raise UserError("--max_steps 0 or --do_train false would train nothing. Leave it out.")
+    needs_workers = flags.dataloader_persistent_workers or flags.dataloader_multiprocessing_context
+    if needs_workers and not flags.dataloader_num_workers:
+        raise UserError("The --dataloader flags that were given need workers. Add --dataloader_num_workers 1.")
     if flags.save_total_limit == 1:
         flags.save_total_limit = 2
         say("--save_total_limit is 2, not 1: the last whole checkpoint must outlive the writing of the next.")
@@ -108,6 +98,8 @@ def settle(flags: argparse.Namespace) -> None:
     for precision in ("bf16", "fp16"):
         if getattr(flags, precision):
             _adopt(flags, "dtype", precision, twin=precision)
+    if flags.bf16 is False and flags.dtype == "auto":
+        flags.dtype = "fp32"
     for twin in ("activation_checkpointing", "gradient_checkpointing"):
         if getattr(flags, twin) is not None:
             _adopt(flags, "recompute", "all" if getattr(flags, twin) else "none", twin)
@@ -124,21 +116,25 @@ def training_arguments(flags: argparse.Namespace, device: Device, data: Data) ->
         gradient_checkpointing=None,
         optim=_optimizer(flags.optim, device),
     )
-    if not data.heldout:
-        if flags.load_best_model_at_end or flags.eval_on_start or flags.do_eval or flags.save_strategy == "best":
-            raise UserError(
-                "The flags ask for evaluation, but no row is held out. Give --eval_fraction or --eval_data."
-            )
-        values["eval_strategy"] = "no"
-    step = (
-        flags.per_device_train_batch_size * flags.gradient_accumulation_steps * int(os.environ.get("WORLD_SIZE", "1"))
-    )
+    needs_best = flags.load_best_model_at_end or flags.save_strategy == "best"
+    switches = (flags.do_eval, flags.eval_on_start)
+    if not data.heldout and (needs_best or any(switches)):
+        raise UserError("The flags ask for evaluation, but no row is held out. Give --eval_fraction or --eval_data.")
+    if data.heldout and False in switches:
+        raise UserError("--do_eval and --eval_on_start can't be false while rows are held out. Use --eval_fraction 0.")
+    if needs_best and flags.eval_strategy == "no":
+        raise UserError("With --eval_strategy no, there is no best checkpoint to keep. Use steps or epoch.")
+    values["eval_strategy"] = flags.eval_strategy if data.heldout else "no"
+    values["metric_for_best_model"] = flags.metric_for_best_model or ("loss" if needs_best else None)
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    step = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * ranks
     if flags.dataloader_drop_last and (dropped := len(data.train) % step):
         if dropped == len(data.train):
             raise UserError(f"--dataloader_drop_last would drop every sample, since a step takes {step}. Leave it out.")
         say(f"--dataloader_drop_last leaves {dropped} of the samples out of each epoch.")
-    if missing := set(flags.report_to) - {"none", "all", *get_available_reporting_integrations()}:
-        raise UserError(f"--report_to {min(missing)} is not installed. Install it, or use tensorboard or none.")
+    missing = set(flags.report_to) - set(get_available_reporting_integrations())
+    if missing and flags.report_to not in (["none"], ["all"]):
+        raise UserError(f"--report_to {min(missing)} is not installed. Install it, or use only tensorboard or none.")
     try:
         args = TrainingArguments(**values)
         optimizer, options = Trainer.get_optimizer_cls_and_kwargs(args)

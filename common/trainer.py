@@ -11,7 +11,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from common.console import say
 from common.fast_path import FastPath
-from common.progress import Meter, Progress
+from common.progress import Meter, Progress, bar
 from common.steps import StepBuilder, StepLoader, StepSampler
 
 
@@ -99,13 +99,11 @@ class PackedTrainer(Trainer):
         """The mean over tokens, where the stock loop gives a mean of batch means."""
         self.model.eval()
         total, tokens = torch.zeros((), device=self.args.device), 0
-        self.callback_handler.eval_dataloader = dataloader
-        for group in dataloader:
+        for group in bar(self.args, "Evaluating", iterable=dataloader, leave=False, delay=2):
             tokens += group["counts"]["supervised_tokens"]
             for piece, supervised in group["pieces"]:
                 with self.accelerator.autocast():
                     total += self.model(**self._prepare_inputs(piece)).loss * supervised
-            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         loss = self.accelerator.reduce(total, "sum").item() / tokens
         return EvalLoopOutput(None, None, {f"{metric_key_prefix}_loss": loss}, dataloader.batch_sampler.samples)
 

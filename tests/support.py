@@ -86,7 +86,10 @@ def read(path, *argv):
 
 def run_script(script, *argv):
     """Run a script as `__main__`, in this process, to spare the seconds that importing torch takes."""
-    with mock.patch.object(sys, "argv", [str(script), *map(str, argv)]), mock.patch.object(sys, "path", list(sys.path)):
+    with (
+        mock.patch.object(sys, "argv", [str(script), *map(str, argv)]),
+        mock.patch.object(sys, "path", [str(script.parent), *sys.path]),
+    ):
         runpy.run_path(str(script), run_name="__main__")
 
 

@@ -13,6 +13,20 @@ from common import env, flags, hub, stock_flags
 from common.console import UserError
 from tests.support import RECIPE, chat, launch, recipe_flags, refusal, write_jsonl
 
+HONOURED = """
+    output_dir per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps learning_rate
+    lr_scheduler_type lr_scheduler_kwargs warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon
+    max_grad_norm bf16 fp16 tf32 activation_checkpointing gradient_checkpointing torch_empty_cache_steps
+    logging_strategy logging_steps logging_first_step log_on_each_node log_level log_level_replica disable_tqdm
+    report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id eval_strategy eval_steps
+    eval_delay eval_on_start per_device_eval_batch_size prediction_loss_only save_strategy save_steps save_total_limit
+    load_best_model_at_end metric_for_best_model greater_is_better resume_from_checkpoint full_determinism seed
+    data_seed use_cpu train_sampling_strategy dataloader_drop_last dataloader_num_workers dataloader_pin_memory
+    dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context remove_unused_columns
+    ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_backend ddp_timeout skip_memory_metrics
+    do_train do_eval local_rank
+""".split()  # noqa: SIM905
+
 
 @pytest.fixture
 def refused(model_folder, chats, tmp_path, monkeypatch):
@@ -32,7 +46,7 @@ def refused(model_folder, chats, tmp_path, monkeypatch):
 
 def test_every_stock_flag_is_either_honoured_or_refused():
     names = [field.name for field in dataclasses.fields(TrainingArguments) if field.init]
-    assert sorted([*stock_flags.HONOURED, *stock_flags.REFUSED]) == sorted(names)
+    assert sorted([*HONOURED, *stock_flags.REFUSED]) == sorted(names)
 
 
 @pytest.mark.parametrize(
@@ -51,13 +65,19 @@ def test_every_stock_flag_is_either_honoured_or_refused():
         ("--recompute some", "auto, all, none or a number"),
         ("--recompute 4", "this model's 3 layers"),
         ("--lora_rank 0", "--lora_rank: '0' is not a whole number of at least 1"),
-        ("--lora_targets q_proj,w_proj", "no layer w_proj. It has down_proj"),
-        ("--lora_targets input_layernorm", "--lora_targets can't be used"),
+        ("--lora_targets q_proj,w_proj", "no linear layer w_proj. It has down_proj"),
+        ("--lora_targets input_layernorm", "no linear layer input_layernorm"),
         ("--eval_fraction 5", "from 0 to 0.9"),
         ("--eval_fraction 0 --load_best_model_at_end", "no row is held out"),
         ("--gradient_accumulation_steps 0", "Give a positive number"),
         ("--learning_rate nan", "Give a positive number"),
         ("--max_steps 0", "would train nothing"),
+        ("--do_train false", "would train nothing"),
+        ("--eval_on_start false", "Use --eval_fraction 0"),
+        ("--save_strategy best --eval_strategy no", "no best checkpoint"),
+        ("--dataloader_persistent_workers true", "need workers"),
+        ("--report_to none tensorboard", "use only"),
+        ("--optim_args a=1", "--optim_args is not supported"),
         ("--adam_beta1 7", "beta"),
         ("--logging_steps 2.5", "--logging_steps"),
         ("--lr_scheduler_type cosine_with_min_lr", "min_lr"),
@@ -82,6 +102,28 @@ def test_a_refused_flag_may_be_given_its_neutral_value_and_twins_are_read(chats)
     )
     parsed = flags.parse(argv=[*given.split(), "--per_device_train_batch_size", "3", "--max_length", "1000"])
     assert (parsed.dtype, parsed.recompute, parsed.micro_batch_tokens) == ("bf16", "none", 3000)
+
+
+def test_bf16_false_means_fp32_unless_fp16_is_asked_for(chats):
+    given = ["--data", str(chats), "--bf16", "false"]
+    assert [flags.parse(argv=given + more).dtype for more in ([], ["--fp16"])] == ["fp32", "fp16"]
+
+
+def test_a_misspelt_default_in_a_recipe_is_refused():
+    with pytest.raises(UserError, match="sets learning_rte"):
+        flags.parse(argv=[], learning_rte=1)
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "heldout.jsonl", "rejected.jsonl"])
+def test_the_users_own_files_are_not_written_over(name, refused, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("mine")
+    assert name in refused()
+    assert [(path.name, path.read_text()) for path in (tmp_path / "out").iterdir()] == [(name, "mine")]
+
+
+def test_the_data_folder_is_no_output_folder(refused, chats):
+    assert "Choose another --output_dir" in refused("--output_dir", chats.parent, data=chats.parent)
 
 
 def test_help_lists_our_flags_and_the_honoured_ones(capsys):

@@ -41,6 +41,12 @@ def test_a_piece_computes_each_distinct_prefix_once(seed):
     assert len(piece.input_ids) == len({tuple(s.input_ids[:i]) for s in sequences for i in range(1, len(s))})
 
 
+def test_short_samples_behind_a_long_prefix_do_not_multiply_the_keys_without_limit():
+    pieces = pack([sequence([*range(90), i, 0], {91}) for i in range(100, 200)], 200)
+    assert max(len(piece.key_index) for piece in pieces) <= 8 * 200
+    assert len(pieces) == 6
+
+
 def test_an_epoch_has_every_sample_once_and_a_resumed_one_has_the_rest():
     first, second = (list(StepSampler(11, 4, seed=7, epoch=epoch)) for epoch in (0, 1))
     assert [len(step) for step in first] == [4, 4, 3]

@@ -152,11 +152,13 @@ def test_the_same_command_resumes_to_the_same_weights(stop, model_folder, chats,
     interrupt_after(stop, monkeypatch, model_folder, chats, tmp_path / "broken", *flags)
     half_written = tmp_path / f"broken/checkpoint-{stop + 1}"
     half_written.mkdir()
+    kept = shutil.copytree(tmp_path / f"broken/checkpoint-{stop - 1}", tmp_path / "broken/checkpoint-best")
     resumed = train(model_folder, chats, tmp_path / "broken", *flags)
     assert_close(adapter(tmp_path / "broken"), adapter(tmp_path / "whole"), tolerance=0)
     assert losses(tmp_path / "broken") == losses(tmp_path / "whole")
     assert all(resumed[key] == whole[key] for key in ("samples", "tokens", "evaluations", "eval_loss_before"))
-    assert half_written.with_name(f"set-aside-{half_written.name}").is_dir()
+    for folder in (half_written, kept):
+        assert list(folder.parent.glob(f"set-aside-{folder.name}-*"))
 
 
 def test_a_run_killed_after_its_last_checkpoint_is_finished_without_another_step(model_folder, chats, tmp_path):
@@ -167,17 +169,32 @@ def test_a_run_killed_after_its_last_checkpoint_is_finished_without_another_step
     assert_close(adapter(tmp_path / "out"), weights, tolerance=0)
 
 
-def test_other_data_is_not_resumed_and_a_finished_run_is_kept(run, model_folder, chats, tmp_path, monkeypatch):
+def test_another_run_is_not_resumed_and_a_finished_run_is_kept(run, model_folder, chats, tmp_path, monkeypatch):
     interrupt_after(1, monkeypatch, model_folder, chats, tmp_path / "out")
+    again = [RECIPE / "train.py", *recipe_flags(model_folder, chats, tmp_path / "out")]
+    assert "another learning_rate, bf16" in refusal(*again, "--learning_rate", 1e-5, "--bf16")
+    assert "finished run" in refusal(
+        *again, "--resume_from_checkpoint", tmp_path / "out/checkpoint-1", "--output_dir", run[0]
+    )
     support.write_jsonl(chats, support.conversations(20, seed=1))
-    assert "another data" in refusal(RECIPE / "train.py", *recipe_flags(model_folder, chats, tmp_path / "out"))
+    assert "another data" in refusal(*again)
     before = (run[0] / "heldout.jsonl").read_bytes()
     assert "finished run" in refusal(RECIPE / "train.py", *recipe_flags(model_folder, chats, run[0]))
     assert (run[0] / "heldout.jsonl").read_bytes() == before
 
 
 def test_the_best_checkpoint_is_delivered_and_reported(model_folder, chats, tmp_path):
-    flags = ["--load_best_model_at_end", "--learning_rate", 0.1, "--lr_scheduler_type", "constant", "--max_steps", 8]
+    flags = [
+        "--load_best_model_at_end",
+        "--save_strategy",
+        "best",
+        "--learning_rate",
+        0.1,
+        "--lr_scheduler_type",
+        "constant",
+        "--max_steps",
+        8,
+    ]
     summary = train(model_folder, chats, tmp_path / "out", *flags)
     during = [evaluation["loss"] for evaluation in summary["evaluations"][1:-1]]
     assert min(during) < during[-1]

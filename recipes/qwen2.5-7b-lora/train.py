@@ -11,12 +11,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))  # `commo
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, set_seed
 
-from common import answers, checkpoint, console, env, fast_path, flags, hub, models, recompute, report, stock_flags
+from common import checkpoint, console, env, fast_path, flags, hub, models, recompute, report, stock_flags
 from common.data import prepare
 from common.trainer import PackedTrainer
 
+import answers
+
 
 def main() -> None:
+    # The defaults of the flags. Any field of transformers' TrainingArguments can be set here too.
     recipe = flags.parse(
         __doc__,
         model="Qwen/Qwen2.5-7B-Instruct",
@@ -42,23 +45,23 @@ def main() -> None:
     )
 
     # Whatever can be wrong with the data or the flags fails here, before 15 GB of weights are fetched.
-    metadata = hub.fetch(recipe.model, weights=False)
-    tokenizer = hub.load_tokenizer(metadata)
+    config_folder = hub.fetch(recipe.model, weights=False)
+    tokenizer = hub.load_tokenizer(config_folder)
     data = prepare(recipe, tokenizer)
-    outline = models.outline(metadata, tokenizer, data.longest)
-    models.require_lora_targets(outline, lora)
-    recomputed_layers = recompute.layer_count(outline, recipe.recompute, device.type)
-    args = stock_flags.training_arguments(recipe, device, data)
-    guard = checkpoint.Guard(recipe, args, data)
+    weightless = models.outline(config_folder, tokenizer, data.longest)
+    models.require_lora_targets(weightless, lora)
+    recomputed_layers = recompute.layer_count(weightless, recipe.recompute, device.type)
+    args = stock_flags.training_arguments(recipe, device, data)  # a stock TrainingArguments
+    guard = checkpoint.Guard(recipe, args, data)  # finds where to resume, and keeps finished runs safe
 
-    weights = hub.fetch(recipe.model)
-    with hub.loading(weights):
-        model = AutoModelForCausalLM.from_pretrained(weights, dtype=device.dtype, trust_remote_code=False)
+    folder = hub.fetch(recipe.model)
+    with hub.loading(folder):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=device.dtype, trust_remote_code=False)
     recompute.enable(model, recomputed_layers)
     set_seed(args.seed)  # before the adapter's weights are drawn
     model = get_peft_model(model, lora)
     models.say_trainable(model)
-    fast = fast_path.enable(model, data.longest, plain=recipe.plain)
+    fast = fast_path.enable(model, data.longest, plain=recipe.plain)  # changes the model in place; after PEFT
 
     trainer = PackedTrainer(
         model=model,
@@ -71,8 +74,7 @@ def main() -> None:
     )
     trainer.train(resume_from_checkpoint=guard.resume_from)
     trainer.save_model()
-    report.save_tokenizer(tokenizer, model, args)
-    report.finish(trainer, recipe, device, data)
+    report.finish(trainer, tokenizer, recipe, device, data)  # the tokenizer, summary.json and loss.png
 
     if args.should_save:
         answers.compare(model, tokenizer, data.heldout)
