@@ -4,14 +4,17 @@
 rejected row, in the order of the files read.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
+import multiprocessing
 import os
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock
+from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from common import reading, sources, tokens
@@ -49,6 +53,7 @@ _ENCODED = pa.schema(
         "trained": pa.list_(_NUMBERS),  # for each sequence: start, end, start, end, ...
     }
 )
+_encoder: Encoder  # set before the workers are forked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,21 +163,9 @@ def _build(
                 f"This is a base model, which does not stop on {encoder.template.end_of_turn}. Its answers are trained "
                 f"to end with its own {encoder.end_of_answer}."
             )
-        records = datasets.Dataset.from_file(str(folder / "records.tmp"))
-        processes = min(_cores(), 16, len(records) // _ROWS_FOR_EACH_PROCESS)
-        encoded = records.with_format("arrow").map(
-            _BatchEncoder(tokenizer, flags.max_length, encoder if processes < 2 else None),
-            batched=True,
-            batch_size=256,
-            num_proc=processes if processes > 1 else None,
-            features=datasets.Features.from_arrow_schema(_ENCODED),
-            cache_file_name=str(folder / "samples.arrow"),
-            new_fingerprint=folder.name,
-            desc="Tokenising",
-        )
+        lines = _write_samples(folder / "samples.arrow", folder / "records.tmp", encoder)
         (folder / "records.tmp").unlink()
-        shards = sorted(path.name for path in folder.glob("*.arrow"))
-        whole = {**manifest, "notices": notices, "shards": shards, "lines": len(encoded)}
+        whole = {**manifest, "notices": notices, "shards": ["samples.arrow"], "lines": lines}
         (folder / MANIFEST).write_text(json.dumps(whole, indent=2), encoding="utf-8")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
@@ -197,27 +190,40 @@ def _write_records(path: Path, paths: list[Path], flags: Namespace, notices: lis
     return has_chats
 
 
-@dataclasses.dataclass
-class _BatchEncoder:
-    tokenizer: PreTrainedTokenizerBase
-    max_length: int
-    encoder: Encoder | None  # each worker process makes its own
+def _write_samples(path: Path, records_path: Path, encoder: Encoder) -> int:
+    """Workers are forked, so they share this process's tokenizer. `Dataset.map` would send each a copy."""
+    global _encoder
+    _encoder = encoder
+    records, lines = datasets.Dataset.from_file(str(records_path)).data.table, 0
+    batches, workers = records.to_batches(256), min(_cores(), 16, len(records) // _ROWS_FOR_EACH_PROCESS)
+    with contextlib.ExitStack() as stack:
+        writer = stack.enter_context(pa.ipc.new_stream(str(path), _ENCODED))
+        if workers > 1:
+            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+            stack.callback(pool.shutdown, cancel_futures=True)
+        encoded = pool.map(_encode, batches) if workers > 1 else map(_encode, batches)
+        progress = stack.enter_context(tqdm(desc="Tokenising", total=len(records), unit=" rows", leave=False))
+        for batch, table in zip(batches, encoded, strict=True):
+            writer.write_table(table)
+            lines += len(table)
+            progress.update(len(batch))
+    return lines
 
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        self.encoder = self.encoder or Encoder(self.tokenizer, self.max_length)
-        lines = []
-        for entry in batch.to_pylist():
-            try:
-                encoded = Encoded() if entry["reason"] else self.encoder.encode(entry["record"])
-            except BadRow as fault:
-                encoded = Encoded(empty_because=fault.reason)
-            entry["reason"] = entry["reason"] or encoded.empty_because
-            entry["notes"] = [] if entry["reason"] else entry["notes"] + encoded.notes
-            entry["key"] = int.from_bytes(hashlib.sha256(entry["record"].encode()).digest()[:8], signed=True)
-            entry["whole_length"] = encoded.whole_length
-            for sample in encoded.samples or [[]]:
-                trained = [[edge for edges in span.trained for edge in edges] for span in sample]
-                ids = [span.ids for span in sample]
-                lines.append({**entry, "length": max(map(len, ids), default=0), "input_ids": ids, "trained": trained})
-                entry.update(record="", notes=[])
-        return pa.Table.from_pylist(lines, _ENCODED)
+
+def _encode(batch: pa.RecordBatch) -> pa.Table:
+    lines = []
+    for entry in batch.to_pylist():
+        try:
+            encoded = Encoded() if entry["reason"] else _encoder.encode(entry["record"])
+        except BadRow as fault:
+            encoded = Encoded(empty_because=fault.reason)
+        entry["reason"] = entry["reason"] or encoded.empty_because
+        entry["notes"] = [] if entry["reason"] else entry["notes"] + encoded.notes
+        entry["key"] = int.from_bytes(hashlib.sha256(entry["record"].encode()).digest()[:8], signed=True)
+        entry["whole_length"] = encoded.whole_length
+        for sample in encoded.samples or [[]]:
+            trained = [[edge for edges in span.trained for edge in edges] for span in sample]
+            ids = [span.ids for span in sample]
+            lines.append({**entry, "length": max(map(len, ids), default=0), "input_ids": ids, "trained": trained})
+            entry.update(record="", notes=[])
+    return pa.Table.from_pylist(lines, _ENCODED)

@@ -29,9 +29,10 @@ class Template:
         try:
             bare_prompt = self.prompt([_QUESTION], None, thinking=False)
             self._lead = bare_prompt.removesuffix(_OPEN + _CLOSE).removesuffix(_OPEN)
-            after = self._turn({"role": "assistant", "content": _STAND_IN}).partition(_STAND_IN)[2]
+            self._frame = self._turn({"role": "assistant", "content": _STAND_IN})
         except BadRow as fault:
             raise UserError(f"{tokenizer.name_or_path}: {fault.reason}. Choose another model.") from None
+        after = self._frame.partition(_STAND_IN)[2]
         marks = [(after.index(t), t) for t in tokenizer.get_added_vocab() if t.strip() and t in after]
         start, self.end_of_turn = min(marks, default=(len(after.rstrip()), tokenizer.eos_token))
         self._ending = after[start:]
@@ -52,7 +53,8 @@ class Template:
     def answer(self, message: Message, prompt: str) -> str:
         """What the model should write after `prompt`, up to the token that ends its turn."""
         reasoning, visible = split_reasoning(message)
-        turn = self._turn(message)
+        is_plain = len(message) == 2 and message["content"] == visible.strip()  # most are, and need no rendering
+        turn = self._frame.replace(_STAND_IN, visible) if is_plain else self._turn(message)
         # Some templates drop the reasoning even from the last turn, or have no place for it.
         if (reasoning and (reasoning not in turn or "</think>" not in turn)) or visible.strip() not in turn:
             bare = {key: value for key, value in message.items() if key != "reasoning_content"}

@@ -16,7 +16,7 @@ _MARK = "\ufdd0"  # a Unicode noncharacter, put inside a typed control token whi
 
 class Tokens:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         added = list(tokenizer.added_tokens_decoder.values())

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -133,12 +134,13 @@ def test_a_damaged_cache_is_built_again(tokenizer, chats):
 
 
 def test_several_processes_give_the_samples_of_one(tokenizer, tmp_path, monkeypatch):
-    rows = [*conversations(30), {"text": "late " * 3_000}, *conversations(30, seed=1)]
+    rows = [*conversations(300), {"text": "late " * 3_000}, *conversations(30, seed=1)]
     one = prepare(tokenizer, write_jsonl(tmp_path / "a.jsonl", rows))
     monkeypatch.setattr(prepared, "_ROWS_FOR_EACH_PROCESS", 20)
     monkeypatch.setattr(prepared, "_cores", lambda: 2)
+    monkeypatch.setattr(prepared, "ProcessPoolExecutor", pools := mock.Mock(wraps=prepared.ProcessPoolExecutor))
     several = prepare(tokenizer, write_jsonl(tmp_path / "b.jsonl", rows))
-    assert len(several.train.source.manifest["shards"]) == 2
+    assert pools.call_args.args[0] == 2
     assert (list(several.train), several.fingerprint()) == (list(one.train), one.fingerprint())
 
 

@@ -59,7 +59,7 @@ def measure(contender, path, model, cache):
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
-        time.sleep(0.25)
+        time.sleep(0.5)
     if process.returncode:
         sys.exit(f"{contender} failed.")
     return *json.loads(process.stdout.read()), peak / 1e9

@@ -19,7 +19,7 @@ HOME = ROOT / ".bench"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = ("ms-swift", "llama-factory", "trl")
 CONTENDERS = ("ours", "ours-plain", *PEERS)
-LOSS_TOLERANCE = 0.05  # each tool shuffles in its own way
+LOSS_TOLERANCE = 0.05  # tools differ in their shuffling, and in training the newline after a turn
 
 EVERYONE = """--per_device_train_batch_size 1 --gradient_accumulation_steps 8 --num_train_epochs 1 --learning_rate 2e-4
     --lr_scheduler_type cosine --lora_alpha 32 --lora_dropout 0 --save_strategy no --report_to none --logging_steps 1
