@@ -19,7 +19,7 @@ demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU
 	@rm -rf output/demo
 	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh --model HuggingFaceTB/SmolLM2-135M-Instruct \
 	  --data data_samples/tickets_en.jsonl --output_dir output/demo \
-	  --num_train_epochs 4 --learning_rate 1e-3 --eval_fraction 0.1 --eval_strategy epoch --save_strategy epoch
+	  --num_train_epochs 6 --learning_rate 1e-3 --eval_fraction 0.1 --eval_strategy epoch --save_strategy epoch
 
 lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora ARGS="--data chats.xlsx"
 	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(ARGS)
