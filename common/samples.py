@@ -164,7 +164,7 @@ def _call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow('a tool call has no "name"')
-    arguments = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     arguments = loads(arguments, "a call's list of arguments") if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise BadRow("a tool call's arguments are not a JSON object")
