@@ -24,10 +24,16 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.slow
 
 
+def loss_in_fp64(logits, labels, **_):
+    return torch.nn.functional.cross_entropy(logits[0, :-1].double(), labels[0, 1:])
+
+
 def test_a_step_equals_stock_transformers(tmp_path):
     folder = hub.fetch(MODEL)
     data = prepare(data_flags(data=[str(ROOT / "data_samples/tickets_en.jsonl")]), hub.load_tokenizer(folder))
     model = with_lora(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+    # Over a real vocabulary, the stock fp32 softmax alone is off by 2e-4 in some gradients. Ours does not use this.
+    model.get_base_model().loss_function = loss_in_fp64
     assert check_step(model, [data.train[i][0] for i in range(6)], tmp_path, piece=200, recomputed=10).packing
 
 
