@@ -12,6 +12,10 @@ import tokenizers
 from transformers import PreTrainedTokenizerBase
 
 _MARK = "\ufdd0"  # a Unicode noncharacter, put inside a typed control token while the template runs
+# No piece of Qwen's pre-tokenizer runs from a digit, or from a letter to an ASCII non-letter. A cut there changes no id.
+_CUT_INTO_WORDS = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
+_PART = r"[^A-Za-z0-9]*+(?:[A-Za-z]++|[0-9])?"
+_WORD = re.compile(rf"(?=.){_PART}(?:(?=[^\0-\x7f]){_PART})*+", re.DOTALL)
 
 
 class Tokens:
@@ -24,10 +28,13 @@ class Tokens:
         control = [token for token in added if token.special or re.fullmatch(r"<[|｜].+[|｜]>", token.content)]
         self._typed = _any_of(token.content for token in control)
         self._marked = _any_of(_mark(token.content) for token in control)
-        self._added = _any_of(token.content for token in added)
+        self._added = re.compile(f"({_any_of(token.content for token in added).pattern})")
         self._boundary = re.compile(f"(?={_any_of(t.content for t in control if not t.lstrip).pattern})")
         # Each turn's prompt repeats the turns before it, and rows repeat a system prompt.
         self._segment = functools.lru_cache(maxsize=512)(self.encode_once)
+        self._word = functools.lru_cache(maxsize=2**16)(lambda word: tuple(self._ids(word)))
+        joins_words = any(token.lstrip or token.rstrip or token.single_word for token in added)
+        self._by_words = type(tokenizer).__name__ in _CUT_INTO_WORDS and not (joins_words or tokenizer.add_prefix_space)
 
     def disarm(self, value: Any) -> Any:
         """Mark the control tokens in every string of a record, so that `encode` tells them from the template's."""
@@ -48,14 +55,21 @@ class Tokens:
         return ids
 
     def encode_once(self, text: str) -> list[int]:
-        """For text that will not come again, and is not worth remembering."""
-        if _MARK not in text:
-            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        """For text that will not come again. Its words will, and looking one up is far quicker than encoding it."""
+        if _MARK not in text and not self._by_words:
+            return self._ids(text)
         ids: list[int] = []
-        for number, part in enumerate(re.split(f"({self._added.pattern})", text)):
-            plain = self._marked.sub(lambda found: found[0].replace(_MARK, ""), part)
-            ids += self.encode_once(part) if number % 2 else self._plain.encode(plain).ids
+        for number, part in enumerate(self._added.split(text)):
+            if _MARK in part:
+                ids += self._plain.encode(self._marked.sub(lambda found: found[0].replace(_MARK, ""), part)).ids
+            else:
+                has_words = self._by_words and not number % 2 and part[:12].isascii()  # Chinese would gain nothing
+                for word in _WORD.findall(part) if has_words else [part]:
+                    ids += self._word(word) if len(word) < 32 else self._ids(word)
         return ids
+
+    def _ids(self, text: str) -> list[int]:
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     @functools.cached_property
     def _plain(self) -> tokenizers.Tokenizer:

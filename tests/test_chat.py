@@ -6,10 +6,12 @@ import random
 import re
 
 import pytest
+from tokenizers import AddedToken
 
 from common import chat, hub
 from common.chat import Encoder
 from common.rows import BadRow
+from common.tokens import Tokens
 from tests import support, tiny
 from tests.support import SHARED, needs_shared, sentence
 
@@ -251,3 +253,19 @@ def test_qwen3_5_ends_its_turn_as_its_tokenizer_says(tmp_path):
     text_config = {"eos_token_id": made.convert_tokens_to_ids("<|endoftext|>")}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text_config}))
     assert Encoder(hub.load_tokenizer(str(tmp_path)), 99).end_of_answer == "<|im_end|>"
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "deepseekv3", *PUBLISHED])
+def test_remembering_words_changes_no_id(name):
+    rng, tokens = random.Random(0), Tokens(load(name))
+    bits = [*"  \n\t\r'.,(_-1sSa\u00a0\u0301订é”。", " the", " The", "'ll", "<think>", "<|im_end|>", "long" * 9]
+    for _ in range(2_000):
+        text = "where is my order"[: rng.choice([0, 17])] + "".join(rng.choices(bits, k=rng.randint(1, 12)))
+        assert tokens.encode(text) == load(name).encode(text, add_special_tokens=False), repr(text)
+
+
+@pytest.mark.parametrize("token", [AddedToken("my order"), AddedToken("my", rstrip=True)], ids=repr)
+def test_an_added_token_may_reach_into_the_next_word(token):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([token])
+    assert Tokens(tokenizer).encode("where is my order") == tokenizer.encode("where is my order")

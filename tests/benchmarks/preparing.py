@@ -42,12 +42,19 @@ def peer(path, model):
     return time.perf_counter() - start, len(rows)
 
 
+def made_new(text, number):
+    words = text.split(" ")
+    ending = str(number).translate(str.maketrans("0123456789", "etaoinshrd"))
+    words[9::10] = [word + ending for word in words[9::10]]
+    return f"{' '.join(words)} ({number})"
+
+
 def write_rows(path, source, count):
-    """Every message carries its row's number, so that no cache can take one row for another."""
+    """The rows repeat, which would flatter any cache. So every message and every tenth word are made new."""
     lines = [json.loads(line)["messages"] for line in source.read_bytes().splitlines()]
     with path.open("w", encoding="utf-8") as out:
         for number, messages in zip(range(count), itertools.cycle(lines)):
-            numbered = [{**message, "content": f"{message['content']} ({number})"} for message in messages]
+            numbered = [{**message, "content": made_new(message["content"], number)} for message in messages]
             print(json.dumps({"messages": numbered}, ensure_ascii=False), file=out)
 
 
