@@ -3,10 +3,11 @@
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from tqdm import tqdm
+from common import advice
 
 
 class UserError(Exception):
@@ -16,6 +17,8 @@ class UserError(Exception):
 def say(message: str) -> None:
     """Print once for each machine, above any progress bar. Standard output is left to a tool's results."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
+        from tqdm import tqdm  # here, so that the doctor can use this module when no package is installed
+
         tqdm.write(printable(message), file=sys.stderr)
 
 
@@ -50,3 +53,7 @@ def run(main: Callable[[], None]) -> None:
         sys.exit(130)
     except BrokenPipeError:  # as in `preview.py --json | head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if not (known := advice.explain(advice.chain(error))):
+            raise
+        sys.exit(printable(f"{traceback.format_exc()}\nError: {' '.join(known)}"))

@@ -1,18 +1,47 @@
 # shellcheck shell=bash
 # Sourced before Python starts: with torch-npu installed, `import torch` fails unless CANN's libraries are on the path.
 
-source_cann() {
-  local script
-  [ -z "${ASCEND_HOME_PATH:-}" ] || return 0
-  for script in /usr/local/Ascend/{cann,ascend-toolkit}/set_env.sh; do
-    if [ -f "$script" ]; then
-      set +eu # the vendor's script is not written for strict mode
-      # shellcheck disable=SC1090
-      source "$script"
-      set -eu
-      return 0
-    fi
+# The script that ASCEND_HOME_PATH points to, else the one that the installer recorded, else one in a usual place.
+find_cann() {
+  local home=${ASCEND_HOME_PATH:-} roots=() root script
+  for script in ${home:+"$home/set_env.sh" "$home/../set_env.sh"}; do
+    [ ! -f "$script" ] || { echo "$script" && return 0; }
   done
+  [ -z "$home" ] || return 0
+  while IFS= read -r root; do roots+=("$root"); done \
+    < <(sed -n 's/^Install_Path=//p' {"${HOME:-}",/etc}/Ascend/ascend_cann_install.info 2>/dev/null)
+  for root in ${roots[@]+"${roots[@]}"} "${HOME:-}/Ascend" /usr/local/Ascend; do
+    for script in "$root"/{cann,ascend-toolkit}/set_env.sh; do
+      [ ! -f "$script" ] || { echo "$script" && return 0; }
+    done
+  done
+}
+
+source_cann() {
+  local script strict=$-
+  [ -z "${ASCEND_HOME_PATH:-}" ] || [ -z "${ASCEND_OPP_PATH:-}" ] || return 0 # it is sourced already
+  script=$(find_cann)
+  [ -n "$script" ] || return 0
+  set +eu # the vendor's script is not written for strict mode
+  # shellcheck disable=SC1090
+  source "$script"
+  [[ $strict != *e* ]] || set -e
+  [[ $strict != *u* ]] || set -u
+}
+
+# A variable that the user has set is left alone, and so is any that would contradict it.
+tune_for_ascend() {
+  [ -n "${ASCEND_HOME_PATH:-}" ] || return 0
+  # Pieces differ in size, which would fragment fixed segments. Setting both of these names is fatal.
+  [ -n "${PYTORCH_ALLOC_CONF+set}" ] || export PYTORCH_NPU_ALLOC_CONF=${PYTORCH_NPU_ALLOC_CONF-expandable_segments:True}
+  # The host prepares the next launches while the card computes. Level 1 needs a little less memory.
+  [ "${ASCEND_LAUNCH_BLOCKING:-0}" = 1 ] || export TASK_QUEUE_ENABLE=${TASK_QUEUE_ENABLE-2}
+  # Machines finish preparing data minutes apart, and the default of 120 s would end the run.
+  export HCCL_CONNECT_TIMEOUT=${HCCL_CONNECT_TIMEOUT-1800}
+  # Jobs on different cards of one machine would want the same port. Between machines, a firewall needs fixed ones.
+  if [ "${NNODES:-1}" = 1 ] && [ -z "${HCCL_IF_BASE_PORT+set}" ]; then
+    export HCCL_HOST_SOCKET_PORT_RANGE=${HCCL_HOST_SOCKET_PORT_RANGE-auto}
+  fi
 }
 
 # launch SCRIPT ARGS...: one process, or NPROC of them on each of NNODES machines.
@@ -24,6 +53,7 @@ launch() {
     exit 1
   fi
   source_cann
+  tune_for_ascend
   if [ "${NPROC:-1}" = 1 ] && [ "${NNODES:-1}" = 1 ]; then
     exec "$python" "$@"
   fi

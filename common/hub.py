@@ -11,6 +11,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from common import advice
 from common.console import UserError, first_line, some
 
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -72,6 +73,8 @@ def loading(folder: str) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:
+        if advice.explain(advice.chain(error)):  # the card's fault, such as a full memory, and not the files'
+            raise
         raise UserError(
             f"The model in {folder} can't be loaded: {first_line(error)}. Check that it is a text-generation model in "
             "the transformers format, and download it again if a file is damaged."

@@ -12,7 +12,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerBase
 
 _MARK = "\ufdd0"  # a Unicode noncharacter, put inside a typed control token while the template runs
-# No piece of Qwen's pre-tokenizer runs from a digit, or from a letter to an ASCII non-letter. A cut there changes no id.
+# Qwen's pre-tokenizer always cuts after a digit, and between a letter and an ASCII non-letter. So we may as well.
 _CUT_INTO_WORDS = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
 _PART = r"[^A-Za-z0-9]*+(?:[A-Za-z]++|[0-9])?"
 _WORD = re.compile(rf"(?=.){_PART}(?:(?=[^\0-\x7f]){_PART})*+", re.DOTALL)

@@ -10,12 +10,9 @@ source scripts/venv.sh
 source_cann
 if [ -n "${ASCEND_HOME_PATH:-}" ] && [ -z "${TORCH_NPU:-}" ]; then
   cann=$(sed -n 's/^version=//p' "$ASCEND_HOME_PATH/$(uname -m)-linux/ascend_toolkit_install.info" 2>/dev/null || true)
-  case "$cann" in # from torch-npu's compatibility table
-    9.1.*) TORCH_NPU=2.12.0 ;;
-    9.0.*) TORCH_NPU=2.10.0.post2 ;;
-    8.5.*) TORCH_NPU=2.9.0 ;;
-    *) fail "no torch-npu is known for CANN ${cann:-of unknown version}. Install CANN 8.5, 9.0 or 9.1, or name the one that fits (2.9 or later): TORCH_NPU=2.9.0 make setup" ;;
-  esac
+  TORCH_NPU=$(awk -v cann="$cann" 'index(cann, $1 ".") == 1 {print $2}' scripts/cann-pairs.txt)
+  [ -n "$TORCH_NPU" ] ||
+    fail "no torch-npu is known for CANN ${cann:-of unknown version}. Install CANN 8.5, 9.0 or 9.1, or name the one that fits (2.9 or later): TORCH_NPU=2.9.0 make setup"
 fi
 
 create_venv .venv
@@ -29,4 +26,4 @@ else
   install_cpu_torch .venv "${TORCH:-$TESTED_TORCH}"
 fi
 echo "Installing the other packages"
-.venv/bin/python -m pip install --quiet --editable '.[dev]'
+.venv/bin/python -m pip install --quiet --editable '.[dev,quantize,deepspeed]'

@@ -34,6 +34,8 @@ WORDS = [
     "007",
 ]
 
+EXACT = ["--lora_dropout", 0, "--optim", "sgd", "--learning_rate", 0.3]  # Adam would magnify rounding in tiny gradients
+
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs published configs and data in ../shared")
 
 
@@ -66,6 +68,22 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_bytes().split(b"\n") if line]
+
+
+def adapter(folder):
+    from safetensors.torch import load_file
+
+    return load_file(folder / "adapter_model.safetensors")
+
+
+def losses(folder):
+    return [line["loss"] for line in read_jsonl(folder / "metrics.jsonl")]
+
+
+def script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
 
 
 def data_flags(*argv, **more):
@@ -105,16 +123,16 @@ def recipe_flags(model, data, output, *more):
     return ["--model", model, "--data", data, "--output_dir", output, "--num_train_epochs", 1, "--use_cpu", *more]
 
 
-def train(model, data, output, *more):
-    run_script(RECIPE / "train.py", *recipe_flags(model, data, output, *more))
+def train(model, data, output, *more, recipe=RECIPE):
+    run_script(recipe / "train.py", *recipe_flags(model, data, output, *more))
     return json.loads((output / "summary.json").read_text(encoding="utf-8"))
 
 
-def launch(argv, cwd=None, **env):
+def launch(argv, cwd=None, recipe=RECIPE, **env):
     """`run.sh` as a real process, or several."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     env = {**os.environ, "PYTHON": sys.executable, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", **env}
-    command = ["bash", RECIPE / "run.sh", *map(str, argv)]
+    command = ["bash", recipe / "run.sh", *map(str, argv)]
     return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=600, check=False)

@@ -6,24 +6,26 @@ import shutil
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common.progress import Meter
 from tests import support, tiny
 from tests.reference import assert_close, sequence, stock_loss
-from tests.support import RECIPE, SHARED, chat, launch, needs_shared, read_jsonl, recipe_flags, refusal, train
-
-EXACT = ["--lora_dropout", 0, "--optim", "sgd", "--learning_rate", 0.3]  # Adam would magnify rounding in tiny gradients
-
-
-def adapter(folder):
-    return load_file(folder / "adapter_model.safetensors")
-
-
-def losses(folder):
-    return [line["loss"] for line in read_jsonl(folder / "metrics.jsonl")]
+from tests.support import (
+    EXACT,
+    RECIPE,
+    SHARED,
+    adapter,
+    chat,
+    launch,
+    losses,
+    needs_shared,
+    read_jsonl,
+    recipe_flags,
+    refusal,
+    train,
+)
 
 
 def stock_sequences(records, tokenizer):
@@ -274,16 +276,3 @@ def test_real_data_previews_and_trains_as_it_is(data, shrunk_qwen, tmp_path, cap
     summary = train(shrunk_qwen, data, tmp_path / "out", *flags)
     assert summary["supervised_tokens"] > 0
     assert summary["eval_loss_after"] != summary["eval_loss_before"]
-
-
-@pytest.mark.slow
-@needs_shared
-def test_a_simulated_npu_gives_the_losses_of_the_cpu(model_folder, chats, tmp_path):
-    flags = [*EXACT, "--dtype", "fp32", "--micro_batch_tokens", 200]
-    train(model_folder, chats, tmp_path / "cpu", *flags)
-    argv = [word for word in recipe_flags(model_folder, chats, tmp_path / "npu", *flags) if word != "--use_cpu"]
-    ended = launch(argv, PYTHONPATH=str(SHARED / "prototypes"), PYTHONDONTWRITEBYTECODE="1")
-    assert ended.returncode == 0, ended.stderr
-    assert "Device: NPU" in ended.stderr
-    assert "Recomputing 3 of 3 layers" in ended.stderr
-    assert losses(tmp_path / "npu") == pytest.approx(losses(tmp_path / "cpu"), rel=1e-4)

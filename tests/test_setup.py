@@ -7,15 +7,9 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, script
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="elsewhere there is only one build of torch")
-
-
-def script(path, body):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
 
 
 def run_setup(folder, cann=None, gpu=False, **env):
@@ -24,7 +18,7 @@ def run_setup(folder, cann=None, gpu=False, **env):
     for name in ("python", "pip"):
         script(folder / ".venv/bin" / name, 'echo "$@"')
     script(folder / "bin/nvidia-smi", f"exit {int(not gpu)}")
-    env = {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}", **env}
+    env = {"HOME": str(folder), "PATH": f"{folder / 'bin'}:{os.environ['PATH']}", **env}
     if cann:
         script(folder / f"cann/{platform.machine()}-linux/ascend_toolkit_install.info", f"version={cann}")
         env["ASCEND_HOME_PATH"] = str(folder / "cann")

@@ -14,6 +14,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
 
+import common.host_only  # noqa: F401
+
+# isort: split
 from common import console, flags, reading, sources
 from common.console import UserError, count, say
 from common.reading import Entry

@@ -13,6 +13,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
 
+import common.host_only  # noqa: F401
+
+# isort: split
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 

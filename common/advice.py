@@ -1,0 +1,82 @@
+"""Errors that people meet on Ascend machines, and what to do about each. It imports nothing that can be broken."""
+
+from __future__ import annotations
+
+import re
+
+SOURCE_CANN = (
+    "CANN is not installed, or its set_env.sh was not sourced. Start through run.sh, which looks for it, or run "
+    "`source /usr/local/Ascend/cann/set_env.sh` (before CANN 8.5: ascend-toolkit/set_env.sh)."
+)
+_NOT_LOADED = "Failed to load the backend extension: torch_npu"  # what torch says of any of the first three
+_KNOWN = {
+    r"lib(hccl|ascend\w*)\.so: cannot open shared object file": SOURCE_CANN,
+    "Two accelerators cannot be used at the same time": (
+        "torch was built for CUDA, and torch-npu needs its CPU build. Delete .venv and run `make setup`."
+    ),
+    "undefined symbol": "torch and torch-npu are not a pair. Run `make setup`, which installs the pair for your CANN.",
+    "AclSetCompileopt.*error code is 500001": (
+        "CANN's compiler did not start. It needs attrs, decorator, scipy, psutil and pyyaml in this Python; `make "
+        "setup` installs them. CANN 8.2 also needs numpy below 2."
+    ),
+    "not implemented for DT_BFLOAT16": "This chip has no bf16. Use --dtype fp16.",
+    r"(NPU|CUDA) out of memory|\bEL0004\b|\b207001\b": (
+        "The card's memory ran out. Try --recompute all, a lower --micro_batch_tokens, a lower --max_length, and then "
+        "--quantize nf4 or --deepspeed zero3. tools/monitor.py shows whether another job holds memory."
+    ),
+    "is not currently supported on the NPU backend and will fall back": (
+        "An operator ran on the host's CPU, which is correct but slow. If that happens in every step, report it."
+    ),
+    r"\bEI0002\b|Notify register times out|\b507048\b": (
+        "A card waited too long for another, whose process died or lagged. Read the first error of all processes. If "
+        "it was only slow, raise HCCL_EXEC_TIMEOUT."
+    ),
+    r"\bEI0006\b|Getting socket times out": (
+        "The processes reached HCCL's set-up too far apart, or the cards' network is down. Raise "
+        "HCCL_CONNECT_TIMEOUT, and check each card with `hccn_tool -i 0 -net_health -g`."
+    ),
+    r"\bEJ0001\b|Failed to initialize the HCCP process": (
+        "An earlier job still holds the card. End it (`npu-smi info` lists the processes), and start again."
+    ),
+    r"\bEJ0003\b|Failed to bind the IP port": (
+        "HCCL's port is taken. Set HCCL_IF_BASE_PORT to another, or HCCL_HOST_SOCKET_PORT_RANGE=auto."
+    ),
+    "[Aa]ddress already in use": "Another job uses the port on which the processes meet. Set MASTER_PORT=29501.",
+    r"Tensors must be contiguous|\bERR02002\b": "HCCL was given a strided tensor. Call .contiguous() on it first.",
+    "Expected NPU tensor": "An operator was given a tensor that is still on the host. Move it with .to(device).",
+    r"ret is -80(20|05)\b": "Another container probably holds this NPU. Free it there, or choose another card.",
+    r"error code is (207004|107001)\b|Set visible device failed": (
+        "ASCEND_RT_VISIBLE_DEVICES names a card that is not here. In a container, count the mounted cards from 0."
+    ),
+    "Cannot re-initialize NPU in forked subprocess": (
+        "A forked process used the NPU. Use --dataloader_num_workers 0, or start the process with spawn."
+    ),
+    "Unsupported soc version": "torch-npu is older than this chip. Upgrade CANN, then run `make setup`.",
+    r"\bE1600[25]\b|No ONNX parser is registered for optype": (
+        "ATC can't read this ONNX model. Export it again with one opset domain, at version 18 or lower."
+    ),
+    "Attempting to unscale FP16 gradients": "Under fp16, the trained weights must be fp32. Don't cast them to fp16.",
+    r"ACL_ERROR_RT_FEATURE_NOT_SUPPORT|\b207000\b": (
+        "The chip or its software lacks a feature. Try --plain, which switches the fused operators off."
+    ),
+}
+
+
+def explain(log: str) -> dict[str, str]:
+    """Cause and remedy for each known error in a log, with the first line that shows it, in the log's order."""
+    found = []
+    for pattern, advice in _KNOWN.items():
+        # A bare code counts only on a line about an error: it could be a step or a count of tokens.
+        for match in re.finditer(pattern, log):
+            line = log[log.rfind("\n", 0, match.start()) + 1 : match.end() + 300].partition("\n")[0]
+            if not match[0].isdecimal() or re.search("(?i)err|fail|code", line):
+                found.append((match.start(), advice, line.strip()[-400:]))
+                break
+    if not found and _NOT_LOADED in log:
+        return {SOURCE_CANN: _NOT_LOADED}
+    return {advice: line for _, advice, line in sorted(found)}
+
+
+def chain(error: BaseException | None) -> str:
+    """An error's text and that of its causes, the root cause last."""
+    return f"{error}\n{chain(error.__cause__ or error.__context__)}".strip() if error else ""
