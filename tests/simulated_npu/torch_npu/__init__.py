@@ -1,0 +1,33 @@
+"""A test double for torch_npu: an `npu` device and an `hccl` backend that compute on the host. Never a real device.
+
+It refuses what the chip that it plays would refuse, and knows nothing of CANN's numerics, speed or allocator.
+
+SIMULATED_NPU_CHIP    Ascend910B2 (the default), Ascend910B (first generation) or Ascend310P3
+SIMULATED_NPU_CARDS   how many are visible (1)
+SIMULATED_NPU_FAULTS  operator=fault, with commas between; see `faults`
+SIMULATED_NPU_LEDGER  a folder in which each rank leaves what it did; see `ledger`
+"""
+
+import os
+
+if not os.environ.get("ASCEND_HOME_PATH"):
+    raise ImportError("libhccl.so: cannot open shared object file: No such file or directory")
+
+__version__ = "2.13.0"
+
+
+def _autoload():
+    """torch calls this, through the entry point beside this package, when it is imported."""
+
+
+import torch  # noqa: E402
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend  # noqa: E402
+
+from . import npu  # noqa: E402
+
+_setup_privateuseone_for_python_backend("npu", npu)
+torch.autograd.set_multithreading_enabled(False)  # the engine's device threads need streams
+
+from . import autocast, faults, hccl, kernels, operators  # noqa: E402, F401
+
+globals().update(faults.planted_in(operators.EXPOSED))

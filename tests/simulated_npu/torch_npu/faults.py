@@ -1,0 +1,48 @@
+"""Faults planted in operators, as in SIMULATED_NPU_FAULTS=npu_rms_norm=nan,npu_swiglu=exception@1 (on rank 1 only)."""
+
+import os
+
+import torch
+
+from .chip import require
+
+PLANTED = {}
+for _entry in filter(None, os.environ.get("SIMULATED_NPU_FAULTS", "").split(",")):
+    _name, _fault, *_rank = _entry.replace("@", "=").split("=")
+    if _rank in ([], [os.environ.get("RANK", "0")]):
+        PLANTED[_name] = _fault
+
+_SPOIL = {
+    "scale": lambda result: result * 1.1,
+    "gradient": lambda result: result.detach() + (result - result.detach()) * 1.1,
+    "no_autograd": torch.Tensor.detach,
+    "nan": lambda result: result.flatten().index_fill(0, torch.tensor([5]).to("npu"), torch.nan).view(result.shape),
+}
+
+
+def planted_in(operators):
+    return {name: _faulty(name, operator) for name, operator in operators.items() if PLANTED.get(name) != "missing"}
+
+
+def _faulty(name, operator):
+    def call(*args, **kwargs):
+        fault = PLANTED.get(name)
+        require(fault != "exception", "ACL_ERROR_RT_FEATURE_NOT_SUPPORT")
+        if fault == "inverted_mask":
+            kwargs["atten_mask"] = ~kwargs["atten_mask"]
+        elif fault == "top_left":
+            kwargs["sparse_mode"] = 2
+        elif fault == "not_causal":
+            kwargs["atten_mask"] = None
+        elif fault == "scale" and "scale" in kwargs:
+            return operator(*args, **{**kwargs, "scale": 1.0})
+        result, spoil = operator(*args, **kwargs), _SPOIL.get(fault, lambda result: result)
+        return (spoil(result[0]), *result[1:]) if isinstance(result, tuple) else spoil(result)
+
+    return call
+
+
+def in_adamw(options):
+    fault = PLANTED.get("fused_adamw")
+    require(fault != "exception", "ACL_ERROR_RT_FEATURE_NOT_SUPPORT")
+    return {**options, "lr": options["lr"] * {"scale": 1.1, "nan": torch.nan}.get(fault, 1)}

@@ -1,0 +1,98 @@
+"""Every ATen operator on the NPU: checked, counted, and then run by the host's kernel on the same bytes."""
+
+import torch
+
+from . import faults, ledger
+from .chip import CHIP, require
+from .memory import describe_as, to_card, to_host
+
+_ANSWERS_ON_HOST = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_AI_CPU_ALWAYS = {"rshift", "irshift", "lshift", "ilshift", "bitwise_right_shift", "bitwise_left_shift"}
+_AI_CPU_ALWAYS |= {"bucketize", "searchsorted"}
+_AI_CPU_FOR = {
+    "bitwise_and": (torch.uint8, torch.int8),
+    "bitwise_or": (torch.uint8, torch.int8),
+    "floor_divide": (torch.int64,),
+}
+
+
+def _mapped(function, value):
+    """torch's own `tree_map` would take most of the simulator's time."""
+    return type(value)([_mapped(function, v) for v in value]) if type(value) in (list, tuple) else function(value)
+
+
+def _is_on_card(value):
+    return isinstance(value, torch.Tensor) and not value.is_cpu
+
+
+def _require_dtypes(tensors):
+    require(CHIP.is_a2 or all(t.dtype != torch.bfloat16 for t in tensors), "Tensor not implemented for DT_BFLOAT16")
+
+
+def _account(name, args, tensors):
+    masked = name in _INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1])
+    if name in _ANSWERS_ON_HOST or masked:
+        ledger.note("host read", f"{name} of {tensors[0].numel()}")
+    family = name.strip("_")
+    if masked or family in _AI_CPU_ALWAYS or (tensors and tensors[0].dtype in _AI_CPU_FOR.get(family, ())):
+        ledger.note("ai cpu", name)
+
+
+def _saturate(host):
+    """The older chips have no infinity and no NaN in fp16. Their overflow flag is not simulated."""
+    if not CHIP.is_a2 and host.dtype == torch.float16 and not host.isfinite().all():
+        host.nan_to_num_(0)
+
+
+def run(operator, *args, **kwargs):
+    schema = operator._schema
+    name = schema.name.partition("::")[2]
+    ledger.note("aten", operator.name())
+    if not torch._C._should_allow_numbers_as_tensors(name):  # the 15 of `tensor & 15` arrives as a bare number
+        wants_tensor = [str(argument.type) == "Tensor" for argument in schema.arguments]
+        args = [torch.tensor(a) if wants_tensor[i] and isinstance(a, int | float) else a for i, a in enumerate(args)]
+    tensors = []
+    _mapped(lambda leaf: isinstance(leaf, torch.Tensor) and tensors.append(leaf), [args, list(kwargs.values())])
+    if name not in _INDEXING and any(tensor.dim() and not _is_on_card(tensor) for tensor in tensors):
+        raise RuntimeError(f"{name}: Expected NPU tensor, please check whether the input tensor device is correct")
+    _account(name, args, tensors)
+    if name == "_fused_adamw_":
+        require(CHIP.is_a2, "aclnnApplyAdamWV2 does not support this chip")
+        kwargs = faults.in_adamw({k: v for k, v in kwargs.items() if k not in ("grad_scale", "found_inf")})
+
+    pairs = {}  # by the id of the host's view: that view, and the NPU tensor that it stands for
+
+    def lower(value):
+        if _is_on_card(value):
+            host = to_host(value)
+            pairs[id(host)] = (host, value)
+            return host
+        return torch.device("cpu") if isinstance(value, torch.device) and value.type == "npu" else value
+
+    def lift(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        _require_dtypes([value])
+        _saturate(value)
+        return pairs[id(value)][1] if id(value) in pairs else to_card(value)
+
+    result = operator(*_mapped(lower, args), **{key: _mapped(lower, value) for key, value in kwargs.items()})
+    if schema.is_mutable:  # `out=` and `resize_` may have changed the shape or the bytes
+        for host, tensor in pairs.values():
+            describe_as(tensor, host)
+    return _mapped(lift, tuple(result) if isinstance(result, tuple) else result)
+
+
+def _copy(source, target, non_blocking=False):
+    if not _is_on_card(target):
+        ledger.note("host read", f"copy of {source.numel()}")
+        return target.copy_(to_host(source))
+    _saturate(to_host(target).copy_(to_host(source) if _is_on_card(source) else source))
+    return target
+
+
+_everything = torch.library.Library("_", "IMPL")
+_everything.fallback(run, "PrivateUse1")
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_copy_from", _copy, "PrivateUse1")

@@ -1,0 +1,67 @@
+"""Tensors that say they are on the NPU, over bytes that belong to a host storage.
+
+A Python backend has no allocator, so every way of making a storage has to go through the host.
+"""
+
+import torch
+
+DEVICE = torch.device("npu", 0)  # a Python backend has one index, so each rank's own card is called this
+_ON_HOST = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_aten = torch.ops.aten
+
+
+def _borrow(host_storage):
+    storage = torch._C._construct_storage_from_data_pointer(host_storage.data_ptr(), DEVICE, host_storage.nbytes())
+    storage.owner = host_storage
+    return storage
+
+
+def describe_as(tensor, host):
+    """Make an NPU tensor a view of the same bytes as `host`, keeping its storage object if that still fits."""
+    storage, owner = tensor.untyped_storage(), host.untyped_storage()
+    same = getattr(storage, "owner", None) is owner and storage.data_ptr() == owner.data_ptr()
+    if not same or (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
+        layout = (host.storage_offset(), host.shape, host.stride())
+        _aten.set_.source_Storage_storage_offset.redispatch(
+            _ON_HOST, tensor, storage if same else _borrow(owner), *layout
+        )
+    return tensor
+
+
+def to_card(host):
+    return describe_as(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
+
+
+def to_host(tensor):
+    layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage().owner, *layout)
+
+
+def _metadata_only(operator):
+    return lambda *args, **kwargs: operator.redispatch(_ON_HOST, *args, **kwargs)
+
+
+def _set_storage(tensor, storage):
+    return tensor.set_(storage, 0, (storage.nbytes() // tensor.element_size(),), (1,))
+
+
+def _clone_storage(storage, stock=torch.UntypedStorage.clone):
+    return _borrow(stock(storage.owner)) if storage.device.type == "npu" else stock(storage)
+
+
+_library = torch.library.Library("aten", "IMPL")
+for _name in ("as_strided", "view", "_reshape_alias", "unfold"):
+    _library.impl(_name, _metadata_only(getattr(_aten, _name).default), "PrivateUse1")
+_library.impl(
+    "set_.source_Storage_storage_offset", _metadata_only(_aten.set_.source_Storage_storage_offset), "PrivateUse1"
+)
+_library.impl("set_.source_Storage", _set_storage, "PrivateUse1")
+for _key in ("PrivateUse1", "AutogradPrivateUse1"):  # as in the real one: `module.to("npu")` keeps its Parameters
+    _library.impl("_has_compatible_shallow_copy_type", lambda *_: True, _key)
+torch.UntypedStorage.clone = _clone_storage
+torch.serialization.register_package(
+    1, lambda _: None, lambda storage, place: _borrow(storage) if place.startswith("npu") else None
+)
+# There is no pinned memory and there are no streams.
+torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor
+torch.Tensor.record_stream = torch.accelerator.synchronize = lambda *_: None

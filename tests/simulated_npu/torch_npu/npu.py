@@ -1,0 +1,136 @@
+"""`torch.npu`. Like the real one, it has no temperature, power or clock, and no device capability."""
+
+import contextlib
+import os
+import sys
+import time
+from types import SimpleNamespace
+
+import torch
+
+from . import ledger
+from .chip import CHIP
+
+_initialized = True
+_BYTES = CHIP.megabytes * 2**20
+
+
+def _nothing(*_, **__):
+    pass
+
+
+def _no_bytes(*_, **__):
+    return 0
+
+
+def device_count():
+    cards, visible = int(os.environ.get("SIMULATED_NPU_CARDS", "1")), os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+    return cards if visible is None else sum(word.isdecimal() and int(word) < cards for word in visible.split(","))
+
+
+def is_available():
+    return device_count() > 0
+
+
+def set_device(device):
+    index = device if isinstance(device, int) else torch.device(device).index or 0
+    if index >= device_count():
+        raise RuntimeError("Set visible device failed, error code is 107001")
+    ledger.note("card", index)
+
+
+def current_device():
+    return 0
+
+
+def get_device_name(device_name=None):
+    return CHIP.name
+
+
+def get_device_properties(device_name=None):
+    return SimpleNamespace(name=CHIP.name, total_memory=_BYTES)
+
+
+def mem_get_info(device=None):
+    return _BYTES, _BYTES
+
+
+def memory_stats(device=None):
+    return {}
+
+
+def is_bf16_supported(including_emulation=False):
+    return CHIP.is_a2
+
+
+def get_amp_supported_dtype():
+    return [torch.float16, torch.bfloat16]
+
+
+def is_initialized():
+    return True
+
+
+def _is_in_bad_fork():
+    return False
+
+
+def set_compile_mode(jit_compile=False):
+    ledger.note("card", f"jit_compile={jit_compile}")
+
+
+# Kernels run on the host, so the card's random numbers are the host's.
+def get_rng_state(device="npu"):
+    return torch.get_rng_state()
+
+
+def set_rng_state(new_state, device="npu"):
+    torch.set_rng_state(new_state)
+
+
+def get_rng_state_all():
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states):
+    set_rng_state(new_states[0])
+
+
+class Stream:
+    __init__ = synchronize = wait_stream = wait_event = _nothing
+
+
+class Event:
+    __init__ = synchronize = wait = _nothing
+
+    def record(self, stream=None):
+        self.time = time.perf_counter()
+
+    def query(self):
+        return True
+
+    def elapsed_time(self, end_event):
+        return (end_event.time - self.time) * 1e3
+
+
+def current_stream(device=None):
+    return Stream()
+
+
+def stream(_):
+    return contextlib.nullcontext()
+
+
+def _typed(dtype):
+    return lambda values: torch.tensor(values, dtype=dtype).to("npu")
+
+
+random = sys.modules[__name__]
+amp = SimpleNamespace(GradScaler=lambda **options: torch.amp.GradScaler("npu", **options))
+default_stream, device = current_stream, stream
+synchronize = empty_cache = manual_seed = manual_seed_all = _lazy_init = _nothing
+reset_peak_memory_stats = reset_max_memory_allocated = reset_max_memory_cached = _nothing
+memory_allocated = max_memory_allocated = memory_reserved = max_memory_reserved = _no_bytes
+memory_cached = max_memory_cached = _no_bytes
+FloatTensor, HalfTensor, BFloat16Tensor = map(_typed, (torch.float32, torch.float16, torch.bfloat16))
+ByteTensor, IntTensor, LongTensor = map(_typed, (torch.uint8, torch.int32, torch.int64))

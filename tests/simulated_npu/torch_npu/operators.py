@@ -1,0 +1,112 @@
+"""The fused operators, from the vendor's documents: the real signatures, limits and traps.
+
+Each computes in fp32 with plain operators, which gives it the autograd that the real one has.
+"""
+
+import functools
+import inspect
+from itertools import pairwise
+
+import torch
+
+from . import ledger
+from .chip import CHIP, require
+
+EXPOSED = {}
+_FLOATS = (torch.float16, torch.float32, torch.bfloat16)
+_NO_LIMIT = 2147483647
+
+
+def _exposed(function):
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        types = [type(value).__name__.replace("Parameter", "Tensor") for value in given.values()]
+        names = [f"{name}=" * (name in kwargs) for name in given]
+        ledger.note("fused", f"{function.__name__}({', '.join(map(str.__add__, names, types))})")
+        if any(isinstance(value, torch.Tensor) and value.device.type != "npu" for value in given.values()):
+            raise RuntimeError("Expected NPU tensor, please check whether the input tensor device is correct")
+        require(args[0].dtype in _FLOATS, f"{args[0].dtype} is not supported")
+        with torch.autocast("npu", enabled=False):
+            return function(*args, **kwargs)
+
+    EXPOSED[function.__name__] = call
+    return call
+
+
+@_exposed
+def npu_rms_norm(self, gamma, epsilon=1e-06):
+    require(2 <= self.dim() <= 8 and gamma.shape == self.shape[-gamma.dim() :], "gamma does not fit the input")
+    require(gamma.dtype == self.dtype or (CHIP.is_a2 and gamma.dtype == torch.float32), "gamma has the wrong dtype")
+    rstd = (self.float().square().mean(tuple(range(-gamma.dim(), 0)), keepdim=True) + epsilon).rsqrt()
+    return (self.float() * rstd * gamma.float()).to(self.dtype), rstd.detach()
+
+
+@_exposed
+def npu_swiglu(self, dim=-1):
+    require(CHIP.has_swiglu, "aclnnSwiGlu does not support this chip")
+    require(self.numel() and self.is_contiguous() and self.shape[dim] % 2 == 0, "need a contiguous, even input")
+    gate, up = self.float().chunk(2, dim)
+    return (gate * gate.sigmoid() * up).to(self.dtype)
+
+
+@_exposed
+def npu_rotary_mul(self, r1, r2, rotary_mode="half", rotate=None):
+    if rotary_mode != "half" or rotate is not None:
+        raise NotImplementedError("only the half mode is simulated")
+    require(self.dim() == 4 and self.dtype == r1.dtype == r2.dtype and r1.shape == r2.shape, "inputs do not match")
+    batch, heads, tokens, size = self.shape
+    require(size % 2 == 0 and size < 896 and max(batch, heads) < 1000, "the input is too large")
+    require(CHIP.is_a2 or size == 128, "this chip needs a head size of 128")
+    shapes = [(1, 1, tokens, size), *[(batch, 1, tokens, size), tuple(self.shape)] * CHIP.is_a2]
+    require(tuple(r1.shape) in shapes, f"r1 can't be {tuple(r1.shape)}")
+    first, second = self.float().chunk(2, -1)
+    return (r1.float() * self.float() + r2.float() * torch.cat([-second, first], -1)).to(self.dtype)
+
+
+@_exposed
+def npu_fusion_attention(
+    query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, scale=1.0, keep_prob=1.0,
+    pre_tockens=_NO_LIMIT, next_tockens=_NO_LIMIT, inner_precise=0, prefix=None, actual_seq_qlen=None,
+    actual_seq_kvlen=None, sparse_mode=0, gen_mask_parallel=True, sync=False, softmax_layout="", sink=None,
+    dropout_mask=None, seed=0, offset=0,
+):  # fmt: skip
+    require(CHIP.is_a2, "aclnnFlashAttentionVarLenScore does not support this chip")
+    require(padding_mask is None, "padding_mask is not supported")
+    rare = (pse, prefix, sink, dropout_mask, keep_prob, pre_tockens, next_tockens)
+    if input_layout != "TND" or sparse_mode > 3 or rare != (None, None, None, None, 1, _NO_LIMIT, _NO_LIMIT):
+        raise NotImplementedError("only plain TND attention is simulated")
+    require(query.dtype == key.dtype == value.dtype, "query, key and value differ in dtype")
+    require(query.dim() == 3 and key.shape[:2] == value.shape[:2], "TND takes [tokens, heads, size]")
+    require(head_num == query.shape[1] <= 256 and head_num % key.shape[1] == 0, "head_num does not fit")
+    require(value.shape[2] <= key.shape[2] == query.shape[2] <= 768, "the head sizes do not fit")
+    query_lengths, key_lengths = _lengths(actual_seq_qlen, query), _lengths(actual_seq_kvlen, key)
+    require(len(query_lengths) == len(key_lengths) <= 1024, "too many sequences")
+    if atten_mask is not None:
+        shape = (2048, 2048) if sparse_mode >= 2 else (max(query_lengths), max(key_lengths))
+        require(atten_mask.dtype in (torch.bool, torch.uint8) and atten_mask.shape == shape, f"need a {shape} mask")
+
+    results = []
+    for segment in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
+        q, k, v = (tensor.float().transpose(0, 1) for tensor in segment)
+        scores = q.unflatten(0, (len(k), -1)) @ k.mT[:, None] * scale
+        if atten_mask is not None:  # without one, `sparse_mode` means nothing
+            scores = scores.masked_fill(_hidden(atten_mask, sparse_mode, q.shape[1], k.shape[1]), -torch.inf)
+        results.append((scores.softmax(-1) @ v[:, None]).flatten(0, 1).transpose(0, 1))
+    return torch.cat(results).to(query.dtype), *[query.new_empty(0)] * 3, 0, 0, 0
+
+
+def _lengths(ends, tensor):
+    if not isinstance(ends, list | tuple) or not all(type(end) is int for end in ends):
+        raise TypeError("TND needs the sequences' ends as a list of integers on the host")
+    lengths = [end - start for start, end in pairwise([0, *ends])]
+    require(min(lengths) > 0 and ends[-1] == len(tensor), "the ends must be cumulative, with no leading 0")
+    return lengths
+
+
+def _hidden(mask, sparse_mode, queries, keys):
+    """True hides. The causal modes read the mask that they are given, by each key's distance from the diagonal."""
+    if sparse_mode < 2:
+        return mask[:queries, :keys].bool()
+    ahead = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries) * (sparse_mode == 3)
+    return mask[(-ahead).clamp(0, 2047), ahead.clamp(0, 2047)].bool()
