@@ -1,6 +1,8 @@
 """Attention over a packed piece: each segment sees its own path, and nothing else."""
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,12 +20,12 @@ class Layout:
     query_lengths: list[int]
     key_lengths: list[int]
     key_index: torch.Tensor
-    masks: list[torch.Tensor | None] = field(init=False)
 
-    def __post_init__(self) -> None:
-        # Causal from the bottom right, built once for all layers. With no shared prefix that is plain causality.
+    @functools.cached_property
+    def masks(self) -> list[torch.Tensor | None]:
+        """Causal from the bottom right, built once for all layers. With no shared prefix that is plain causality."""
         positions = torch.arange(max(self.key_lengths), device=self.key_index.device)
-        self.masks = [
+        return [
             None if queries == keys else positions[keys - queries : keys].view(1, 1, -1, 1) >= positions[:keys]
             for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True)
         ]
@@ -40,6 +42,16 @@ def use_packed_attention(model: PreTrainedModel) -> None:
     model.set_attn_implementation(_NAME)
 
 
+def is_packed(model: PreTrainedModel) -> bool:
+    return model.config._attn_implementation == _NAME
+
+
+def use_kernel(model: PreTrainedModel, kernel: Callable[..., torch.Tensor]) -> None:
+    """Run a piece's segments in one call of `kernel(query, key, value, layout, scale)`, on [tokens, heads, size]."""
+    for layer in model.model.layers:
+        layer.self_attn.packed_kernel = kernel
+
+
 def _attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -51,6 +63,10 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     if layout is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    if kernel := getattr(module, "packed_kernel", None):
+        return kernel(*(t.squeeze(0).transpose(0, 1) for t in (query, key, value)), layout, kwargs["scaling"])[
+            None
+        ], None
     queries = query.split(layout.query_lengths, dim=2)
     keys, values = (t.index_select(2, layout.key_index).split(layout.key_lengths, dim=2) for t in (key, value))
     segments = zip(queries, keys, values, layout.masks, strict=True)

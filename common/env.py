@@ -1,6 +1,7 @@
 """Choosing the device and the precision."""
 
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,11 @@ class Device:
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]
 
+    @property
+    def own(self) -> torch.device:
+        """This process's card. Without its number, some libraries would load onto card 0."""
+        return torch.device("cpu" if self.type == "cpu" else f"{self.type}:{os.environ.get('LOCAL_RANK', '0')}")
+
 
 def choose_device(precision: str = "auto", use_cpu: bool = False) -> Device:
     """An NPU, else a CUDA card, else the CPU. `auto` is bf16 where the card has it, else fp16; fp32 on a CPU."""
@@ -30,7 +36,12 @@ def choose_device(precision: str = "auto", use_cpu: bool = False) -> Device:
         device = _card("npu", precision)
     elif not use_cpu and torch.cuda.is_available():
         device = _card("cuda", precision)
-    elif not use_cpu and _ASCEND_DRIVER.exists():
+    elif not use_cpu and hasattr(torch, "npu"):
+        raise UserError(
+            "torch-npu is installed, but finds no card. Check ASCEND_RT_VISIBLE_DEVICES and, in a container, the "
+            "mounted devices; tools/doctor.py does both. To train on the CPU anyway, pass --use_cpu."
+        )
+    elif not use_cpu and (_ASCEND_DRIVER.exists() or shutil.which("npu-smi")):
         raise UserError(
             "This machine has an Ascend NPU, but torch cannot use it. Source CANN's set_env.sh and run `make setup`, "
             "which installs torch-npu. To train on the CPU anyway, pass --use_cpu."
@@ -52,6 +63,8 @@ def _card(kind: str, precision: str) -> Device:
         say(f"Using {ranks} of {cards} cards. `NPROC={cards} bash run.sh ...` uses them all.")
     index = int(os.environ.get("LOCAL_RANK", "0"))
     backend.set_device(index)  # first, because asking about bf16 starts the runtime on the current card
+    if kind == "npu":
+        backend.set_compile_mode(jit_compile=False)  # or older chips would compile kernels anew for each length
     name = backend.get_device_name(index)
     has_bf16 = backend.is_bf16_supported() if kind == "npu" else backend.is_bf16_supported(including_emulation=False)
     if precision == "bf16" and not has_bf16:

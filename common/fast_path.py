@@ -1,7 +1,7 @@
 """Deciding which fast paths serve a model exactly, and giving the model a forward that takes a piece."""
 
 import functools
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from common import lora
+from common import lora, npu, quantize
 from common.attention import Layout, use_packed_attention
 from common.console import say
+from common.env import Device
 from common.loss import chunked_loss
 from common.packing import Piece
 
@@ -27,29 +28,36 @@ class FastPath:
     packing: bool = False
     chunked_loss: bool = False
     fused_lora: bool = False
+    operators: tuple[str, ...] = ()  # the NPU's
 
     @property
     def names(self) -> list[str]:
-        switches = {"packing": self.packing, "shared_prefixes": self.packing, **asdict(self)}
-        return [name for name, on in switches.items() if on]
+        switches = {"packing": self.packing, "shared_prefixes": self.packing, **vars(self), "operators": False}
+        return [*(name for name, on in switches.items() if on), *self.operators]
 
 
-def enable(model: PreTrainedModel | PeftModel, longest: int, plain: bool = False) -> FastPath:
-    """Switch on what is exact for this model, on sequences of up to `longest` tokens."""
+def enable(
+    model: PreTrainedModel | PeftModel, longest: int, plain: bool = False, device: Device | None = None
+) -> FastPath:
+    """Switch on what is exact for this model on `device`, for sequences of up to `longest` tokens."""
     model = model.get_base_model() if isinstance(model, PeftModel) else model
+    operators = quantize.adapt(model)
     if plain:
         say("Fast path: off (--plain).")
-        return FastPath()
+        return FastPath(operators=operators)
     if model.config.model_type not in _FAMILIES:
         say(f"Fast path: off, because it is not known to be exact for {model.config.model_type} models.")
-        return FastPath()
+        return FastPath(operators=operators)
     _accept_pieces(model)
     obstacle = _obstacle_to_packing(model.config, longest)
     if not obstacle:
         use_packed_attention(model)
-    fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=lora.fuse(model))
+    if device and device.type == "npu":
+        operators += npu.fuse_operators(model, device.own, device.dtype)
+    fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=lora.fuse(model), operators=operators)
     fallback = f" Samples are not packed, because {obstacle}." if obstacle else ""
-    say(f"Fast path: {', '.join(fast.names).replace('_', ' ')}.{fallback}")
+    names = [name if name in operators else name.replace("_", " ") for name in fast.names]
+    say(f"Fast path: {', '.join(names)}.{fallback}")
     return fast
 
 

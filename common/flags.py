@@ -2,35 +2,16 @@
 
 import argparse
 import codecs
-import difflib
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from common import files, json_rows, samples, sources
+from common.arguments import Parser, number
 from common.columns import PARTS
 from common.console import UserError, say
 from common.rows import BadRow
-
-
-class Parser(argparse.ArgumentParser):
-    """Errors name the flag, without pages of usage around them. No flag is guessed from its first letters."""
-
-    def __init__(self, description: str | None = None) -> None:
-        super().__init__(description=description, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter)
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. --help lists the flags.")
-
-    def read(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
-        flags, unknown = self.parse_known_args(argv)
-        if unknown:
-            name = unknown[0].split("=")[0]
-            close = difflib.get_close_matches(name, self._option_string_actions, n=1, cutoff=0.7)
-            self.error(f"Unknown flag {name}" + "".join(f"; the closest is {flag}" for flag in close))
-        return flags
 
 
 def add_reading_flags(parser: Parser) -> None:
@@ -74,6 +55,7 @@ def parse(description: str | None = None, argv: Sequence[str] | None = None, **d
         add("--lora_alpha", type=number(int, 1), help="(%(default)s)")
         add("--lora_dropout", type=number(float, 0, 0.99), help="(%(default)s)")
         add("--lora_targets", nargs="+", metavar="NAME", help="layers, such as q_proj,v_proj (%(default)s)")
+        add("--quantize", choices=["none", "nf4", "int8"], default="none", help="the frozen base (%(default)s)")
     stock_flags.add(parser)
     if unknown := defaults.keys() - {action.dest for action in parser._actions}:
         raise UserError(f"The recipe sets {min(unknown)}, which is no flag. Correct it in train.py.")
@@ -92,19 +74,6 @@ def parse(description: str | None = None, argv: Sequence[str] | None = None, **d
 def piece_size(batch_size: int, max_length: int) -> int:
     """The default of `--micro_batch_tokens`."""
     return max(2048, batch_size * max_length)
-
-
-def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        try:
-            if lowest <= (value := kind(text)) <= highest and math.isfinite(value):
-                return value
-        except ValueError:
-            pass
-        span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {span}")
-
-    return convert
 
 
 def _recompute(text: str) -> str:

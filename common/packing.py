@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 IGNORE = -100  # the label of a token that is not trained
 _KEYS_FOR_EACH_TOKEN = 8  # each segment copies its whole path's keys and values, so those need a limit too
+_MOST_SEGMENTS = 1_000  # that Ascend's fused attention takes in one call
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Piece:
 
     def has_room(self, length: int, shared: int, max_tokens: int) -> bool:
         tokens, keys = len(self.input_ids) + length - shared, len(self.key_index) + length
-        return tokens <= max_tokens and keys <= _KEYS_FOR_EACH_TOKEN * max_tokens
+        fits = tokens <= max_tokens and keys <= _KEYS_FOR_EACH_TOKEN * max_tokens
+        return fits and len(self.query_lengths) < _MOST_SEGMENTS
 
     def add(self, sequence: Sequence, shared: int = 0) -> None:
         """Append a sequence whose first `shared` tokens are those of the last segment's path."""

@@ -56,6 +56,7 @@ def finish(
     folder, history, meter = Path(trainer.args.output_dir), trainer.state.log_history, trainer.meter
     evaluations = [{"step": entry["step"], "loss": entry["eval_loss"]} for entry in history if "eval_loss" in entry]
     settings = {name: value for name, value in vars(flags).items() if name not in stock_flags.REFUSED}
+    checked_adamw = device.type == "npu" and trainer.args.optim == "adamw_torch_fused"
     summary = {
         "format_version": FORMAT_VERSION,
         "device": device.type,
@@ -70,7 +71,7 @@ def finish(
         "eval_loss_before": evaluations[0]["loss"] if evaluations else None,
         "eval_loss_after": evaluations[-1]["loss"] if evaluations else None,
         "evaluations": evaluations,
-        "fast_paths": trainer.builder.fast.names,
+        "fast_paths": trainer.builder.fast.names + ["fused_adamw"] * checked_adamw,
         "settings": {**settings, **data.settings, "optim": trainer.args.optim.value},
         "versions": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate", "datasets")},
     }

@@ -3,15 +3,19 @@
 import argparse
 import dataclasses
 import os
+import re
 from typing import Any
 
 import torch
 from transformers import HfArgumentParser, Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
+from transformers.training_args import OptimizerNames
 
+from common import npu
 from common.console import UserError, first_line, say
 from common.data import Data
 from common.env import Device
+from common.selfcheck import proves_itself
 
 _REFUSED_BECAUSE = {
     "several cards run under DDP (NPROC=N bash run.sh)": "deepspeed fsdp fsdp_config parallelism_config",
@@ -148,6 +152,9 @@ def training_arguments(flags: argparse.Namespace, device: Device, data: Data) ->
     except (ValueError, TypeError, ImportError, AssertionError) as error:
         raise UserError(f"transformers can't use these flags: {first_line(error)}. Change or drop that flag.") from None
     args._n_gpu = min(args.n_gpu, 1)  # or Trainer would spread each piece over all visible cards
+    is_fused = device.type == "npu" and args.optim == "adamw_torch_fused"
+    if is_fused and not proves_itself("fused_adamw", [npu.FUSED_ADAMW], device.own, torch.float32):
+        args.optim = OptimizerNames.ADAMW_TORCH
     return args
 
 
@@ -164,6 +171,9 @@ def _adopt(flags: argparse.Namespace, ours: str, value: str, twin: str) -> None:
 def _optimizer(wanted: str | None, device: Device) -> str:
     if wanted in ("lomo", "adalomo"):
         raise UserError(f"--optim {wanted} changes the weights in the middle of a step. Use adamw_torch.")
+    if device.type == "npu" and re.search("paged|[48]bit|bnb", wanted or ""):
+        say(f"Optimizer: AdamW in place of {wanted}, because paged and 8-bit optimizers have no kernels for an NPU.")
+        wanted = None
     # On an NPU, torch's fused AdamW ignores fp16's loss scale, and the chips without bf16 lack it altogether.
     if device.type == "npu" and device.precision != "bf16" and wanted in (None, "adamw_torch_fused"):
         say("Optimizer: plain AdamW, because the fused one is safe on an NPU only with bf16.")

@@ -188,6 +188,7 @@ def test_precision_and_optimizer_follow_what_the_card_reports(kind, has_bf16, pr
         is_available=lambda: True,
         device_count=lambda: 1,
         set_device=lambda index: None,
+        set_compile_mode=lambda jit_compile: None,
         get_device_name=lambda index: "Ascend910B",
         is_bf16_supported=lambda **_: has_bf16,
     )

@@ -8,10 +8,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))  # `common`, in a checkout
 
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, set_seed
+import common.preflight  # noqa: F401  # explains a broken CANN before `import torch` can crash on it
 
-from common import checkpoint, console, env, fast_path, flags, hub, models, recompute, report, stock_flags
+# isort: split
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
+
+from common import checkpoint, console, env, fast_path, flags, hub, models, quantize, recompute, report, stock_flags
 from common.data import prepare
 from common.trainer import PackedTrainer
 
@@ -43,6 +46,10 @@ def main() -> None:
         lora_dropout=recipe.lora_dropout,
         target_modules=recipe.lora_targets,
     )
+    quantization = {
+        "nf4": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=device.dtype),
+        "int8": BitsAndBytesConfig(load_in_8bit=True),
+    }.get(recipe.quantize)
 
     # Whatever can be wrong with the data or the flags fails here, before 15 GB of weights are fetched.
     config_folder = hub.fetch(recipe.model, weights=False)
@@ -53,15 +60,22 @@ def main() -> None:
     recomputed_layers = recompute.layer_count(weightless, recipe.recompute, device.type)
     args = stock_flags.training_arguments(recipe, device, data)  # a stock TrainingArguments
     guard = checkpoint.Guard(recipe, args, data)  # finds where to resume, and keeps finished runs safe
+    quantize.prepare(recipe.quantize, device.own, device.dtype, plain=recipe.plain)  # tries one layer
 
     folder = hub.fetch(recipe.model)
     with hub.loading(folder):
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=device.dtype, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=device.dtype,
+            quantization_config=quantization,
+            device_map={"": device.own},  # each process loads straight onto its own card
+            trust_remote_code=False,
+        )
     recompute.enable(model, recomputed_layers)
     set_seed(args.seed)  # before the adapter's weights are drawn
     model = get_peft_model(model, lora)
     models.say_trainable(model)
-    fast = fast_path.enable(model, data.longest, plain=recipe.plain)  # changes the model in place; after PEFT
+    fast = fast_path.enable(model, data.longest, recipe.plain, device)  # changes the model in place; after PEFT
 
     trainer = PackedTrainer(
         model=model,

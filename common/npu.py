@@ -1,0 +1,187 @@
+"""Ascend's fused operators. Each has a plain twin, and is put into the model only if the two agree on this device."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+from transformers import PreTrainedModel
+
+from common import attention
+from common.attention import Layout
+from common.selfcheck import Check, proves_itself
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # their norm, rotary and MLP are the plain twins below
+_TOKENS = 77  # in a check; odd, so that no tile of a kernel divides it
+
+
+@dataclass(frozen=True)
+class Operator:
+    checks: Callable[[PreTrainedModel], list[Check]]  # at the model's own sizes; none if it has no use for it
+    install: Callable[[PreTrainedModel], None]
+
+
+def fuse_operators(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+    """The names of those that proved themselves, and are now in the model."""
+    fused = []
+    for name, operator in OPERATORS.items() if model.config.model_type in FAMILIES else ():
+        if (checks := operator.checks(model)) and proves_itself(name, checks, device, dtype):
+            operator.install(model)
+            fused.append(name)
+    return tuple(fused)
+
+
+def _torch_npu() -> ModuleType:
+    return importlib.import_module("torch_npu")
+
+
+@functools.cache
+def _causal_mask(device: torch.device) -> Tensor:
+    """True hides a key. The kernel takes this one size, and extends the pattern to any length."""
+    return torch.ones(2048, 2048, dtype=torch.bool).triu(1).to(device)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+    """All segments in one call. Each tensor is [tokens, heads, size]."""
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary may have widened them
+    if layout.key_lengths != layout.query_lengths:
+        key, value = key.index_select(0, layout.key_index), value.index_select(0, layout.key_index)
+    return _torch_npu().npu_fusion_attention(
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
+        query.shape[1],
+        "TND",
+        atten_mask=_causal_mask(query.device),
+        scale=scale,
+        actual_seq_qlen=list(accumulate(layout.query_lengths)),
+        actual_seq_kvlen=list(accumulate(layout.key_lengths)),
+        sparse_mode=3,  # causal from the bottom right, so a segment's first token sees the prefix that it shares
+    )[0]
+
+
+def _attention_checks(model: PreTrainedModel) -> list[Check]:
+    config, layer = model.config, model.model.layers[0].self_attn
+    if not attention.is_packed(model) or config.attention_dropout:
+        return []
+    # A sample, a branch off it, a single token, and a sample with more keys than the fixed mask has columns.
+    lengths, paths = (
+        [40, 20, 1, 16],
+        [range(40), [*range(25), *range(40, 60)], [60], [*range(60)] * 35 + [*range(61, 77)]],
+    )
+
+    def fast(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        index = torch.tensor([token for path in paths for token in path], device=query.device)
+        return _attention(query, key, value, Layout(lengths, [len(path) for path in paths], index), layer.scaling)
+
+    def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Not SDPA, which on an NPU is the very kernel that is being checked."""
+        results = []
+        for queries, path in zip(query.split(lengths), paths, strict=True):
+            index = torch.tensor(path, device=query.device)
+            keys, values = (t[index].repeat_interleave(layer.num_key_value_groups, 1) for t in (key, value))
+            hidden = torch.ones(len(queries), len(path)).triu(len(path) - len(queries) + 1).to(query.device)
+            scores = queries.transpose(0, 1) @ keys.permute(1, 2, 0) * layer.scaling - 1e4 * hidden
+            results.append((scores.softmax(-1) @ values.transpose(0, 1)).transpose(0, 1))
+        return torch.cat(results)
+
+    heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
+    return [Check(fast, plain, [(_TOKENS, count, layer.head_dim) for count in heads])]
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return _torch_npu().npu_rms_norm(x, weight.to(x.dtype), epsilon)[0]
+
+
+def _rms_norm_checks(model: PreTrainedModel) -> list[Check]:
+    config, layer, epsilon = model.config, model.model.layers[0].self_attn, model.config.rms_norm_eps
+
+    def plain(x: Tensor, weight: Tensor) -> Tensor:
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon) * weight
+
+    shapes: list[tuple[int, ...]] = [(1, _TOKENS, config.hidden_size)]
+    shapes += [(1, _TOKENS, config.num_attention_heads, layer.head_dim)] * hasattr(layer, "q_norm")
+    return [Check(functools.partial(_rms_norm, epsilon=epsilon), plain, [shape, shape[-1:]]) for shape in shapes]
+
+
+def _install_rms_norm(model: PreTrainedModel) -> None:
+    for norm in (module for module in model.modules() if type(module).__name__.endswith("RMSNorm")):
+        norm.forward = functools.partial(lambda norm, x: _rms_norm(x, norm.weight, norm.variance_epsilon), norm)
+
+
+def _rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x` is [batch, heads, tokens, size], and the angles have no axis for heads."""
+    return _torch_npu().npu_rotary_mul(x, cos.unsqueeze(1).to(x.dtype), sin.unsqueeze(1).to(x.dtype))
+
+
+def _rotary_checks(model: PreTrainedModel) -> list[Check]:
+    size = model.model.layers[0].self_attn.head_dim
+    angles = torch.arange(_TOKENS * size).view(1, _TOKENS, size)
+
+    def fast(x: Tensor) -> Tensor:
+        return _rotary(x.transpose(1, 2), angles.cos().to(x.device), angles.sin().to(x.device))
+
+    def plain(x: Tensor) -> Tensor:
+        first, second = x.transpose(1, 2).chunk(2, -1)
+        return x.transpose(1, 2) * angles.cos().to(x.device) + torch.cat([-second, first], -1) * angles.sin().to(
+            x.device
+        )
+
+    heads = sorted({model.config.num_attention_heads, model.config.num_key_value_heads})
+    return [Check(fast, plain, [(1, _TOKENS, count, size)]) for count in heads]
+
+
+def _install_rotary(model: PreTrainedModel) -> None:
+    """Rotary is a function of the model's source file, not a layer, so it is replaced there."""
+    source: Any = sys.modules[type(model).__module__]
+    stock = source.apply_rotary_pos_emb
+
+    def apply(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        if query.device.type != "npu":
+            return stock(query, key, cos, sin)
+        return _rotary(query, cos, sin), _rotary(key, cos, sin)
+
+    source.apply_rotary_pos_emb = apply
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return _torch_npu().npu_swiglu(torch.cat([gate, up], -1), dim=-1)
+
+
+def _swiglu_checks(model: PreTrainedModel) -> list[Check]:
+    check = Check(_swiglu, lambda gate, up: silu(gate) * up, [(1, _TOKENS, model.config.intermediate_size)] * 2)
+    return [check] * (model.config.hidden_act == "silu")
+
+
+def _install_swiglu(model: PreTrainedModel) -> None:
+    for mlp in (layer.mlp for layer in model.model.layers):
+        mlp.forward = functools.partial(lambda mlp, x: mlp.down_proj(_swiglu(mlp.gate_proj(x), mlp.up_proj(x))), mlp)
+
+
+def _adamw_update(weight: Tensor, *gradients: Tensor, fused: bool) -> Tensor:
+    trained = weight.clone()
+    optimizer = torch.optim.AdamW([trained], lr=0.1, betas=(0.8, 0.9), weight_decay=0.5, fused=fused, foreach=False)
+    for trained.grad in gradients:
+        optimizer.step()
+    return trained - weight
+
+
+OPERATORS = {
+    "npu_fusion_attention": Operator(_attention_checks, lambda model: attention.use_kernel(model, _attention)),
+    "npu_rms_norm": Operator(_rms_norm_checks, _install_rms_norm),
+    "npu_rotary_mul": Operator(_rotary_checks, _install_rotary),
+    "npu_swiglu": Operator(_swiglu_checks, _install_swiglu),
+}
+FUSED_ADAMW = Check(  # in fp32, as trained weights are
+    functools.partial(_adamw_update, fused=True),
+    functools.partial(_adamw_update, fused=False),
+    [(16, _TOKENS)] * 4,
+    differentiable=False,
+)

@@ -1,0 +1,66 @@
+"""Comparing a fast operator with plain PyTorch on the user's own device, before it is trusted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from common.console import first_line, say
+
+# Relative error. Rounding stays several times below these; a wrong formula is far above them.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Check:
+    """`fast` and `plain` take one tensor for each of `shapes`."""
+
+    fast: Callable[..., torch.Tensor]
+    plain: Callable[..., torch.Tensor]
+    shapes: list[tuple[int, ...]]
+    differentiable: bool = True
+
+    def run(self, function: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The result, then the gradient of each input."""
+        inputs = [tensor.detach().requires_grad_(self.differentiable) for tensor in inputs]
+        result = function(*inputs)
+        if not self.differentiable:
+            return [result]
+        return [result, *torch.autograd.grad(result, inputs, draw([result.shape], result.device, result.dtype, 1))]
+
+    def fault(self, device: torch.device | str, dtype: torch.dtype) -> str:
+        """What is wrong with `fast`, or nothing. `plain` gets the same numbers, in fp32."""
+        try:
+            inputs = draw(self.shapes, device, dtype)
+            got = self.run(self.fast, inputs)
+            if got[0].dtype != dtype:
+                return f"its result is {got[0].dtype}, not {dtype}"
+            want = self.run(self.plain, [tensor.float() for tensor in inputs])
+            for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+                ours, theirs = ours.detach().cpu().float(), theirs.detach().cpu()
+                error = float((ours - theirs).norm() / theirs.norm()) if ours.shape == theirs.shape else 1.0
+                if not error <= _TOLERANCE[dtype]:
+                    how = f"differs from plain PyTorch's by {error:.1%}" if error < torch.inf else "is not a number"
+                    return f"its {'gradient' if number else 'result'} {how}"
+        except Exception as error:  # a missing operator, a chip that lacks it, a limit that we don't know of
+            return f"it raised {type(error).__name__}: {first_line(error)}"
+        return ""
+
+
+def draw(shapes: list, device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> list[torch.Tensor]:
+    """From a generator of its own, so that checking leaves the run's random numbers alone."""
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator).to(dtype).to(device) for shape in shapes]
+
+
+def proves_itself(name: str, checks: list[Check], device: torch.device | str, dtype: torch.dtype) -> bool:
+    """Whether it passes on every rank, all of which must ask. If not, a line says why."""
+    fault = next(filter(None, (check.fault(device, dtype) for check in checks)), "")
+    if dist.is_initialized():
+        failures = torch.tensor([float(bool(fault))], device=device)
+        dist.all_reduce(failures)
+        fault = fault or "it failed its check on another card" * bool(failures.item())
+    if fault:
+        say(f"{name} is switched off, because {fault}. Plain PyTorch takes its place.")
+    return not fault
