@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo lora test test-slow lint bench bench-data
+.PHONY: help setup demo lora doctor monitor test test-slow lint bench bench-data
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -12,7 +12,7 @@ setup: ## Build .venv, with the right torch for this machine
 	bash scripts/setup.sh
 	@touch $(READY)
 
-$(READY): requirements.txt requirements-dev.txt pyproject.toml
+$(READY): $(wildcard requirements*.txt) pyproject.toml
 	@$(MAKE) --no-print-directory setup
 
 demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU cores
@@ -23,6 +23,13 @@ demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU
 
 lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora ARGS="--data chats.xlsx"
 	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(ARGS)
+
+doctor: ## Check this machine, even a broken one: make doctor ARGS=--full
+	@bash -c 'source common/env.sh && source_cann && tune_for_ascend && exec "$$@"' - \
+	  $(or $(wildcard $(BIN)/python),python3) tools/doctor.py $(ARGS)
+
+monitor: $(READY) ## Watch the cards' memory, utilisation and temperature
+	@$(BIN)/python tools/monitor.py $(ARGS)
 
 test: $(READY) ## Run the tests that need no download, in about five minutes
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m "not slow"

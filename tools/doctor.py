@@ -1,0 +1,126 @@
+"""Check this machine, and give a remedy for each fault. It works even when torch can't be imported.
+
+python tools/doctor.py                 driver, CANN, versions, devices and disk
+python tools/doctor.py --full --json   with the operators, a training step and an all-reduce, for a bug report
+python tools/doctor.py --log FILE      explain the errors in a log
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import platform
+import re
+import socket
+import subprocess
+import sys
+import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
+
+from common import advice, console
+from common.arguments import Parser
+from common.console import UserError, printable
+
+import _machine
+from _machine import Finding
+
+FORMAT_VERSION = 1  # of --json
+_PROBE = str(Path(__file__).with_name("_probe.py"))
+_PATIENCE = 600  # seconds for one probe
+_SETTINGS = "ASCEND_(HOME|OPP|RT|LAUNCH)|HCCL_|PYTORCH_.*ALLOC|TASK_QUEUE|TORCH_DEVICE_BACKEND|CUDA_VISIBLE"
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("--full", action="store_true", help="also run operators, a training step and an all-reduce")
+    parser.add_argument("--log", metavar="FILE", help="explain the errors in a log (- for standard input)")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    options = parser.read()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    findings = []
+    for finding in _explain(options.log) if options.log else _examine(options.full):
+        findings.append(finding)
+        if not options.json:
+            _show(finding)
+    faults = sum(finding.status == "fault" for finding in findings)
+    if options.json:
+        report = {
+            "format_version": FORMAT_VERSION,
+            "ok": not faults,
+            "platform": platform.platform(),
+            "environment": {name: value for name, value in os.environ.items() if re.match(_SETTINGS, name)},
+            "findings": [asdict(finding) for finding in findings],
+        }
+        print(json.dumps(report, indent=2))
+    elif not options.log:
+        print(f"\n{console.count(faults, 'fault')}." if faults else "\nNo fault was found.")
+    sys.exit(int(bool(faults)))
+
+
+def _examine(full: bool) -> Iterator[Finding]:
+    yield from _machine.examine()
+    devices = _probe("devices")
+    yield from devices
+    if full and devices[-1].status == "fault":
+        yield Finding("full check", "warning", "It did not run.", "Mend the fault above first.")
+    elif full:
+        yield from _probe("operators")
+        yield from _probe("training step")
+        if cards := devices[-1].facts["cards"]:
+            with socket.socket() as free:
+                free.bind(("127.0.0.1", 0))
+                port = str(free.getsockname()[1])
+            torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", str(len(cards)), "--master_port", port]
+            yield from _probe("all-reduce", *torchrun)
+
+
+def _probe(name: str, *launcher: str) -> list[Finding]:
+    """In a process of its own, which a broken install may crash or hang."""
+    command = [sys.executable, *launcher, _PROBE, name]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"
+    ) as probe:
+        try:
+            results, log = probe.communicate(timeout=_PATIENCE)
+        except subprocess.TimeoutExpired:
+            probe.terminate()  # torchrun passes this on to its workers
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                probe.wait(60)
+            probe.kill()
+            return [Finding(name, "fault", f"No answer in {_PATIENCE} s.", "End other jobs on the cards, and retry.")]
+    found = [Finding(**json.loads(line)) for line in results.splitlines() if line.startswith('{"name"')]
+    if probe.returncode or not found:
+        errors = re.findall(r"^(?:\[rank\d+\]: )?([\w.]*Error\b.*)", log, re.MULTILINE)
+        cause = errors[0] if errors else f"The check ended with status {probe.returncode}."
+        remedy = " ".join(advice.explain(log)) or "Run `make setup`. If it remains, report it with --full --json."
+        found.append(Finding(name, "fault", cause, remedy, {"log": log[-4000:]}))
+    return found
+
+
+def _explain(name: str) -> list[Finding]:
+    try:
+        raw = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+    except OSError as error:
+        raise UserError(f"{name} can't be read: {error.strerror}. Give the file that holds the run's output.") from None
+    # The texts to match are ASCII, so without NUL bytes they read the same in UTF-8, UTF-16 and GB18030.
+    log = raw.replace(b"\0", b"").decode(errors="replace").replace("\r", "\n")
+    known = [Finding("log", "fault", line, remedy) for remedy, line in advice.explain(log).items()]
+    remedy = "Run again with ASCEND_LAUNCH_BLOCKING=1 for a true stack trace, and look in ~/ascend/log/debug/plog."
+    return known or [Finding("log", "warning", "No known error is in it.", remedy)]
+
+
+def _show(finding: Finding) -> None:
+    print(printable(f"{finding.status.upper():8}{finding.name}: {finding.detail}"), flush=True)
+    if finding.remedy:
+        print(
+            textwrap.indent(textwrap.fill(finding.remedy, 100, break_on_hyphens=False, break_long_words=False), " " * 8)
+        )
+
+
+if __name__ == "__main__":
+    console.run(main)
