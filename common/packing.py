@@ -75,7 +75,7 @@ def pack(sequences: Iterable[Sequence], max_tokens: int) -> list[Piece]:
     previous = array("i")
     for sequence in sorted(sequences, key=_inputs):
         inputs = _inputs(sequence)
-        shared = _shared_length(previous, inputs)
+        shared = shared_length(previous, inputs)
         if not pieces or not pieces[-1].has_room(len(inputs), shared, max_tokens):
             pieces.append(Piece())
             shared = 0
@@ -88,6 +88,6 @@ def _inputs(sequence: Sequence) -> array:
     return sequence.input_ids[:-1]  # the last token is only ever a target
 
 
-def _shared_length(first: array, second: array) -> int:
+def shared_length(first: array, second: array) -> int:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

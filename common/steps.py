@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from common.dealing import deal
 from common.fast_path import FastPath, model_inputs
-from common.packing import Sample, Sequence, pack
+from common.packing import Piece, Sample, Sequence, pack
 
 
 @dataclass
@@ -51,37 +52,30 @@ class StepBuilder:
     max_tokens: int
     rank: int = 0
     ranks: int = 1
+    even: bool = False  # under ZeRO, each pass is a collective, so all ranks must make as many
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
         """`pieces` pairs each forward pass with the number of tokens it trains. `counts` covers all ranks."""
         sequences = [sequence for sample in samples for sequence in sample]
-        dealt = [self._pieces(hand) for hand in _deal(sequences, self.ranks)]
+        dealt = [self._passes(hand) for hand in deal(sequences, self.ranks, self.fast.packing)]
         counts = {
             "samples": len(samples),
             "tokens": sum(map(len, sequences)),
-            "computed_tokens": sum(inputs["input_ids"].numel() for pieces in dealt for inputs, _ in pieces),
+            "computed_tokens": sum(len(one.input_ids) for passes in dealt for one in passes),
             "supervised_tokens": sum(sequence.supervised for sequence in sequences),
         }
-        # A rank with nothing to do must still join the others' backward pass: it runs a piece that counts for nothing.
-        mine = dealt[self.rank] or [(self._pieces([min(sequences, key=len)])[0][0], 0)]
+        mine = [self._inputs(one) for one in dealt[self.rank]]
+        # A rank with nothing to do must still join the others: it runs two tokens that count for nothing.
+        start = sequences[0].input_ids[:2]
+        for _ in range(len(mine), max(map(len, dealt)) if self.even else 1):
+            mine.append((self._inputs(self._passes([Sequence(start, start)])[0])[0], 0))
         return {"pieces": mine, "counts": counts}
 
-    def _pieces(self, sequences: list[Sequence]) -> list[tuple[dict[str, Any], int]]:
-        if not self.fast.chunked_loss:
-            return [(_stock_inputs(sequence), sequence.supervised) for sequence in sequences]
-        pieces = pack(sequences, self.max_tokens if self.fast.packing else 0)
-        return [(model_inputs(piece, self.fast.packing), len(piece.targets)) for piece in pieces]
+    def _passes(self, hand: list[Sequence]) -> list[Piece] | list[Sequence]:
+        return pack(hand, self.max_tokens if self.fast.packing else 0) if self.fast.chunked_loss else hand
 
-
-def _stock_inputs(sequence: Sequence) -> dict[str, Any]:
-    return {"input_ids": torch.tensor([list(sequence.input_ids)]), "labels": torch.tensor([list(sequence.labels)])}
-
-
-def _deal(sequences: list[Sequence], ranks: int) -> list[list[Sequence]]:
-    """Runs of about equal tokens, cut from the sorted sequences so that those which begin alike stay together."""
-    hands: list[list[Sequence]] = [[] for _ in range(ranks)]
-    total, before = sum(map(len, sequences)), 0
-    for sequence in sorted(sequences, key=lambda sequence: sequence.input_ids):
-        hands[(before + len(sequence) // 2) * ranks // total].append(sequence)
-        before += len(sequence)
-    return hands
+    def _inputs(self, one: Piece | Sequence) -> tuple[dict[str, Any], int]:
+        if isinstance(one, Piece):
+            return model_inputs(one, self.fast.packing), len(one.targets)
+        ids, labels = torch.tensor([list(one.input_ids)]), torch.tensor([list(one.labels)])
+        return {"input_ids": ids, "labels": labels, "use_cache": False}, one.supervised

@@ -1,0 +1,62 @@
+"""How evenly steps of real samples are dealt to ranks. docs/cards.md gives the method and the figures."""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+from common import data, flags, hub
+from common.dealing import deal
+from common.packing import pack
+from common.steps import StepSampler
+
+ROOT = Path(__file__).resolve().parents[2]
+SHARED = ROOT.parent / "shared"
+
+
+def imbalance(hands, piece):
+    """The busiest rank's computed tokens, over the mean or the longest sequence, whichever is more."""
+    loads = [sum(len(one.input_ids) for one in pack(hand, piece)) for hand in hands]
+    longest = max(len(sequence) - 1 for hand in hands for sequence in hand)
+    return max(loads) / max(statistics.mean(loads), longest), max(loads)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    files = sorted(SHARED.glob("data/*.*")) or [ROOT / "data_samples/tickets_en.jsonl"]
+    parser.add_argument("files", nargs="*", type=Path, default=files)
+    tokenizer = SHARED / "models/tokenizer-qwen2.5"
+    parser.add_argument("--model", default=str(tokenizer) if tokenizer.is_dir() else "Qwen/Qwen2.5-7B-Instruct")
+    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--step", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=100)
+    options = parser.parse_args()
+    tokenizer = hub.load_tokenizer(hub.fetch(options.model, weights=False))
+
+    table = [
+        "| File | Mean | Worst | Dealt in turn: mean | Worst | Busiest rank's tokens, ours over theirs | ms a step |"
+    ]
+    table.append("|---" * 7 + "|")
+    for name, paths in {"All together": options.files, **{path.stem: [path] for path in options.files}}.items():
+        recipe = flags.parse(argv=["--data", *map(str, paths), "--model", options.model, "--eval_fraction", "0"])
+        samples, ours, in_turn, seconds = data.prepare(recipe, tokenizer).train, [], [], 0.0
+        if len(samples) < options.step:
+            table.append(f"| {name} | only {len(samples)} samples |")
+            continue
+        for seed in range(options.steps):
+            step = [samples[index] for index in next(iter(StepSampler(len(samples), options.step, seed)))]
+            start = time.perf_counter()
+            hands = deal([sequence for sample in step for sequence in sample], options.ranks, True)
+            seconds += time.perf_counter() - start
+            turns = [[s for sample in step[rank :: options.ranks] for s in sample] for rank in range(options.ranks)]
+            ours.append(imbalance(hands, recipe.micro_batch_tokens))
+            in_turn.append(imbalance(turns, recipe.micro_batch_tokens))
+        figures = [f(ratio for ratio, _ in results) for results in (ours, in_turn) for f in (statistics.mean, max)]
+        figures.append(sum(load for _, load in ours) / sum(load for _, load in in_turn))
+        cells = " | ".join(f"{figure:.2f}" for figure in figures)
+        table.append(f"| {name} | {cells} | {seconds / options.steps * 1e3:.0f} |")
+    print("\n".join(table))
+
+
+if __name__ == "__main__":
+    main()
