@@ -1,7 +1,9 @@
-"""Continuing an interrupted run from its newest whole checkpoint, and never writing over a finished one."""
+"""A run's checkpoints: which are whole, which to continue from, which is best, and which may go."""
 
+import hashlib
 import json
 import math
+import shutil
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -9,95 +11,178 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from common.console import UserError, say, some
+from common import hub, run_folder
+from common.console import UserError, count, say, some
 from common.data import Data
-from common.sources import RUN_MARKER
+from common.run_folder import ELSEWHERE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = "complete.json"  # written last: Trainer saves in place, so a folder without it may be half-written
 
-_WRITTEN = """README.md config.json adapter_* tokenizer* summary.json metrics.jsonl heldout.jsonl rejected.jsonl
-    loss.png checkpoint-*"""
 _FIXED = """learning_rate lr_scheduler_type warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon seed
     data_seed train_sampling_strategy dataloader_drop_last bf16 fp16 world_size"""
-_ELSEWHERE = "Choose another --output_dir"
+_IN_VERSION_1 = {"quantize": "none", "adapter": "", "ZeRO stage": 0}  # which had none of the three
 
 
 class Guard(TrainerCallback):
     """`resume_from` is the checkpoint to continue from, or None for a new run."""
 
     def __init__(self, flags: Namespace, args: TrainingArguments, data: Data) -> None:
-        self._folder = Path(args.output_dir)
+        self._folder, self._flags, self._args = Path(args.output_dir), flags, args
+        self._samples, self._has_heldout, self._limit = len(data.train), bool(data.heldout), args.save_total_limit
+        self._model = Path(hub.fetch(flags.model, weights=False))
         # A checkpoint would overrule a change to these, or no longer fit.
         self._run = {
             "model": Path(flags.model).name,
+            "model config": hashlib.sha256((self._model / "config.json").read_bytes()).hexdigest(),
             "data": data.fingerprint(),
             "step size": args.per_device_train_batch_size * args.gradient_accumulation_steps,
+            "quantize": getattr(flags, "quantize", "none"),
+            "adapter": Path(getattr(flags, "adapter", None) or "").name,
+            "ZeRO stage": args.deepspeed_plugin.zero_stage if args.deepspeed else 0,
             **{name: getattr(flags, name, None) for name in ("lora_rank", "lora_alpha", "lora_targets")},
             **{name: getattr(args, name) for name in _FIXED.split()},
         }
+        if args.should_save:
+            inputs = [
+                *flags.data,
+                *(flags.eval_data or []),
+                self._model,
+                *filter(None, [getattr(flags, "adapter", "")]),
+            ]
+            paths = [Path(name).expanduser().resolve() for name in inputs]
+            self._lock = run_folder.claim(self._folder, paths, FORMAT_VERSION)
+        if args.world_size > 1 and args.save_strategy != "no":
+            run_folder.require_shared(self._folder, args)
         self.resume_from = self._choose(args.resume_from_checkpoint)
-        self._claim_folder([Path(name).expanduser().resolve() for name in flags.data + (flags.eval_data or [])])
+
+    def require_disk(self, trained: int, total: int) -> None:
+        """For a model of `total` parameters: what is still to be downloaded, the checkpoints and the result."""
+        args, limit = self._args, self._limit or 2
+        width = 2 if args.deepspeed and (args.bf16 or args.fp16) else 4
+        # AdamW's two moments and the weights. DeepSpeed adds its own copy, and the fp32 masters.
+        checkpoint = trained * (8 + width + (width + 4) * bool(args.deepspeed))
+        at_once = 0 if args.save_strategy == "no" else max(limit, 1 + self._has_heldout) + 1
+        result = trained * width + checkpoint * max(at_once - len(self._whole()), min(at_once, 1))
+        needs = {self._model: hub.bytes_to_fetch(self._flags.model, 2 * total)}
+        run_folder.require_room(
+            needs | ({self._folder: result} if args.should_save else {}),
+            f"It holds up to {count(at_once, 'checkpoint')} of {checkpoint / 2**30:,.1f} GiB. Free some space, move "
+            "--output_dir or the models' cache (HF_HOME), or use a lower --save_total_limit or --save_strategy no.",
+        )
+
+    def _whole(self) -> list[Path]:
+        return sorted(
+            (path for path in self._folder.glob("checkpoint-*") if _step(path) > 0 and _marker(path)), key=_step
+        )
 
     def _choose(self, wanted: str | None) -> str | None:
-        whole = sorted((marker.parent for marker in self._folder.glob(f"checkpoint-*/{MARKER}")), key=_step)
+        whole = self._whole()
         checkpoint = Path(wanted) if wanted and wanted.lower() != "true" else whole[-1] if whole else None
         in_place = checkpoint is not None and checkpoint.resolve().parent == self._folder.resolve()
-        if (self._folder / "summary.json").exists() and not (wanted and in_place):
-            raise UserError(f"{self._folder} already holds a finished run. {_ELSEWHERE}, or delete it.")
+        finished = (self._folder / "summary.json").exists()
+        if finished and not (in_place and (wanted or self._asks_for_more())):
+            raise UserError(
+                f"{self._folder} already holds a finished run. {ELSEWHERE}"
+                + ", or raise --num_train_epochs or --max_steps to train it further." * bool(whole)
+                + ", or delete it." * (not whole)
+            )
         if whole and not in_place:
-            raise UserError(f"{self._folder} holds the checkpoints of another run. {_ELSEWHERE}.")
+            raise UserError(f"{self._folder} holds the checkpoints of another run. {ELSEWHERE}.")
         if checkpoint is None:
             return None
-        try:
-            marker = json.loads((checkpoint / MARKER).read_bytes())
-        except (OSError, ValueError):
-            raise UserError(f"{checkpoint} is not a whole checkpoint. Name one that has {MARKER}.") from None
-        if marker["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{checkpoint} was written by a newer Ascend Recipes. Upgrade to continue it.")
-        if changed := some(name for name, value in marker["run"].items() if self._run[name] != value):
-            raise UserError(f"{checkpoint} is of a run with another {changed}. {_ELSEWHERE}, or repeat its command.")
-        say(f"Continuing from {checkpoint}.")
+        if not (marker := _marker(checkpoint)):
+            raise UserError(f"{checkpoint} is not a whole checkpoint. Name one that has {MARKER} and all its files.")
+        if changed := some(
+            name for name, value in {**_IN_VERSION_1, **marker["run"]}.items() if self._run[name] != value
+        ):
+            carry_over = f" To start from its weights there, add --adapter {checkpoint}." * hasattr(
+                self._flags, "adapter"
+            )
+            raise UserError(
+                f"{checkpoint} is of a run with another {changed}. Repeat that run's command to continue it, or "
+                f"{ELSEWHERE[0].lower()}{ELSEWHERE[1:]}.{carry_over}"
+            )
+        say(f"Continuing from {checkpoint}." + " The finished run's result will be replaced at the end." * finished)
         return str(checkpoint)
 
-    def _claim_folder(self, inputs: list[Path]) -> None:
-        folder, ours = self._folder, (self._folder / RUN_MARKER).exists()
-        written = [path.resolve() for pattern in _WRITTEN.split() for path in folder.glob(pattern)]
-        at_risk = [path for path in inputs if path in (folder.resolve(), *written)] + written * (not ours)
-        if at_risk:
-            raise UserError(f"The run would write into or over {at_risk[0]}. {_ELSEWHERE}.")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / RUN_MARKER).write_text(json.dumps({"format_version": FORMAT_VERSION}), encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"{folder} can't be written to: {error.strerror}. {_ELSEWHERE}.") from None
+    def _asks_for_more(self) -> bool:
+        def steps(settings: dict[str, Any]) -> float:
+            in_an_epoch = math.ceil(self._samples / (self._run["step size"] * self._args.world_size))
+            return settings["max_steps"] if settings["max_steps"] > 0 else settings["num_train_epochs"] * in_an_epoch
+
+        return steps(vars(self._args)) > steps(json.loads((self._folder / "summary.json").read_bytes())["settings"])
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """Rotation would remove a copy such as checkpoint-best, or a whole checkpoint to keep a later, broken one."""
-        if not args.should_save:
-            return
-        (self._folder / "summary.json").unlink(missing_ok=True)  # the run is unfinished again
-        for folder in filter(Path.is_dir, list(self._folder.glob("checkpoint-*"))):
-            if not 0 < _step(folder) <= state.global_step:
-                aside = folder.rename(tempfile.mkdtemp(prefix=f"set-aside-{folder.name}-", dir=self._folder))
-                say(f"{folder} does not lead up to where this run starts. It is now {aside}.")
+        args.save_total_limit = None  # Trainer would remove an old checkpoint before the new one is whole
+        args.distributed_state.wait_for_everyone()  # every rank has chosen, and has read its part
+        if args.should_save:
+            (self._folder / "summary.json").unlink(missing_ok=True)  # the run is unfinished again
+            for folder in filter(Path.is_dir, list(self._folder.glob("checkpoint-*"))):
+                if not (0 < _step(folder) <= state.global_step and _marker(folder)):
+                    why = "does not lead up to where this run starts" if _marker(folder) else "is not whole"
+                    aside = folder.rename(tempfile.mkdtemp(prefix=f"set-aside-{folder.name}-", dir=self._folder))
+                    say(f"{folder} {why}. It is now {aside}, which you may delete.")
+        args.distributed_state.wait_for_everyone()
+        self._name_best(args, state)
+        self._apply_patience(state, control)
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
-    ) -> None:
-        # Under fp16 an infinite gradient is routine: the scaler skips that step.
-        for name in ("loss", "eval_loss") if args.fp16 else ("loss", "eval_loss", "grad_norm"):
-            if not math.isfinite(logs.get(name, 0)):
-                remedy = "--dtype bf16 or fp32" if args.fp16 else "a lower --learning_rate"
-                raise UserError(f"At step {state.global_step}, {name} is {logs[name]}. {_ELSEWHERE}, and {remedy}.")
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if not control.should_training_stop:
+            self._apply_patience(state, control)
+
+    def _apply_patience(self, state: TrainerState, control: TrainerControl) -> None:
+        losses = _heldout_losses(state)
+        if not losses or not (patience := getattr(self._flags, "patience", None)):
+            return
+        best = min(losses, key=losses.__getitem__)
+        if best == state.global_step and not (self._folder / f"checkpoint-{best}").exists():
+            control.should_save = True
+        if sum(step > best for step in losses) >= patience:
+            say(f"Stopping early: {count(patience, 'evaluation')} since step {best} found no better held-out loss.")
+            control.should_training_stop = True
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        args.distributed_state.wait_for_everyone()  # each rank writes its own random state
+        args.distributed_state.wait_for_everyone()  # each rank writes its own part
         if args.should_save:
-            marker = self._folder / f"checkpoint-{state.global_step}" / MARKER
-            draft = marker.with_suffix(".tmp")
-            draft.write_text(json.dumps({"format_version": FORMAT_VERSION, "run": self._run}), encoding="utf-8")
-            draft.replace(marker)
+            folder = self._folder / f"checkpoint-{state.global_step}"
+            files = {name: size for name, size in run_folder.sizes(folder).items() if name != MARKER}
+            marker = {"format_version": FORMAT_VERSION, "run": self._run, "files": files}
+            run_folder.write_last(folder / MARKER, json.dumps(marker), after=[*folder.rglob("*"), self._folder])
+            self._name_best(args, state)
+            self._rotate(state.best_model_checkpoint)
+        args.distributed_state.wait_for_everyone()
+        self._name_best(args, state)
+
+    def _name_best(self, args: TrainingArguments, state: TrainerState) -> None:
+        losses = _heldout_losses(state)
+        scored = {str(folder): losses[_step(folder)] for folder in self._whole() if _step(folder) in losses}
+        if scored:
+            state.best_model_checkpoint = (max if args.greater_is_better else min)(scored, key=scored.__getitem__)
+
+    def _rotate(self, best: str | None) -> None:
+        """The newest and the best stay, whatever the limit."""
+        *older, _ = self._whole()
+        spare = [folder for folder in older if str(folder) != best]
+        for folder in spare[: max(0, len(older) + 1 - (self._limit or len(older) + 1))]:
+            (folder / MARKER).unlink()  # first, so that a half-removed one is never taken for whole
+            shutil.rmtree(folder)
+
+
+def _heldout_losses(state: TrainerState) -> dict[int, float]:
+    return {entry["step"]: entry["eval_loss"] for entry in state.log_history if "eval_loss" in entry and entry["step"]}
+
+
+def _marker(checkpoint: Path) -> dict[str, Any]:
+    """Empty unless the checkpoint is whole. Version 1 did not list its files."""
+    try:
+        marker = json.loads((checkpoint / MARKER).read_bytes())
+        if marker["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{checkpoint} was written by a newer Ascend Recipes. Upgrade to continue it.")
+        intact = all((checkpoint / name).stat().st_size == size for name, size in marker.get("files", {}).items())
+    except (OSError, ValueError):
+        return {}
+    return marker if intact else {}
 
 
 def _step(folder: Path) -> int:

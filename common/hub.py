@@ -30,6 +30,14 @@ def fetch(model: str, weights: bool = True) -> str:
     return str(folder)
 
 
+def bytes_to_fetch(model: str, weight_bytes: int) -> int:
+    """About how much of a hub model's weights is not in the cache yet."""
+    folder = _find(model, weights=False)
+    if Path(model).expanduser().is_dir() or not _missing_weights(folder):
+        return 0
+    return max(0, weight_bytes - sum(path.stat().st_size for path in folder.glob("*.safetensors")))
+
+
 def _find(model: str, weights: bool) -> Path:
     folder = Path(model).expanduser()
     if folder.is_file():

@@ -1,0 +1,103 @@
+"""A run's output folder: it is ours, nobody else trains in it, every machine sees it, and its disk has room."""
+
+import errno
+import fcntl
+import json
+import os
+import secrets
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import IO
+
+import torch
+import torch.distributed as dist
+from transformers import TrainingArguments
+
+from common.console import UserError, say
+from common.sources import RUN_MARKER
+
+ELSEWHERE = "Choose another --output_dir"
+_WRITTEN = """README.md config.json generation_config.json adapter_* model*.safetensors* tokenizer* summary.json
+    metrics.jsonl heldout.jsonl rejected.jsonl loss.png checkpoint-*"""
+
+
+def claim(folder: Path, inputs: list[Path], format_version: int) -> IO[str]:
+    """Mark the folder as a run's. The lock lasts while the returned file is open, and never outlives the process."""
+    ours = (folder / RUN_MARKER).exists()
+    written = [path.resolve() for pattern in _WRITTEN.split() for path in folder.glob(pattern)]
+    if at_risk := [path for path in inputs if path in (folder.resolve(), *written)] + written * (not ours):
+        raise UserError(f"The run would write into or over {at_risk[0]}. {ELSEWHERE}.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        marker = (folder / RUN_MARKER).open("a", encoding="utf-8")
+        if not ours:
+            print(json.dumps({"format_version": format_version}), file=marker, flush=True)
+    except OSError as error:
+        raise UserError(f"{folder} can't be written to: {error.strerror}. {ELSEWHERE}.") from None
+    try:
+        fcntl.lockf(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            raise UserError(f"Another run is training in {folder}. {ELSEWHERE}, or end that run.") from None
+        say(f"The file system of {folder} has no locks, so take care that no second run uses it.")
+    return marker
+
+
+def require_shared(folder: Path, args: TrainingArguments) -> None:
+    """Each rank writes its part of a checkpoint, and reads the others'. All ranks must call this."""
+    token = torch.tensor([secrets.randbelow(2**31)], dtype=torch.int32, device=args.device)
+    dist.broadcast(token, 0)
+    probe = folder / f".probe-{token.item()}"
+    if args.should_save:
+        probe.touch()
+    args.distributed_state.wait_for_everyone()
+    blind = torch.tensor([float(not probe.exists())], device=args.device)
+    dist.all_reduce(blind)
+    is_shared = not blind.item()
+    if args.should_save:
+        probe.unlink()
+    if not is_shared:
+        raise UserError(
+            f"{folder} is not the same folder on every machine, so no checkpoint would be whole. Put --output_dir on "
+            "storage that they share, or pass --save_strategy no."
+        )
+
+
+def require_room(needs: dict[Path, int], remedy: str) -> None:
+    """`needs` gives bytes for each existing folder. Those on one disk add up."""
+    by_disk = Counter[int]()
+    for folder, size in needs.items():
+        by_disk[folder.stat().st_dev] += size
+    for folder in (folder for folder, size in needs.items() if size):
+        needed, free = by_disk[folder.stat().st_dev], shutil.disk_usage(folder).free
+        if needed > free:
+            raise UserError(
+                f"The run needs about {needed / 2**30:,.1f} GiB on the disk of {folder}, which has "
+                f"{free / 2**30:,.1f} GiB free. {remedy}"
+            )
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    return {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def write_last(path: Path, text: str, after: list[Path]) -> None:
+    """Even across a power cut, `path` appears whole or not at all, and only once `after` is on the disk."""
+    draft = path.with_suffix(".tmp")
+    draft.write_text(text, encoding="utf-8")
+    for written in (*after, draft):
+        _flush(written)
+    draft.replace(path)
+    _flush(path.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems can't flush a folder
+            raise
+    finally:
+        os.close(descriptor)
