@@ -60,12 +60,27 @@ _KNOWN = {
         "The chip or its software lacks a feature. Try --plain, which switches the fused operators off."
     ),
 }
+_TORCH_CANNOT_WRITE = r"PytorchStreamWriter failed writing|unexpected pos \d+ vs|basic_ios::clear: iostream error"
+# No fault of any code, so they need no traceback.
+_OUTSIDE = {
+    "No space left on device|Disk quota exceeded|" + _TORCH_CANNOT_WRITE: (
+        "The disk is full. What was saved before is intact: free some space, and the same command continues from there."
+    ),
+    r"gloo/transport.*(Connection (closed|reset) by peer|Read error|Broken pipe)": (
+        "Another process of this run has ended, on this machine or another; its own output says why. The same command "
+        "continues from the last checkpoint."
+    ),
+}
+
+
+def outside_cause(story: str) -> str:
+    return next((advice for pattern, advice in _OUTSIDE.items() if re.search(pattern, story)), "")
 
 
 def explain(log: str) -> dict[str, str]:
     """Cause and remedy for each known error in a log, with the first line that shows it, in the log's order."""
     found = []
-    for pattern, advice in _KNOWN.items():
+    for pattern, advice in (_KNOWN | _OUTSIDE).items():
         # A bare code counts only on a line about an error: it could be a step or a count of tokens.
         for match in re.finditer(pattern, log):
             line = log[log.rfind("\n", 0, match.start()) + 1 : match.end() + 300].partition("\n")[0]

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from itertools import islice
+from pathlib import Path
 
 from common import advice
 
@@ -47,13 +48,42 @@ def run(main: Callable[[], None]) -> None:
     try:
         main()
     except UserError as error:
-        sys.exit(printable(f"Error: {error}"))
+        _end(f"Error: {error}")
     except KeyboardInterrupt:
         say("Interrupted.")
         sys.exit(130)
     except BrokenPipeError:  # as in `preview.py --json | head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
-        if not (known := advice.explain(advice.chain(error))):
+        story = advice.chain(error)
+        if cause := advice.outside_cause(story):
+            _end(f"Error: {cause}")
+        if known := advice.explain(story):
+            _end(f"{traceback.format_exc()}\nError: {' '.join(known)}")
+        if _is_first_error():
             raise
-        sys.exit(printable(f"{traceback.format_exc()}\nError: {' '.join(known)}"))
+        sys.exit(1)
+
+
+def has_a_rank_failed() -> bool:
+    return any(path.exists() for path in _error_marks())
+
+
+def _end(message: str) -> None:
+    sys.exit(printable(message) if _is_first_error() else 1)
+
+
+def _is_first_error() -> bool:
+    """Of this machine's processes. The later errors repeat it, or only follow from it."""
+    try:
+        for path in _error_marks():
+            path.touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def _error_marks() -> list[Path]:
+    """torchrun gives each launch a folder, with one for each process in it. Without torchrun there is no mark."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    return [Path(error_file).parent.with_name("first-error")] if error_file.endswith(".json") else []

@@ -52,12 +52,19 @@ launch() {
     echo "Error: $python lacks the packages that recipes need. Run \`make setup\`, or set PYTHON to one that has them." >&2
     exit 1
   fi
+  if ! [[ ${NPROC:-1} =~ ^([1-9][0-9]*|auto|gpu|cpu)$ && ${NNODES:-1}/${NODE_RANK:-0} =~ ^[1-9][0-9]*/[0-9]+$ ]]; then
+    echo "Error: NPROC, NNODES and NODE_RANK must be whole numbers, as in NPROC=8 NNODES=2 NODE_RANK=0." >&2
+    exit 1
+  elif [ "${NNODES:-1}" != 1 ] && [ "${NODE_RANK:-0}" -ge "$NNODES" ]; then
+    echo "Error: NNODES=$NNODES needs a NODE_RANK from 0 to $((NNODES - 1)) on each machine, and machine 0's MASTER_ADDR." >&2
+    exit 1
+  fi
   source_cann
   tune_for_ascend
   if [ "${NPROC:-1}" = 1 ] && [ "${NNODES:-1}" = 1 ]; then
     exec "$python" "$@"
   fi
-  exec "$python" -m torch.distributed.run --nproc_per_node "${NPROC:-1}" --nnodes "${NNODES:-1}" \
+  exec "$python" -P "$(dirname "${BASH_SOURCE[0]}")/launch.py" --nproc_per_node "${NPROC:-1}" --nnodes "${NNODES:-1}" \
     --node_rank "${NODE_RANK:-0}" --master_addr "${MASTER_ADDR:-127.0.0.1}" --master_port "${MASTER_PORT:-29500}" \
     -- "$@"
 }

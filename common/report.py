@@ -14,14 +14,15 @@ import torch
 from matplotlib.figure import Figure
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from common import stock_flags
-from common.console import say
+from common import run_folder, stock_flags
+from common.console import count, say
 from common.data import Data
 from common.env import Device
 from common.tokens import stop_ids
 from common.trainer import PackedTrainer
 
 FORMAT_VERSION = 1  # of summary.json, and of the JSONL files beside it
+_OVERFITTED = 1.02  # the last held-out loss, over the lowest
 
 
 class Metrics(TrainerCallback):
@@ -71,6 +72,8 @@ def finish(
         "eval_loss_before": evaluations[0]["loss"] if evaluations else None,
         "eval_loss_after": evaluations[-1]["loss"] if evaluations else None,
         "evaluations": evaluations,
+        "best_checkpoint": Path(best).name if (best := trainer.state.best_model_checkpoint) else None,
+        "overfitted": _has_overfitted(evaluations),
         "fast_paths": trainer.builder.fast.names + ["fused_adamw"] * checked_adamw,
         "settings": {**settings, **data.settings, "optim": trainer.args.optim.value},
         "versions": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate", "datasets")},
@@ -80,7 +83,8 @@ def finish(
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2), encoding="utf-8")
     _name_base_model(folder, flags.model)
     _plot(folder / "loss.png", [entry for entry in history if "loss" in entry], evaluations)
-    (folder / "summary.json").write_text(json.dumps(summary, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    written = [path for path in folder.iterdir() if path.is_file()]
+    run_folder.write_last(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n", written)
 
     counts = meter.counts
     say(
@@ -89,6 +93,21 @@ def finish(
     )
     if evaluations:
         say(f"Held-out loss: {summary['eval_loss_before']:.4f} before, {summary['eval_loss_after']:.4f} after.")
+    if counts["skipped_steps"]:
+        say(f"Skipped {count(counts['skipped_steps'], 'step')} whose loss or gradient was not a number.")
+    if summary["overfitted"] and not trainer.args.load_best_model_at_end:
+        lowest = min(evaluations, key=lambda evaluation: evaluation["loss"])
+        kept = f" The best weights that were saved are in {best}." * bool(best)
+        say(
+            f"The run has overfitted: the held-out loss was lowest, {lowest['loss']:.4f}, at step {lowest['step']}."
+            f"{kept} Next time, use --patience 2, fewer epochs or a lower --learning_rate."
+        )
+
+
+def _has_overfitted(evaluations: list[dict[str, float]]) -> bool:
+    """At the last step. A later evaluation with the same step is of the best weights, loaded again."""
+    by_step = {evaluation["step"]: evaluation["loss"] for evaluation in reversed(evaluations)}
+    return bool(by_step) and by_step[max(by_step)] > _OVERFITTED * min(by_step.values())
 
 
 def say_where(folder: str) -> None:

@@ -2,20 +2,24 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Sized
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+from peft import PeftModel
+from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from common.console import say
+from common.console import UserError, say
 from common.fast_path import FastPath
-from common.progress import Meter, Progress, bar
+from common.progress import Progress, bar
+from common.safe_trainer import SafeTrainer
+from common.stability import likely_cause
 from common.steps import StepBuilder, StepLoader, StepSampler
 
 
-class PackedTrainer(Trainer):
+class PackedTrainer(SafeTrainer):
     """A step's loss is the mean over all its supervised tokens, however they are spread over pieces and ranks.
 
     The data sets are lists of samples. `fast` is what `fast_path.enable` returned for this model.
@@ -23,13 +27,12 @@ class PackedTrainer(Trainer):
 
     def __init__(self, *, args: TrainingArguments, fast: FastPath, micro_batch_tokens: int, **kwargs: Any) -> None:
         self.step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-        self.builder = StepBuilder(fast, micro_batch_tokens, args.process_index, args.world_size)
-        self.meter = Meter()
+        self.builder = StepBuilder(fast, micro_batch_tokens, args.process_index, args.world_size, bool(args.deepspeed))
         args = copy.copy(args)
         args.gradient_accumulation_steps = 1  # one item of our loader is a whole step
+        args.use_cache = getattr(kwargs["model"].config, "use_cache", False)  # Trainer writes it into the saved config
         super().__init__(args=args, **kwargs)
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
-        self.add_callback(self.meter)
         self.add_callback(Progress())
 
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> TrainOutput:
@@ -49,11 +52,6 @@ class PackedTrainer(Trainer):
         order = None if args.train_sampling_strategy == "sequential" else seed
         sampler = StepSampler(len(self.train_dataset), self.step_size, order, args.dataloader_drop_last, skip=skip)
         return self._loader(self.train_dataset, sampler)
-
-    def _run_epoch(self, **kwargs: Any) -> None:
-        # Resumed from the last step's checkpoint, the stock loop would take one step too many.
-        if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(**kwargs)
 
     def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
         return self.get_train_dataloader(skip=num_batches)
@@ -80,31 +78,42 @@ class PackedTrainer(Trainer):
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         pieces, counts = inputs["pieces"], inputs["counts"]
         loss = torch.zeros((), device=self.args.device)
-        for number, (piece, supervised) in enumerate(pieces, 1):
-            last = number == len(pieces)
-            # Ranks' gradients are averaged, so each counts its own tokens that many times.
-            weight = supervised * self.args.world_size / counts["supervised_tokens"]
-            self.accelerator.gradient_state._set_sync_gradients(last)
-            with contextlib.nullcontext() if last else self.accelerator.no_sync(model):
-                loss += super().training_step(model, {**piece, "weight": weight})
+        # ZeRO sends gradients after each piece, so that no card holds them whole. An adapter's are small, and wait.
+        held_back = self.is_deepspeed_enabled and isinstance(self.model, PeftModel)
+        with model.coalesce_grad_reduction() if held_back else contextlib.nullcontext():
+            for number, (piece, supervised) in enumerate(pieces, 1):
+                last = number == len(pieces) and not held_back
+                # Ranks' gradients are averaged, so each counts its own tokens that many times.
+                weight = supervised * self.args.world_size / counts["supervised_tokens"]
+                self.accelerator.gradient_state._set_sync_gradients(last)
+                with contextlib.nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
+                    loss += super().training_step(model, {**piece, "weight": weight})
+        if held_back:
+            model.set_gradient_accumulation_boundary(True)
+            model.step()
         self.meter.add(counts)
         return loss
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
         weight = inputs.pop("weight")
-        return model(**inputs).loss * weight
+        loss = model(**inputs).loss
+        return loss * (weight + 0 * loss.detach())  # a loss that is not finite spoils the gradient, which is checked
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: StepLoader, metric_key_prefix: str = "eval", **_: Any) -> EvalLoopOutput:
         """The mean over tokens, where the stock loop gives a mean of batch means."""
-        self.model.eval()
+        model = self.deepspeed or self.model
+        model.eval()
         total, tokens = torch.zeros((), device=self.args.device), 0
         for group in bar(self.args, "Evaluating", iterable=dataloader, leave=False, delay=2):
             tokens += group["counts"]["supervised_tokens"]
             for piece, supervised in group["pieces"]:
                 with self.accelerator.autocast():
-                    total += self.model(**self._prepare_inputs(piece)).loss * supervised
+                    total += model(**self._prepare_inputs(piece)).loss * supervised
         loss = self.accelerator.reduce(total, "sum").item() / tokens
+        if not math.isfinite(loss):
+            step = self.state.global_step
+            raise UserError(f"At step {step}, the held-out loss is {loss}. {likely_cause(self.args, not step)}")
         return EvalLoopOutput(None, None, {f"{metric_key_prefix}_loss": loss}, dataloader.batch_sampler.samples)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

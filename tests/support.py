@@ -17,6 +17,8 @@ from common import flags, reading
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 RECIPE = ROOT / "recipes/qwen2.5-7b-lora"
+QLORA = ROOT / "recipes/qwen3-32b-qlora-2card"
+FULL = ROOT / "recipes/qwen2-7b-full"
 WORDS = [
     "order",
     "refund",
@@ -128,11 +130,14 @@ def train(model, data, output, *more, recipe=RECIPE):
     return json.loads((output / "summary.json").read_text(encoding="utf-8"))
 
 
-def launch(argv, cwd=None, recipe=RECIPE, **env):
-    """`run.sh` as a real process, or several."""
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    env = {**os.environ, "PYTHON": sys.executable, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", **env}
+        return str(free.getsockname()[1])
+
+
+def launch(argv, cwd=None, recipe=RECIPE, **env):
+    """`run.sh` as a real process, or several."""
+    env = {**os.environ, "PYTHON": sys.executable, "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo", **env}
     command = ["bash", recipe / "run.sh", *map(str, argv)]
     return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=600, check=False)

@@ -224,8 +224,8 @@ def test_a_loss_that_is_not_a_number_stops_the_run(chats, model_folder, tmp_path
     message = refusal(
         RECIPE / "train.py", *recipe_flags(tmp_path / "model", chats, tmp_path / "out", "--eval_fraction", 0)
     )
-    assert "loss is nan" in message
-    assert losses(tmp_path / "out") == [None]
+    assert all(words in message for words in ("not a number in steps 1 to 3", "from the start"))
+    assert losses(tmp_path / "out") == [None] * 3
     assert not list((tmp_path / "out").rglob("*.safetensors"))
 
 

@@ -1,0 +1,61 @@
+"""Reading a saved adapter: for a run that starts from it, resumes, or goes back to its best checkpoint."""
+
+import copy
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers import PreTrainedModel
+
+from common.console import UserError, first_line, say
+
+_NOT_PLAIN_LORA = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
+_GIVE = "Give the output folder of a finished LoRA run, or one of its checkpoint-N folders."
+
+
+def settings(folder: str) -> dict[str, Any]:
+    """The adapter's model and shape, under the names of our flags."""
+    try:
+        config = json.loads(Path(folder, "adapter_config.json").expanduser().read_bytes())
+        if config["peft_type"] != "LORA" or any(map(config.get, _NOT_PLAIN_LORA)):
+            raise ValueError("it is not plain LoRA")
+        targets, model = config["target_modules"], config.get("base_model_name_or_path")
+        shape = {"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]}
+        return shape | {"lora_targets": targets if isinstance(targets, str) else sorted(targets)} | {"model": model}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"--adapter {folder} can't be read: {first_line(error)}. {_GIVE}") from None
+
+
+def outline(weightless: PreTrainedModel, lora: LoraConfig, flags: Namespace) -> PeftModel:
+    """The adapted model without its weights. An earlier adapter that would not fit it is refused."""
+    with torch.device("meta"):
+        model = get_peft_model(copy.deepcopy(weightless), copy.deepcopy(lora))
+    if flags.adapter:
+        earlier, saved = settings(flags.adapter), _weights(flags.adapter)
+        wanted = get_peft_model_state_dict(model, save_embedding_layers=False)
+        same_shapes = {n: w.shape for n, w in wanted.items()} == {n: w.shape for n, w in saved.items() if "lora_" in n}
+        if not same_shapes or earlier["lora_alpha"] != lora.lora_alpha:
+            raise UserError(
+                f"--adapter {flags.adapter} does not fit this run: it is for {earlier['model']}, with rank "
+                f"{earlier['lora_rank']} and alpha {earlier['lora_alpha']}. Give that --model, and leave out "
+                "--lora_rank, --lora_alpha and --lora_targets."
+            )
+        say(f"Starting from the adapter in {flags.adapter}, which was trained on {earlier['model']}.")
+    return model
+
+
+def load(model: PeftModel, folder: str) -> None:
+    """Through the host. PEFT's own loader goes by way of card 0, from which an NPU may refuse to copy."""
+    set_peft_model_state_dict(model, _weights(folder))
+
+
+def _weights(folder: str) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(Path(folder, "adapter_model.safetensors").expanduser(), device="cpu")
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"The adapter in {folder} can't be read: {first_line(error)}. {_GIVE}") from None

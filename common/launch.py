@@ -1,0 +1,50 @@
+"""torchrun, as `run.sh` starts it: with time to save after a signal, and with no report to bury the first error."""
+
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
+
+import common.preflight  # noqa: F401
+
+# isort: split
+from torch.distributed import DistError
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from common import advice, console
+from common.console import UserError
+
+
+def main() -> None:
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "900")  # seconds for a step and a checkpoint; stock is 30
+    for name, logger in logging.root.manager.loggerDict.items():
+        if name.startswith(("torch.distributed.elastic", "torch.distributed.run")) and isinstance(
+            logger, logging.Logger
+        ):
+            logger.setLevel(logging.CRITICAL)
+    try:
+        torchrun.run(torchrun.parse_args(sys.argv[1:]))
+    except SignalException as stop:
+        sys.exit(128 + stop.sigval)
+    except ChildFailedError as error:
+        rank, failure = next(iter(error.failures.items()))  # in the order in which they were noticed
+        if failure.exitcode > 0:  # it has said why
+            sys.exit(failure.exitcode)
+        name = signal.Signals(-failure.exitcode).name
+        cause = "the host's memory ran out (see `dmesg`)" if name == "SIGKILL" else "the card's software crashed"
+        raise UserError(
+            f"Process {rank} was ended by {name}, and the others with it. Unless someone sent that, {cause}. The same "
+            "command resumes from the last checkpoint."
+        ) from None
+    except DistError as error:
+        remedy = " ".join(advice.explain(advice.chain(error))) or "Check MASTER_ADDR, MASTER_PORT and the firewall."
+        raise UserError(f"The processes could not meet: {console.first_line(error)}. {remedy}") from None
+
+
+if __name__ == "__main__":
+    console.run(main)

@@ -1,0 +1,113 @@
+"""transformers' Trainer, made to survive: bad numbers are skipped, a signal saves, and a resume is exact."""
+
+import math
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft import PeftModel
+from transformers import Trainer
+from transformers.integrations import TensorBoardCallback
+from transformers.trainer_utils import TrainOutput
+
+from common import adapters
+from common.console import say
+from common.progress import Meter
+from common.signals import StopRequest
+from common.stability import Skips
+
+
+class SafeTrainer(Trainer):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.meter, self._skips, self._stop = Meter(), Skips(), StopRequest()
+        self._agreed_signal, self._saved_step, self._save_is_due = 0, 0, False
+        self._is_finite: bool | None = None
+        self.add_callback(self.meter)
+
+    def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> TrainOutput:
+        self._agreed_signal = self._saved_step = 0
+        if isinstance(resume_from_checkpoint, str):
+            self._continue_tensorboard(Path(resume_from_checkpoint))
+        with self._stop.listening():
+            return super().train(resume_from_checkpoint, **kwargs)
+
+    def _continue_tensorboard(self, checkpoint: Path) -> None:
+        """In the same folder, and with the steps after the checkpoint struck out."""
+        earlier, step = sorted(Path(self.args.output_dir).glob("runs/*/")), checkpoint.name.rpartition("-")[2]
+        for board in self.callback_handler.callbacks:
+            if isinstance(board, TensorBoardCallback) and earlier and step.isdecimal() and self.args.should_save:
+                board.tb_writer = board._SummaryWriter(str(earlier[-1]), purge_step=int(step) + 1)
+
+    def _run_epoch(self, **kwargs: Any) -> None:
+        # Resumed from the last step's checkpoint, the stock loop would take one step too many.
+        if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
+            super()._run_epoch(**kwargs)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float:
+        """The step's one read from the device, just before the update: the norm, and whether any rank must stop."""
+        norm = super()._get_grad_norm(model, grad_norm)
+        stop = torch.full((), float(self._stop.signal), device=self.args.device)
+        if self.args.world_size > 1:
+            dist.all_reduce(stop, dist.ReduceOp.MAX)
+        if self.is_deepspeed_enabled:  # it has checked, and has made or skipped the update already
+            norm, signal = math.nan if self.accelerator.optimizer_step_was_skipped else norm, stop.item()
+        else:
+            norm, signal = torch.stack([norm.float(), stop]).tolist()
+            if not math.isfinite(norm) and not self.accelerator.scaler:  # a scaler skips the update by itself
+                model.zero_grad()
+        self._agreed_signal, self._is_finite = int(signal), math.isfinite(norm)
+        return norm
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kw: Any
+    ) -> None:
+        control = self.control
+        if self._is_finite is not None:  # the end of a step, and not of an epoch
+            skipped, self._is_finite = not self._is_finite or self.accelerator.optimizer_step_was_skipped, None
+            self._skips.note(skipped, self.args, self.state.global_step)
+            self.meter.add({"skipped_steps": int(skipped)})
+        # A checkpoint waits for a sound step, so that a run which stops here tries the bad ones again.
+        waits = self._skips.streak and not self.args.fp16
+        due = control.should_save or self._save_is_due
+        control.should_save, self._save_is_due = due and not waits, bool(due and waits)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kw)
+        self._skips.require_passing(self.args, self.state)
+        if self._agreed_signal and not self.control.should_training_stop:
+            if self._saved_step != self.state.global_step:
+                self._save_checkpoint(model, trial)
+                self.callback_handler.on_save(self.args, self.state, self.control)
+            self.callback_handler.on_train_end(self.args, self.state, self.control)
+            say(f"Stopped, and saved at step {self.state.global_step}. The same command continues from there.")
+            self.end()
+            sys.exit(128 + self._agreed_signal)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._saved_step == self.state.global_step:  # writing over it in place would put a whole one at risk
+            return
+        try:
+            super()._save_checkpoint(model, trial)
+        except Exception:  # most often a full disk, which needs the room back
+            shutil.rmtree(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"), ignore_errors=True)
+            raise
+        self._saved_step = self.state.global_step
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if isinstance(self.model, PeftModel):
+            adapters.load(self.model, resume_from_checkpoint)
+        else:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if self.is_deepspeed_enabled:
+            super()._load_best_model()
+        else:
+            self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self.is_in_train:
+            self._tr_loss.zero_()  # Trainer subtracts it from itself, which would keep a NaN for ever
+        super().log(logs, start_time)

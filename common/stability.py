@@ -1,0 +1,41 @@
+"""Steps whose loss or gradient is not a number: each is skipped, and the run stops if they last."""
+
+from transformers import TrainerState, TrainingArguments
+
+from common.console import UserError, say
+
+_LASTING = 5  # steps in a row
+_LASTING_IN_FP16 = 15  # the scaler needs that many halvings to come down from 65,536
+
+
+class Skips:
+    def __init__(self) -> None:
+        self.streak = 0
+
+    def note(self, skipped: bool, args: TrainingArguments, step: int) -> None:
+        self.streak = self.streak + 1 if skipped else 0
+        if self.streak == 1:
+            why = "overflowed fp16, so the loss scale is lowered" if args.fp16 else "is not a number"
+            say(f"Step {step} is skipped: its loss or gradient {why}. The weights stay as they were.")
+
+    def require_passing(self, args: TrainingArguments, state: TrainerState) -> None:
+        never_trained = self.streak == state.global_step
+        if self.streak >= min(_LASTING_IN_FP16 if args.fp16 else _LASTING, state.max_steps):
+            raise UserError(
+                f"The loss or the gradient was not a number in steps {state.global_step - self.streak + 1} to "
+                f"{state.global_step}. None of it reached the weights. {likely_cause(args, never_trained)}"
+            )
+
+
+def likely_cause(args: TrainingArguments, never_trained: bool) -> str:
+    if args.fp16:
+        return "This model's numbers are probably too large for fp16. Use --dtype bf16 or fp32, in a new --output_dir."
+    if never_trained:
+        return (
+            "It was so from the start, so a weight file or the card's software is probably at fault. Run "
+            "`tools/doctor.py --full`, try --plain, and download the model again."
+        )
+    return (
+        "The learning rate is probably too high: use a lower --learning_rate, in a new --output_dir. If a kernel or "
+        "the card is at fault, the same command resumes from the last checkpoint, also with --plain."
+    )
