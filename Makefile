@@ -1,12 +1,12 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo lora doctor monitor test test-slow lint bench bench-data
+.PHONY: help setup demo lora qlora full doctor monitor test test-slow lint bench bench-data bench-dealing
 
 BIN := .venv/bin
 READY := .venv/ready
 WORKLOADS ?= $(or $(wildcard ../shared/bench/*.jsonl),data_samples/tickets_en.jsonl)
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
 
 setup: ## Build .venv, with the right torch for this machine
 	bash scripts/setup.sh
@@ -23,6 +23,12 @@ demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU
 
 lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora ARGS="--data chats.xlsx"
 	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(ARGS)
+
+qlora: $(READY) ## QLoRA on Qwen3-32B, on two cards: make qlora ARGS="--data chats.xlsx"
+	PYTHON=$(BIN)/python bash recipes/qwen3-32b-qlora-2card/run.sh $(ARGS)
+
+full: $(READY) ## Every weight of Qwen2-7B: make full NPROC=8 ARGS="--data handbook.txt"
+	PYTHON=$(BIN)/python bash recipes/qwen2-7b-full/run.sh $(ARGS)
 
 doctor: ## Check this machine, even a broken one: make doctor ARGS=--full
 	@bash -c 'source common/env.sh && source_cann && tune_for_ascend && exec "$$@"' - \
@@ -49,3 +55,6 @@ bench: $(READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in abou
 
 bench-data: $(READY) ## Time the preparation of 50,000 and 500,000 rows beside datasets.map
 	$(BIN)/python -m tests.benchmarks.preparing $(ARGS)
+
+bench-dealing: $(READY) ## Measure how evenly a step's work is dealt to eight ranks
+	$(BIN)/python -m tests.benchmarks.dealing $(ARGS)

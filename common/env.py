@@ -50,13 +50,19 @@ def choose_device(precision: str = "auto", use_cpu: bool = False) -> Device:
         raise UserError("fp16 training needs an NPU or a GPU. On a CPU, use --dtype fp32.")
     else:
         device = Device("cpu", f"{torch.get_num_threads()} threads", "fp32" if precision == "auto" else precision)
+    os.environ["DS_ACCELERATOR"] = device.type  # Trainer imports DeepSpeed, which would guess, and say so
     say(f"Device: {device.type.upper()} ({device.name}), precision {device.precision}.")
     return device
 
 
+def ranks_here() -> int:
+    """Processes on this machine, as torchrun or the deepspeed launcher states it."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or "1")
+
+
 def _card(kind: str, precision: str) -> Device:
     backend = getattr(torch, kind)
-    cards, ranks = backend.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cards, ranks = backend.device_count(), ranks_here()
     if ranks > cards:
         raise UserError(f"{ranks} processes were started, but only {cards} card(s) are visible. Set NPROC={cards}.")
     if ranks < cards:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_outputs import CausalLMOutput
 
 from common import lora, npu, quantize
@@ -48,13 +49,14 @@ def enable(
     if model.config.model_type not in _FAMILIES:
         say(f"Fast path: off, because it is not known to be exact for {model.config.model_type} models.")
         return FastPath(operators=operators)
+    fused_lora = lora.fuse(model)
     _accept_pieces(model)
     obstacle = _obstacle_to_packing(model.config, longest)
     if not obstacle:
         use_packed_attention(model)
     if device and device.type == "npu":
         operators += npu.fuse_operators(model, device.own, device.dtype)
-    fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=lora.fuse(model), operators=operators)
+    fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=fused_lora, operators=operators)
     fallback = f" Samples are not packed, because {obstacle}." if obstacle else ""
     names = [name if name in operators else name.replace("_", " ") for name in fast.names]
     say(f"Fast path: {', '.join(names)}.{fallback}")
@@ -88,7 +90,11 @@ def _obstacle_to_packing(config: PreTrainedConfig, longest: int) -> str | None:
 
 def _accept_pieces(model: PreTrainedModel) -> None:
     """The loss runs inside the model's own forward, so that DDP and autocast wrap it as they would the stock one."""
-    stock_forward = model.forward
+    stock_forward, head, stock_head = model.forward, model.lm_head, model.lm_head.forward
+
+    def head_forward(hidden: torch.Tensor, *args: Any, targets: torch.Tensor | None = None, **kwargs: Any) -> Any:
+        """All chunks in one call of the head, for which ZeRO-3 gathers its weights once."""
+        return stock_head(hidden, *args, **kwargs) if targets is None else chunked_loss(head, hidden, targets)
 
     @functools.wraps(stock_forward)  # `generate` reads the signature
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -97,6 +103,12 @@ def _accept_pieces(model: PreTrainedModel) -> None:
         packed = Layout(*kwargs["segments"]).model_inputs() if "segments" in kwargs else {}
         decoded = model.model(kwargs["input_ids"], position_ids=kwargs["position_ids"], use_cache=False, **packed)
         hidden = decoded.last_hidden_state.squeeze(0).index_select(0, kwargs["sources"])
-        return CausalLMOutput(loss=chunked_loss(model.lm_head, hidden, kwargs["targets"]))
+        return CausalLMOutput(loss=head(hidden, targets=kwargs["targets"]))
 
-    model.forward = forward
+    model.forward, head.forward = forward, head_forward
+    if is_deepspeed_zero3_enabled():
+        from deepspeed.utils import set_z3_leaf_module
+
+        # A leaf's weights are gathered together: fewer collectives, and fused code may read a child's weight.
+        for leaf in (*model.model.layers, head):
+            set_z3_leaf_module(leaf, True)

@@ -35,8 +35,11 @@ def add_model_flags(parser: Parser) -> None:
 
 
 def parse(description: str | None = None, argv: Sequence[str] | None = None, **defaults: Any) -> argparse.Namespace:
-    """A recipe's flags: ours, and those of `TrainingArguments`. With a default `lora_rank`, the LoRA flags too."""
-    from common import stock_flags
+    """A recipe's flags: ours, and those of `TrainingArguments`.
+
+    The LoRA flags, `--quantize` and `--adapter` exist where `lora_rank`, `quantize` and `adapter` have a default.
+    """
+    from common import adapters, stock_flags
 
     parser = Parser(description)
     add = parser.add_argument_group("data").add_argument
@@ -49,18 +52,25 @@ def parse(description: str | None = None, argv: Sequence[str] | None = None, **d
     add("--dtype", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="precision (%(default)s)")
     add("--recompute", type=_recompute, default="auto", metavar="auto|all|none|N", help="layers to recompute")
     add("--plain", action="store_true", help="stock attention and loss, one sample at a time")
+    add("--patience", type=number(int, 1), metavar="N", help="stop after N evaluations with no better held-out loss")
     if "lora_rank" in defaults:
         add = parser.add_argument_group("LoRA").add_argument
         add("--lora_rank", type=number(int, 1), help="(%(default)s)")
         add("--lora_alpha", type=number(int, 1), help="(%(default)s)")
         add("--lora_dropout", type=number(float, 0, 0.99), help="(%(default)s)")
         add("--lora_targets", nargs="+", metavar="NAME", help="layers, such as q_proj,v_proj (%(default)s)")
-        add("--quantize", choices=["none", "nf4", "int8"], default="none", help="the frozen base (%(default)s)")
+    if "quantize" in defaults:
+        add("--quantize", choices=["none", "nf4", "int8"], help="how the frozen base is held (%(default)s)")
+    if "adapter" in defaults:
+        add("--adapter", metavar="RUN", help="start from this run's adapter, with its model, rank, alpha and targets")
     stock_flags.add(parser)
     if unknown := defaults.keys() - {action.dest for action in parser._actions}:
         raise UserError(f"The recipe sets {min(unknown)}, which is no flag. Correct it in train.py.")
     parser.set_defaults(**defaults)
     flags = parser.read(argv)
+    if getattr(flags, "adapter", None):
+        parser.set_defaults(**{name: value for name, value in adapters.settings(flags.adapter).items() if value})
+        flags = parser.read(argv)
     stock_flags.settle(flags)
     sources.require_existing(flags.data + (flags.eval_data or []))
     if not flags.micro_batch_tokens:

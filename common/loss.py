@@ -19,7 +19,10 @@ def chunked_loss(head: torch.nn.Module, hidden: torch.Tensor, targets: torch.Ten
 
 def _recomputed(head: torch.nn.Module, rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """Without the checkpoint, autograd would keep every chunk's logits for the backward pass."""
-    return checkpoint(lambda x: cross_entropy(head(x).float(), targets, reduction="sum"), rows, use_reentrant=False)
+    # Not `head(x)`: under ZeRO-3 each call is a collective, and ranks have different numbers of chunks.
+    return checkpoint(
+        lambda x: cross_entropy(head.forward(x).float(), targets, reduction="sum"), rows, use_reentrant=False
+    )
 
 
 def _differentiated_at_once(head: torch.nn.Module, rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

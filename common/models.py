@@ -1,4 +1,4 @@
-"""Checking a model against the flags and the data while it is still only a config."""
+"""Before a model is loaded: checking its config against the flags and the data, and where its weights will go."""
 
 from pathlib import Path
 
@@ -6,10 +6,12 @@ import torch
 from peft import LoraConfig, PeftModel
 from torch.nn import Embedding, Linear
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.pytorch_utils import Conv1D
 
 from common import hub
 from common.console import UserError, say
+from common.env import Device
 
 
 def outline(folder: str, tokenizer: PreTrainedTokenizerBase, longest: int) -> PreTrainedModel:
@@ -37,6 +39,11 @@ def require_lora_targets(model: PreTrainedModel, lora: LoraConfig) -> None:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             known = ", ".join(sorted({name.split(".")[-1] for name in names}))
             raise UserError(f"--lora_targets: this model has no linear layer {target}. It has {known}.")
+
+
+def device_map(device: Device) -> dict[str, torch.device] | None:
+    """Each process loads straight onto its own card, unless ZeRO-3 deals the weights out as they are read."""
+    return None if is_deepspeed_zero3_enabled() else {"": device.own}
 
 
 def say_trainable(model: PeftModel) -> None:

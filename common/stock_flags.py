@@ -11,14 +11,14 @@ from transformers import HfArgumentParser, Trainer, TrainingArguments, get_sched
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
-from common import npu
+from common import npu, zero
 from common.console import UserError, first_line, say
 from common.data import Data
 from common.env import Device
 from common.selfcheck import proves_itself
 
 _REFUSED_BECAUSE = {
-    "several cards run under DDP (NPROC=N bash run.sh)": "deepspeed fsdp fsdp_config parallelism_config",
+    "several cards run under DDP (NPROC=N bash run.sh) or --deepspeed": "fsdp fsdp_config parallelism_config",
     "the loss is the mean over a step's supervised tokens": "label_smoothing_factor average_tokens_across_devices",
     "it would change the step; to save memory, use --micro_batch_tokens or --recompute": "auto_find_batch_size",
     "its noise would depend on how samples are packed": "neftune_noise_alpha",
@@ -70,6 +70,8 @@ def add(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("transformers' TrainingArguments")
     for action in HfArgumentParser(TrainingArguments, add_help=False)._actions:
         action.help = argparse.SUPPRESS if action.dest in REFUSED else f"{action.help or ''} (%(default)s)"
+        if action.dest == "deepspeed":
+            action.help = "zero2, zero2_offload, zero3, zero3_offload, none, or your own JSON file (%(default)s)"
         if action.dest == "report_to":
             action.nargs = "+"
         group._add_action(action)
@@ -92,9 +94,12 @@ def settle(flags: argparse.Namespace) -> None:
     needs_workers = flags.dataloader_persistent_workers or flags.dataloader_multiprocessing_context
     if needs_workers and not flags.dataloader_num_workers:
         raise UserError("The --dataloader flags that were given need workers. Add --dataloader_num_workers 1.")
-    if flags.save_total_limit == 1:
-        flags.save_total_limit = 2
-        say("--save_total_limit is 2, not 1: the last whole checkpoint must outlive the writing of the next.")
+    if _is_off(flags.deepspeed):
+        flags.deepspeed = None
+    elif flags.deepspeed != "auto":  # which a recipe may resolve
+        zero.read(flags.deepspeed)
+    if flags.patience and "no" in (flags.save_strategy, flags.eval_strategy):
+        raise UserError("--patience needs evaluations and checkpoints. Leave out --eval_strategy and --save_strategy.")
     if flags.train_sampling_strategy not in ("random", "sequential"):
         raise UserError("--train_sampling_strategy must be random or sequential: there is no padding to save.")
     if flags.metric_for_best_model not in (None, "loss", "eval_loss"):
@@ -122,14 +127,14 @@ def training_arguments(flags: argparse.Namespace, device: Device, data: Data) ->
     )
     needs_best = flags.load_best_model_at_end or flags.save_strategy == "best"
     switches = (flags.do_eval, flags.eval_on_start)
-    if not data.heldout and (needs_best or any(switches)):
+    if not data.heldout and (needs_best or flags.patience or any(switches)):
         raise UserError("The flags ask for evaluation, but no row is held out. Give --eval_fraction or --eval_data.")
     if data.heldout and False in switches:
         raise UserError("--do_eval and --eval_on_start can't be false while rows are held out. Use --eval_fraction 0.")
     if needs_best and flags.eval_strategy == "no":
         raise UserError("With --eval_strategy no, there is no best checkpoint to keep. Use steps or epoch.")
     values["eval_strategy"] = flags.eval_strategy if data.heldout else "no"
-    values["metric_for_best_model"] = flags.metric_for_best_model or ("loss" if needs_best else None)
+    values["metric_for_best_model"] = flags.metric_for_best_model or ("loss" if needs_best or flags.patience else None)
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     step = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * ranks
     if flags.dataloader_drop_last and (dropped := len(data.train) % step):
@@ -139,6 +144,8 @@ def training_arguments(flags: argparse.Namespace, device: Device, data: Data) ->
     missing = set(flags.report_to) - set(get_available_reporting_integrations())
     if missing and flags.report_to not in (["none"], ["all"]):
         raise UserError(f"--report_to {min(missing)} is not installed. Install it, or use only tensorboard or none.")
+    if flags.deepspeed:
+        values["deepspeed"] = zero.start(flags, device)
     try:
         args = TrainingArguments(**values)
         optimizer, options = Trainer.get_optimizer_cls_and_kwargs(args)
@@ -151,6 +158,7 @@ def training_arguments(flags: argparse.Namespace, device: Device, data: Data) ->
         get_scheduler(args.lr_scheduler_type, optimizer([torch.zeros(1, 1, requires_grad=True)], **options), **schedule)
     except (ValueError, TypeError, ImportError, AssertionError) as error:
         raise UserError(f"transformers can't use these flags: {first_line(error)}. Change or drop that flag.") from None
+    args.load_best_model_at_end |= bool(flags.patience)  # now, since `Guard` saves the best whatever the cadence
     args._n_gpu = min(args.n_gpu, 1)  # or Trainer would spread each piece over all visible cards
     is_fused = device.type == "npu" and args.optim == "adamw_torch_fused"
     if is_fused and not proves_itself("fused_adamw", [npu.FUSED_ADAMW], device.own, torch.float32):

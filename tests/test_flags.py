@@ -24,7 +24,7 @@ HONOURED = """
     data_seed use_cpu train_sampling_strategy dataloader_drop_last dataloader_num_workers dataloader_pin_memory
     dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context remove_unused_columns
     ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_backend ddp_timeout skip_memory_metrics
-    do_train do_eval local_rank
+    do_train do_eval local_rank deepspeed
 """.split()  # noqa: SIM905
 
 

@@ -6,6 +6,7 @@ import textwrap
 import torch
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from common.console import say
 from common.data import Samples
@@ -18,7 +19,7 @@ _MOST_TOKENS = 64
 def compare(model: PeftModel, tokenizer: PreTrainedTokenizerBase, heldout: Samples) -> None:
     rows = heldout.rows()
     record = json.loads(next(rows.records(), "{}"))
-    if "messages" not in record:
+    if "messages" not in record or is_deepspeed_zero3_enabled():  # where one rank alone can't run the model
         return
     sequence = rows[0][0]
     prompt = list(sequence.input_ids[: next(i for i, label in enumerate(sequence.labels) if label != IGNORE)])

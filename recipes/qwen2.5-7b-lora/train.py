@@ -14,7 +14,20 @@ import common.preflight  # noqa: F401  # explains a broken CANN before `import t
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
-from common import checkpoint, console, env, fast_path, flags, hub, models, quantize, recompute, report, stock_flags
+from common import (
+    adapters,
+    checkpoint,
+    console,
+    env,
+    fast_path,
+    flags,
+    hub,
+    models,
+    quantize,
+    recompute,
+    report,
+    stock_flags,
+)
 from common.data import prepare
 from common.trainer import PackedTrainer
 
@@ -32,6 +45,8 @@ def main() -> None:
         lora_alpha=32,
         lora_dropout=0.05,
         lora_targets="all-linear",  # q, k, v, o, gate, up and down
+        quantize="none",  # nf4 makes it QLoRA
+        adapter=None,  # an earlier run to start from
         num_train_epochs=3,
         learning_rate=1e-4,
         lr_scheduler_type="cosine",
@@ -57,9 +72,11 @@ def main() -> None:
     data = prepare(recipe, tokenizer)
     weightless = models.outline(config_folder, tokenizer, data.longest)
     models.require_lora_targets(weightless, lora)
+    trained, total = adapters.outline(weightless, lora, recipe).get_nb_trainable_parameters()
     recomputed_layers = recompute.layer_count(weightless, recipe.recompute, device.type)
     args = stock_flags.training_arguments(recipe, device, data)  # a stock TrainingArguments
     guard = checkpoint.Guard(recipe, args, data)  # finds where to resume, and keeps finished runs safe
+    guard.require_disk(trained, total)
     quantize.prepare(recipe.quantize, device.own, device.dtype, plain=recipe.plain)  # tries one layer
 
     folder = hub.fetch(recipe.model)
@@ -68,12 +85,14 @@ def main() -> None:
             folder,
             dtype=device.dtype,
             quantization_config=quantization,
-            device_map={"": device.own},  # each process loads straight onto its own card
+            device_map=models.device_map(device),
             trust_remote_code=False,
         )
     recompute.enable(model, recomputed_layers)
     set_seed(args.seed)  # before the adapter's weights are drawn
     model = get_peft_model(model, lora)
+    if recipe.adapter:
+        adapters.load(model, recipe.adapter)
     models.say_trainable(model)
     fast = fast_path.enable(model, data.longest, recipe.plain, device)  # changes the model in place; after PEFT
 
