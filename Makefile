@@ -3,6 +3,7 @@
 
 BIN := .venv/bin
 READY := .venv/ready
+DOCTOR := $(or $(wildcard $(BIN)/python),python3)
 WORKLOADS ?= $(or $(wildcard ../shared/bench/*.jsonl),data_samples/tickets_en.jsonl)
 
 help: ## List the targets
@@ -31,8 +32,9 @@ full: $(READY) ## Every weight of Qwen2-7B: make full NPROC=8 ARGS="--data handb
 	PYTHON=$(BIN)/python bash recipes/qwen2-7b-full/run.sh $(ARGS)
 
 doctor: ## Check this machine, even a broken one: make doctor ARGS=--full
+	@$(DOCTOR) -c 'import sys; sys.exit(sys.version_info < (3, 8) and "Install Python 3.11 or later, then run: make setup")'
 	@bash -c 'source common/env.sh && source_cann && tune_for_ascend && exec "$$@"' - \
-	  $(or $(wildcard $(BIN)/python),python3) tools/doctor.py $(ARGS)
+	  $(DOCTOR) tools/doctor.py $(ARGS)
 
 monitor: $(READY) ## Watch the cards' memory, utilisation and temperature
 	@$(BIN)/python tools/monitor.py $(ARGS)

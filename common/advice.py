@@ -8,13 +8,20 @@ SOURCE_CANN = (
     "CANN is not installed, or its set_env.sh was not sourced. Start through run.sh, which looks for it, or run "
     "`source /usr/local/Ascend/cann/set_env.sh` (before CANN 8.5: ascend-toolkit/set_env.sh)."
 )
-_NOT_LOADED = "Failed to load the backend extension: torch_npu"  # what torch says of any of the first three
+_NOT_LOADED = "Failed to load the backend extension: torch_npu"  # what torch says of any failure to import it
 _KNOWN = {
-    r"lib(hccl|ascend\w*)\.so: cannot open shared object file": SOURCE_CANN,
+    r"lib(hccl|ascendcl)\.so: cannot open shared object file": SOURCE_CANN,
+    r"libascend_hal\.so: cannot open shared object file": (
+        "The driver's libraries are missing. Install the driver or, in a container, mount "
+        "/usr/local/Ascend/driver/lib64, and source set_env.sh."
+    ),
     "Two accelerators cannot be used at the same time": (
         "torch was built for CUDA, and torch-npu needs its CPU build. Delete .venv and run `make setup`."
     ),
-    "undefined symbol": "torch and torch-npu are not a pair. Run `make setup`, which installs the pair for your CANN.",
+    "undefined symbol": (
+        "A compiled library was built for another torch. If it is torch-npu, the two are not a pair: run `make "
+        "setup`, which installs the pair for your CANN."
+    ),
     "AclSetCompileopt.*error code is 500001": (
         "CANN's compiler did not start. It needs attrs, decorator, scipy, psutil and pyyaml in this Python; `make "
         "setup` installs them. CANN 8.2 also needs numpy below 2."
@@ -27,7 +34,7 @@ _KNOWN = {
     "is not currently supported on the NPU backend and will fall back": (
         "An operator ran on the host's CPU, which is correct but slow. If that happens in every step, report it."
     ),
-    r"\bEI0002\b|Notify register times out|\b507048\b": (
+    r"\bEI0002\b|Notify register times out|\b50704[68]\b": (
         "A card waited too long for another, whose process died or lagged. Read the first error of all processes. If "
         "it was only slow, raise HCCL_EXEC_TIMEOUT."
     ),

@@ -1,5 +1,7 @@
 """Talking to the user: notices, and errors that end without a traceback."""
 
+from __future__ import annotations  # the doctor may run under an old Python
+
 import os
 import re
 import sys

@@ -34,8 +34,7 @@ tune_for_ascend() {
   [ -n "${ASCEND_HOME_PATH:-}" ] || return 0
   # Pieces differ in size, which would fragment fixed segments. Setting both of these names is fatal.
   [ -n "${PYTORCH_ALLOC_CONF+set}" ] || export PYTORCH_NPU_ALLOC_CONF=${PYTORCH_NPU_ALLOC_CONF-expandable_segments:True}
-  # The host prepares the next launches while the card computes. Level 1 needs a little less memory.
-  [ "${ASCEND_LAUNCH_BLOCKING:-0}" = 1 ] || export TASK_QUEUE_ENABLE=${TASK_QUEUE_ENABLE-2}
+  # TASK_QUEUE_ENABLE stays at 1. At 2, an operator that the self-check finds missing stops the card's queue for good.
   # Machines finish preparing data minutes apart, and the default of 120 s would end the run.
   export HCCL_CONNECT_TIMEOUT=${HCCL_CONNECT_TIMEOUT-1800}
   # Jobs on different cards of one machine would want the same port. Between machines, a firewall needs fixed ones.

@@ -42,7 +42,7 @@ def enable(
 ) -> FastPath:
     """Switch on what is exact for this model on `device`, for sequences of up to `longest` tokens."""
     model = model.get_base_model() if isinstance(model, PeftModel) else model
-    operators = quantize.adapt(model)
+    operators = quantize.adapt(model, plain)
     if plain:
         say("Fast path: off (--plain).")
         return FastPath(operators=operators)

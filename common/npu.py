@@ -71,29 +71,32 @@ def _attention_checks(model: PreTrainedModel) -> list[Check]:
     config, layer = model.config, model.model.layers[0].self_attn
     if not attention.is_packed(model) or config.attention_dropout:
         return []
-    # A sample, a branch off it, a single token, and a sample with more keys than the fixed mask has columns.
-    lengths, paths = (
-        [40, 20, 1, 16],
-        [range(40), [*range(25), *range(40, 60)], [60], [*range(60)] * 35 + [*range(61, 77)]],
-    )
+    heads, size = (config.num_attention_heads, config.num_key_value_heads), layer.head_dim
+    branching = [range(40), [*range(25), *range(40, 60)], [60], [*range(10), *range(61, _TOKENS)]]
+    return [
+        _attention_check([40, 20, 1, 16], branching, heads, size, layer.scaling),
+        # Longer than the fixed mask. With a sharp softmax, one wrong key among so many still shows.
+        _attention_check([2304], [range(2304)], (2, 1), size, 4 * layer.scaling),
+    ]
 
+
+def _attention_check(lengths: list[int], paths: list[Any], heads: tuple[int, int], size: int, scale: float) -> Check:
     def fast(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         index = torch.tensor([token for path in paths for token in path], device=query.device)
-        return _attention(query, key, value, Layout(lengths, [len(path) for path in paths], index), layer.scaling)
+        return _attention(query, key, value, Layout(lengths, [len(path) for path in paths], index), scale)
 
     def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Not SDPA, which on an NPU is the very kernel that is being checked."""
         results = []
         for queries, path in zip(query.split(lengths), paths, strict=True):
             index = torch.tensor(path, device=query.device)
-            keys, values = (t[index].repeat_interleave(layer.num_key_value_groups, 1) for t in (key, value))
+            keys, values = (t[index].repeat_interleave(heads[0] // heads[1], 1) for t in (key, value))
             hidden = torch.ones(len(queries), len(path)).triu(len(path) - len(queries) + 1).to(query.device)
-            scores = queries.transpose(0, 1) @ keys.permute(1, 2, 0) * layer.scaling - 1e4 * hidden
+            scores = queries.transpose(0, 1) @ keys.permute(1, 2, 0) * scale - 1e4 * hidden
             results.append((scores.softmax(-1) @ values.transpose(0, 1)).transpose(0, 1))
         return torch.cat(results)
 
-    heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
-    return [Check(fast, plain, [(_TOKENS, count, layer.head_dim) for count in heads])]
+    return Check(fast, plain, [(sum(lengths), count, size) for count in (*heads, heads[1])])
 
 
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

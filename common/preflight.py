@@ -1,16 +1,23 @@
 """Imported first by a script that uses a card: with a broken torch-npu, `import torch` itself would crash."""
 
+import argparse
 import importlib
 import importlib.util
 import os
-import re
 import sys
 
 from common import advice, console
 
 
+def _needs_no_card(words: list[str]) -> bool:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--use_cpu", "--use-cpu", "--help", "-h", nargs="?", const="true", default="false")
+    given = parser.parse_known_args([word for word in words if word != "--" and " " not in word])[0].use_cpu
+    return given.lower() not in ("false", "f", "no", "n", "0")
+
+
 def _require_working_npu() -> None:
-    if re.search(r"(^| )(-h|--help|--use[_-]cpu(?![ =](false|no|0|f|n)( |$)))([ =]|$)", " ".join(sys.argv[1:]).lower()):
+    if _needs_no_card(sys.argv[1:]):
         importlib.import_module("common.host_only")
     if "torch" in sys.modules or not importlib.util.find_spec("torch_npu"):
         return

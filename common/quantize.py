@@ -39,7 +39,7 @@ def prepare(kind: str, device: torch.device, dtype: torch.dtype, plain: bool = F
         )
 
 
-def adapt(model: torch.nn.Module) -> tuple[str, ...]:
+def adapt(model: torch.nn.Module, plain: bool = False) -> tuple[str, ...]:
     """Make a loaded model's quantised layers fit to train. Returns the names of our kernels that they use."""
     used = set()
     for layer in model.modules():
@@ -47,7 +47,9 @@ def adapt(model: torch.nn.Module) -> tuple[str, ...]:
             # On recent CPUs, evaluation would repack the weights into a form that passes no gradient.
             layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
             used |= {"npu_nf4"} if _registered else set()
-        elif type(layer).__name__ == "Linear8bitLt" and layer.get_parameter("weight").device.type == "npu":
+        elif (
+            type(layer).__name__ == "Linear8bitLt" and layer.get_parameter("weight").device.type == "npu" and not plain
+        ):
             layer.forward = functools.partial(_int8_forward, layer)
             used.add("npu_int8")
     return tuple(used)

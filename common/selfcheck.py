@@ -1,12 +1,13 @@
 """Comparing a fast operator with plain PyTorch on the user's own device, before it is trusted."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from common.console import first_line, say
+from common.console import UserError, first_line, say
 
 # Relative error. Rounding stays several times below these; a wrong formula is far above them.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -54,9 +55,28 @@ def draw(shapes: list, device: torch.device | str, dtype: torch.dtype, seed: int
     return [torch.randn(shape, generator=generator).to(dtype).to(device) for shape in shapes]
 
 
+def first_fault(name: str, checks: list[Check], device: torch.device | str, dtype: torch.dtype) -> str:
+    fault = next(filter(None, (check.fault(device, dtype) for check in checks)), "")
+    if fault and not _still_computes(device):
+        raise UserError(
+            f"The card stopped computing when {name} was tried: {fault}. Run again with SKIP_OPERATORS={name}, and "
+            "without TASK_QUEUE_ENABLE=2."
+        )
+    return fault
+
+
+def _still_computes(device: torch.device | str) -> bool:
+    """After an error inside its task queue, an NPU raises once, and then drops every operator in silence."""
+    try:
+        return torch.arange(64.0).to(device).mul(3).sum().item() == 6048
+    except RuntimeError:
+        return False
+
+
 def proves_itself(name: str, checks: list[Check], device: torch.device | str, dtype: torch.dtype) -> bool:
     """Whether it passes on every rank, all of which must ask. If not, a line says why."""
-    fault = next(filter(None, (check.fault(device, dtype) for check in checks)), "")
+    skipped = name in os.environ.get("SKIP_OPERATORS", "").replace(",", " ").split()
+    fault = "SKIP_OPERATORS names it" if skipped else first_fault(name, checks, device, dtype)
     if dist.is_initialized():
         failures = torch.tensor([float(bool(fault))], device=device)
         dist.all_reduce(failures)

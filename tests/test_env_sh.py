@@ -10,7 +10,6 @@ from tests.support import ROOT
 
 TUNED = {
     "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
-    "TASK_QUEUE_ENABLE": "2",
     "HCCL_CONNECT_TIMEOUT": "1800",
     "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
 }
@@ -31,6 +30,7 @@ def test_cann_is_found(place, tmp_path):
     found = environment(tmp_path)
     assert found["ASCEND_HOME_PATH"] == str(tmp_path / place)
     assert TUNED.items() <= found.items()
+    assert "TASK_QUEUE_ENABLE" not in found
 
 
 @pytest.mark.parametrize("below", ["", "latest"])
@@ -52,7 +52,6 @@ def test_the_users_own_values_stand(value, tmp_path):
     ("given", "left_out"),
     [
         ({"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}, "PYTORCH_NPU_ALLOC_CONF"),
-        ({"ASCEND_LAUNCH_BLOCKING": "1"}, "TASK_QUEUE_ENABLE"),
         ({"HCCL_IF_BASE_PORT": "50000"}, "HCCL_HOST_SOCKET_PORT_RANGE"),
         ({"NNODES": "2"}, "HCCL_HOST_SOCKET_PORT_RANGE"),
     ],

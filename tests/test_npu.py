@@ -191,7 +191,12 @@ def test_without_cann_the_cpu_still_trains_and_previews_when_asked(model_folder,
     ("chip", "env", "flags", "said"),
     [
         ("Ascend910B2", {"ASCEND_RT_VISIBLE_DEVICES": "4"}, [], "finds no card"),
-        ("Ascend910B", {}, ["--bf16"], "Ascend910B has no bf16"),
+        (
+            "Ascend910B",
+            {},
+            ["--bf16", "--system", "answer -h with help", "--use_cpu", "false"],
+            "Ascend910B has no bf16",
+        ),
     ],
 )
 def test_what_the_machine_cannot_do_is_refused(chip, env, flags, said, rows, tmp_path):

@@ -18,11 +18,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.simulated_npu]
 SCHEMA_TYPES = {"Tensor": "Tensor", "int": "int", "float": "float", "str": "str", "list": "List[int]"}
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+@pytest.fixture(scope="module", params=["2.9.0", "2.12.0", "2.13.0"])  # the first two are what `make setup` may pick
+def wheel(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     options = ["--no-deps", "--only-binary=:all:", "--platform=manylinux_2_28_x86_64", "--python-version=3.11"]
-    subprocess.run([sys.executable, "-m", "pip", "download", *options, "-d", folder, "torch-npu==2.13.0"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", *options, "-d", folder, f"torch-npu=={request.param}"], check=True
+    )
     return zipfile.ZipFile(next(folder.glob("*.whl")))
 
 
@@ -45,15 +47,18 @@ def schemas(tables):
     }
 
 
-@pytest.fixture(scope="module", params=["nf4", "int8"])
-def run(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
     """With the defaults: bf16, dropout, recomputation and fused AdamW."""
     folder = tmp_path_factory.mktemp("run")
     rows = support.write_jsonl(folder / "rows.jsonl", support.conversations(20))
-    flags = ["--quantize", request.param, "--eval_fraction", 0]
-    return train_on_npu(tiny.save_model(folder / "model", "qwen3", "qwen3"), rows, folder, *flags)
+    model = tiny.save_model(folder / "model", "qwen3", "qwen3")
+    return [
+        train_on_npu(model, rows, folder / kind, "--quantize", kind, "--eval_fraction", 0) for kind in ("nf4", "int8")
+    ]
 
 
+@pytest.mark.parametrize("wheel", ["2.13.0"], indirect=True)
 def test_the_simulator_has_the_real_signatures(schemas):
     source = ast.parse((SIMULATOR / "torch_npu/operators.py").read_text())
     for function in (node for node in source.body if getattr(node, "name", "") in FUSED):
@@ -66,8 +71,8 @@ def test_the_simulator_has_the_real_signatures(schemas):
     assert sorted(schemas) == sorted(FUSED)
 
 
-def test_each_of_our_calls_fits_its_schema(run, schemas):
-    calls = {line["what"] for line in run.lines("fused")}
+def test_each_of_our_calls_fits_its_schema(runs, schemas):
+    calls = {line["what"] for run in runs for line in run.lines("fused")}
     assert {call.partition("(")[0] for call in calls} == set(FUSED)
     for call in calls:
         name, *given = re.split(r"\(|, ", call.removesuffix(")"))
@@ -83,9 +88,9 @@ def test_each_has_a_backward(wheel):
     assert all(f"{name.title().replace('_', '')}Backward0" in classes for name in FUSED)
 
 
-def test_each_aten_operator_of_a_step_has_a_kernel(run, tables):
+def test_each_aten_operator_of_a_step_has_a_kernel(runs, tables):
     registered = {f"aten::{line.partition('(')[0]}" for line in tables["supported"] + tables["autograd"]}
-    used = {line["what"] for line in run.lines("aten") if line["step"] < 3}
+    used = {line["what"] for run in runs for line in run.lines("aten") if line["step"] < 3}
     assert len(used) > 40
     assert sorted(used - registered) == []
 

@@ -4,6 +4,8 @@ import copy
 import importlib.util
 import json
 import os
+import shutil
+import subprocess
 import sys
 import time
 from array import array
@@ -30,7 +32,7 @@ _SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2
 
 def report(name: str, detail: str, remedy: str = "", severity: str = "fault", **facts: Any) -> None:
     finding = {"name": name, "status": severity if remedy else "ok", "detail": detail, "remedy": remedy, "facts": facts}
-    print(json.dumps(finding), flush=True)
+    print(f"\n{json.dumps(finding)}", flush=True)  # a library may have left its own line open
 
 
 def devices(device: Device) -> None:
@@ -42,6 +44,15 @@ def devices(device: Device) -> None:
     remedy = "A matrix product gave a wrong gradient. Reinstall CANN's operators for this chip."
     found = f"{len(cards)} x {device.name}, {cards[0]['memory_bytes'] / 2**30:.0f} GiB" if cards else "only the CPU"
     is_wrong = bool(gradient.cpu().ne(16).any())
+    if (
+        not cards
+        and shutil.which("nvidia-smi")
+        and not subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode
+    ):
+        is_wrong, remedy = (
+            True,
+            "torch can't use the NVIDIA card. Check CUDA_VISIBLE_DEVICES, or delete .venv and `make setup`.",
+        )
     report("devices", f"{found}; trains in {device.precision}", remedy * is_wrong, type=device.type, cards=cards)
 
 
@@ -67,10 +78,10 @@ def operators(device: Device) -> None:
 
 
 def _operator(name: str, checks: list[selfcheck.Check], device: Device, dtype: torch.dtype) -> None:
-    if fault := next(filter(None, (check.fault(device.own, dtype) for check in checks)), ""):
+    if fault := selfcheck.first_fault(name, checks, device.own, dtype):
         report(name, fault, "Runs use plain PyTorch in its place, which is right but slower.", "warning")
         return
-    check = checks[-1]
+    check = checks[0]
     inputs = selfcheck.draw(check.shapes, device.own, dtype)
     fast, plain = (_milliseconds(lambda f=f: check.run(f, inputs), device) for f in (check.fast, check.plain))  # type: ignore[misc]
     report(name, f"agrees; {fast:.2f} ms, and its plain twin {plain:.2f} ms", fused_ms=fast, plain_ms=plain)
@@ -93,23 +104,28 @@ def training_step(device: Device) -> None:
     stock = _model(_SMALL)
     model = copy.deepcopy(stock).to(device.own)
     rows = [[*range(20), *range(start, start + 30)] for start in (100, 200, 300)]
-    want = stock(torch.tensor(rows), labels=torch.tensor(rows)).loss.item()
+    want = stock(torch.tensor(rows), labels=torch.tensor(rows)).loss
+    want.backward()
     fast = fast_path.enable(model, len(rows[0]), device=device)
     (piece,) = pack([Sequence(array("i", row), array("i", row)) for row in rows], 2048)
     inputs = torch.utils._pytree.tree_map_only(
         torch.Tensor, lambda t: t.to(device.own), fast_path.model_inputs(piece, True)
     )
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3), []
+    optimizer, losses, errors = torch.optim.AdamW(model.parameters(), 1e-3), [], []
     for _ in range(2):
         with torch.autocast(device.type, device.dtype, enabled=device.precision != "fp32"):
             loss = model(**inputs).loss
         loss.backward()
+        got, expected = (torch.cat([p.grad.flatten().cpu() for p in m.parameters()]) for m in (model, stock))
+        errors.append(float((got - expected).norm() / expected.norm()))
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    is_right = abs(losses[0] - want) < 0.01 * want and losses[1] < losses[0]
-    remedy = "The loss should equal the host's, and fall. Train with --plain, and report this with --full --json."
-    detail = f"loss {losses[0]:.4f} (the host's is {want:.4f}), then {losses[1]:.4f}"
+    is_right = errors[0] < 0.05 and losses[1] < losses[0]
+    remedy = (
+        "The gradient should be the host's, and the loss fall. Train with --plain, and report this with --full --json."
+    )
+    detail = f"the gradient is {errors[0]:.2%} from the host's; loss {losses[0]:.4f}, then {losses[1]:.4f}"
     report("training step", detail, remedy * (not is_right), fast_paths=fast.names)
 
 

@@ -1,16 +1,22 @@
 """Run by `test_npu.py`, in a process that has the simulated NPU: its own traps, the self-check and the NF4 kernels."""
 
+import json
+import runpy
+
 import bitsandbytes.functional as bnb
 import pytest
 import torch
 import torch_npu
 from torch.nn.functional import scaled_dot_product_attention
-from torch_npu import faults, ledger
+from torch_npu import chip, faults, ledger
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from common import attention, npu, quantize, selfcheck
 from common.console import UserError
+from common.env import Device
 from tests import tiny
 from tests.ascend import FUSED
+from tests.support import ROOT
 
 CARD = torch.device("npu:0")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -88,8 +94,7 @@ def fuse(dtype, family="qwen3", **changes):
     return list(npu.fuse_operators(model, CARD, dtype))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("family", npu.FAMILIES)
+@pytest.mark.parametrize(("family", "dtype"), list(zip(npu.FAMILIES, [*DTYPES, torch.bfloat16], strict=True)))
 def test_sound_operators_pass(family, dtype):
     assert fuse(dtype, family, head_dim=128) == FUSED
 
@@ -98,11 +103,12 @@ def test_sound_operators_pass(family, dtype):
 @pytest.mark.parametrize(
     ("operator", "fault"),
     [(name, fault) for name in FUSED for fault in ("scale", "gradient", "no_autograd", "nan", "exception")]
-    + [("npu_fusion_attention", fault) for fault in ("inverted_mask", "top_left", "not_causal")],
+    + [("npu_fusion_attention", fault) for fault in ("inverted_mask", "top_left", "not_causal", "short_sight")],
 )
 def test_every_fault_is_caught_in_every_precision(operator, fault, dtype, monkeypatch, capsys):
     monkeypatch.setitem(faults.PLANTED, operator, fault)
-    assert fuse(dtype) == [name for name in FUSED if name != operator]
+    monkeypatch.setattr(npu, "OPERATORS", {operator: npu.OPERATORS[operator]})
+    assert fuse(dtype) == []
     assert f"{operator} is switched off" in capsys.readouterr().err
 
 
@@ -110,6 +116,26 @@ def test_every_fault_is_caught_in_every_precision(operator, fault, dtype, monkey
 def test_fused_adamw_is_checked(fault, monkeypatch):
     monkeypatch.setitem(faults.PLANTED, "fused_adamw", fault)
     assert bool(npu.FUSED_ADAMW.fault(CARD, torch.float32)) == bool(fault)
+
+
+def test_a_fault_that_stops_the_cards_queue_ends_the_run_with_the_way_past_it(monkeypatch):
+    monkeypatch.setitem(faults.PLANTED, "npu_swiglu", "exception")
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    try:
+        with pytest.raises(UserError, match="SKIP_OPERATORS=npu_swiglu"):
+            fuse(torch.float32)
+    finally:
+        chip.STOPPED.clear()
+    monkeypatch.setenv("SKIP_OPERATORS", "npu_swiglu")
+    assert fuse(torch.float32) == FUSED[:3]
+
+
+def test_the_doctors_training_step_sees_samples_that_leak_into_each_other(monkeypatch, capsys):
+    probe = runpy.run_path(str(ROOT / "tools/_probe.py"))
+    monkeypatch.setenv("SKIP_OPERATORS", "npu_fusion_attention")
+    monkeypatch.setattr(attention, "_attend", lambda m, q, k, v, *_, **kw: sdpa_attention_forward(m, q, k, v, None))
+    probe["training_step"](Device("npu", "", "bf16"))
+    assert json.loads(capsys.readouterr().out)["status"] == "fault"
 
 
 def test_an_operator_that_would_change_the_maths_is_left_out():

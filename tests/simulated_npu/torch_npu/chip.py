@@ -18,8 +18,11 @@ _CHIPS = [
     Chip("Ascend310P3", 21_534, is_a2=False, has_swiglu=True),
 ]
 CHIP = {chip.name: chip for chip in _CHIPS}[os.environ.get("SIMULATED_NPU_CHIP", "Ascend910B2")]
+STOPPED = []
 
 
 def require(condition, complaint):
     if not condition:
+        # At level 2 the arguments are checked inside the queue, which the error stops: later operators are dropped.
+        STOPPED.extend([complaint] * (os.environ.get("TASK_QUEUE_ENABLE") == "2"))
         raise RuntimeError(f"EZ1001: {complaint} [simulated {CHIP.name}]")

@@ -32,6 +32,8 @@ def _faulty(name, operator):
             kwargs["atten_mask"] = ~kwargs["atten_mask"]
         elif fault == "top_left":
             kwargs["sparse_mode"] = 2
+        elif fault == "short_sight" and len(args[1]) > 2048:  # the keys past the mask's size count for nothing
+            args = (*args[:2], torch.cat([args[2][:2048], args[2][2048:] * 0]), *args[3:])
         elif fault == "not_causal":
             kwargs["atten_mask"] = None
         elif fault == "scale" and "scale" in kwargs:

@@ -3,7 +3,7 @@
 import torch
 
 from . import faults, ledger
-from .chip import CHIP, require
+from .chip import CHIP, STOPPED, require
 from .memory import describe_as, to_card, to_host
 
 _ANSWERS_ON_HOST = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive"}
@@ -74,7 +74,7 @@ def run(operator, *args, **kwargs):
         if not isinstance(value, torch.Tensor):
             return value
         _require_dtypes([value])
-        _saturate(value)
+        _saturate(value.zero_() if STOPPED else value)
         return pairs[id(value)][1] if id(value) in pairs else to_card(value)
 
     result = operator(*_mapped(lower, args), **{key: _mapped(lower, value) for key, value in kwargs.items()})
