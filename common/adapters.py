@@ -19,13 +19,16 @@ _GIVE = "Give the output folder of a finished LoRA run, or one of its checkpoint
 
 
 def settings(folder: str) -> dict[str, Any]:
-    """The adapter's model and shape, under the names of our flags."""
+    """The adapter's model and shape, and a finished run's quantisation, system prompt and tools, as flags."""
     try:
         config = json.loads(Path(folder, "adapter_config.json").expanduser().read_bytes())
         if config["peft_type"] != "LORA" or any(map(config.get, _NOT_PLAIN_LORA)):
             raise ValueError("it is not plain LoRA")
         targets, model = config["target_modules"], config.get("base_model_name_or_path")
         shape = {"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]}
+        if (summary := Path(folder, "summary.json").expanduser()).is_file():
+            run = json.loads(summary.read_bytes())["settings"]
+            shape |= {name: run.get(name) for name in ("quantize", "system", "tools")}
         return shape | {"lora_targets": targets if isinstance(targets, str) else sorted(targets)} | {"model": model}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"--adapter {folder} can't be read: {first_line(error)}. {_GIVE}") from None

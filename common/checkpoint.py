@@ -35,6 +35,7 @@ class Guard(TrainerCallback):
         self._run = {
             "model": Path(flags.model).name,
             "model config": hashlib.sha256((self._model / "config.json").read_bytes()).hexdigest(),
+            "model weights": _sample_of_weights(self._model),
             "data": data.fingerprint(),
             "step size": args.per_device_train_batch_size * args.gradient_accumulation_steps,
             "quantize": getattr(flags, "quantize", "none"),
@@ -64,11 +65,14 @@ class Guard(TrainerCallback):
         checkpoint = trained * (8 + width + (width + 4) * bool(args.deepspeed))
         at_once = 0 if args.save_strategy == "no" else max(limit, 1 + self._has_heldout) + 1
         result = trained * width + checkpoint * max(at_once - len(self._whole()), min(at_once, 1))
+        unused = [path for path in self._folder.glob("*checkpoint-*") if path not in self._whole()]
         needs = {self._model: hub.bytes_to_fetch(self._flags.model, 2 * total)}
         run_folder.require_room(
             needs | ({self._folder: result} if args.should_save else {}),
             f"It holds up to {count(at_once, 'checkpoint')} of {checkpoint / 2**30:,.1f} GiB. Free some space, move "
-            "--output_dir or the models' cache (HF_HOME), or use a lower --save_total_limit or --save_strategy no.",
+            "--output_dir or the models' cache (HF_HOME), or pass --save_strategy no."
+            + f" The run will not use {some(unused)}, which you may delete."
+            * bool(unused),
         )
 
     def _whole(self) -> list[Path]:
@@ -93,27 +97,39 @@ class Guard(TrainerCallback):
             return None
         if not (marker := _marker(checkpoint)):
             raise UserError(f"{checkpoint} is not a whole checkpoint. Name one that has {MARKER} and all its files.")
-        if changed := some(
-            name for name, value in {**_IN_VERSION_1, **marker["run"]}.items() if self._run[name] != value
-        ):
-            carry_over = f" To start from its weights there, add --adapter {checkpoint}." * hasattr(
-                self._flags, "adapter"
-            )
-            raise UserError(
-                f"{checkpoint} is of a run with another {changed}. Repeat that run's command to continue it, or "
-                f"{ELSEWHERE[0].lower()}{ELSEWHERE[1:]}.{carry_over}"
-            )
+        self._require_same_run(checkpoint, {**_IN_VERSION_1, **marker["run"]})
         say(f"Continuing from {checkpoint}." + " The finished run's result will be replaced at the end." * finished)
         return str(checkpoint)
 
-    def _asks_for_more(self) -> bool:
-        def steps(settings: dict[str, Any]) -> float:
-            in_an_epoch = math.ceil(self._samples / (self._run["step size"] * self._args.world_size))
-            return settings["max_steps"] if settings["max_steps"] > 0 else settings["num_train_epochs"] * in_an_epoch
+    def _require_same_run(self, checkpoint: Path, earlier: dict[str, Any]) -> None:
+        if not self._run["model weights"]:
+            earlier.pop("model weights", None)
+        if changed := [name for name, value in earlier.items() if self._run[name] != value]:
+            flag = "--adapter" if hasattr(self._flags, "lora_rank") else "--model"
+            can_carry = not any(name.startswith(("lora_", "model")) for name in changed)
+            raise UserError(
+                f"{checkpoint} is of a run with another {some(changed)}. {ELSEWHERE}, or repeat that run's command."
+                + f" To start the new run from its weights, add {flag} {checkpoint}." * can_carry
+            )
+        if _step(checkpoint) > (steps := self._steps(vars(self._args))):
+            raise UserError(
+                f"{checkpoint} is past this command's {count(steps, 'step')}. {ELSEWHERE}, or ask for more."
+            )
 
-        return steps(vars(self._args)) > steps(json.loads((self._folder / "summary.json").read_bytes())["settings"])
+    def _asks_for_more(self) -> bool:
+        earlier = json.loads((self._folder / "summary.json").read_bytes())["settings"]
+        return self._steps(vars(self._args)) > self._steps(earlier)
+
+    def _steps(self, settings: dict[str, Any]) -> int:
+        in_an_epoch = math.ceil(self._samples / (self._run["step size"] * self._args.world_size))
+        return (
+            settings["max_steps"]
+            if settings["max_steps"] > 0
+            else math.ceil(settings["num_train_epochs"] * in_an_epoch)
+        )
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._run["model weights"] = _sample_of_weights(self._model)  # by now they are downloaded
         args.save_total_limit = None  # Trainer would remove an old checkpoint before the new one is whole
         args.distributed_state.wait_for_everyone()  # every rank has chosen, and has read its part
         if args.should_save:
@@ -146,6 +162,10 @@ class Guard(TrainerCallback):
         args.distributed_state.wait_for_everyone()  # each rank writes its own part
         if args.should_save:
             folder = self._folder / f"checkpoint-{state.global_step}"
+            if (folder / "config.json").exists():  # a whole model, which a tokenizer makes fit to be a --model
+                for pattern in ("tokenizer*", "vocab.json", "merges.txt", "*.jinja"):
+                    for path in filter(Path.is_file, self._model.glob(pattern)):
+                        shutil.copyfile(path, folder / path.name)
             files = {name: size for name, size in run_folder.sizes(folder).items() if name != MARKER}
             marker = {"format_version": FORMAT_VERSION, "run": self._run, "files": files}
             run_folder.write_last(folder / MARKER, json.dumps(marker), after=[*folder.rglob("*"), self._folder])
@@ -167,6 +187,18 @@ class Guard(TrainerCallback):
         for folder in spare[: max(0, len(older) + 1 - (self._limit or len(older) + 1))]:
             (folder / MARKER).unlink()  # first, so that a half-removed one is never taken for whole
             shutil.rmtree(folder)
+
+
+def _sample_of_weights(model: Path) -> str:
+    """Tells two tunes of one base apart, without reading gigabytes. Empty before the download."""
+    if not (files := sorted(model.glob("model*.safetensors"))):
+        return ""
+    digest, size = hashlib.sha256(), files[0].stat().st_size
+    with files[0].open("rb") as file:
+        for offset in range(0, size, size // 256 + 1):
+            file.seek(offset)
+            digest.update(file.read(256))
+    return digest.hexdigest()
 
 
 def _heldout_losses(state: TrainerState) -> dict[int, float]:

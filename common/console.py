@@ -4,6 +4,7 @@ from __future__ import annotations  # the doctor may run under an old Python
 
 import os
 import re
+import select
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -55,7 +56,10 @@ def run(main: Callable[[], None]) -> None:
         say("Interrupted.")
         sys.exit(130)
     except BrokenPipeError:  # as in `preview.py --json | head`; Python would complain again when it flushes at exit
+        lost_messages = mute_if_unheard()
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if lost_messages:  # a run was cut short, and that is no success
+            sys.exit(141)
     except Exception as error:
         story = advice.chain(error)
         if cause := advice.outside_cause(story):
@@ -65,6 +69,16 @@ def run(main: Callable[[], None]) -> None:
         if _is_first_error():
             raise
         sys.exit(1)
+
+
+def mute_if_unheard(wait_ms: int = 0) -> bool:
+    """If the reader of standard error is gone, or goes in that time, all later output is dropped."""
+    poll = select.poll()
+    poll.register(2, select.POLLERR | select.POLLHUP)
+    if unheard := bool(poll.poll(wait_ms)):
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    return unheard
 
 
 def has_a_rank_failed() -> bool:

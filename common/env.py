@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 from transformers.utils import is_torch_npu_available
 
@@ -58,6 +59,13 @@ def choose_device(precision: str = "auto", use_cpu: bool = False) -> Device:
 def ranks_here() -> int:
     """Processes on this machine, as torchrun or the deepspeed launcher states it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or "1")
+
+
+def host_memory() -> int:
+    """In bytes. A rented container often may use far less than its host has."""
+    files = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    limits = [file.read_text().strip() for file in files if file.is_file()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def _card(kind: str, precision: str) -> Device:

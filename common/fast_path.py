@@ -110,5 +110,6 @@ def _accept_pieces(model: PreTrainedModel) -> None:
         from deepspeed.utils import set_z3_leaf_module
 
         # A leaf's weights are gathered together: fewer collectives, and fused code may read a child's weight.
-        for leaf in (*model.model.layers, head):
+        for leaf in (*model.model.layers, *[head] * hasattr(head, "base_layer")):
             set_z3_leaf_module(leaf, True)
+        model.enable_input_require_grads()  # a leaf's gradients are sent when that of its input arrives

@@ -1,7 +1,7 @@
 """torchrun, as `run.sh` starts it: with time to save after a signal, and with no report to bury the first error."""
 
+import contextlib
 import logging
-import os
 import signal
 import sys
 from pathlib import Path
@@ -11,17 +11,34 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in 
 import common.preflight  # noqa: F401
 
 # isort: split
+import psutil
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing import api
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from common import advice, console
 from common.console import UserError
+from common.signals import is_under_nohup
 
 
 def main() -> None:
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "900")  # seconds for a step and a checkpoint; stock is 30
+    received: list[int] = []
+    ignored = [signal.SIGHUP] * is_under_nohup()
+
+    def pass_on(number: int, _: object) -> None:
+        """torchrun's own handler would kill the workers after 30 seconds, in the middle of a large save."""
+        if number in ignored:
+            return
+        at_once = bool(received) and number == signal.SIGINT
+        received.append(number)
+        if not (workers := psutil.Process().children()):
+            sys.exit(128 + number)
+        for worker in workers:
+            with contextlib.suppress(psutil.Error):
+                worker.send_signal(signal.SIGKILL if at_once else number)
+
+    api._terminate_process_handler = pass_on  # type: ignore[assignment]
     for name, logger in logging.root.manager.loggerDict.items():
         if name.startswith(("torch.distributed.elastic", "torch.distributed.run")) and isinstance(
             logger, logging.Logger
@@ -29,12 +46,12 @@ def main() -> None:
             logger.setLevel(logging.CRITICAL)
     try:
         torchrun.run(torchrun.parse_args(sys.argv[1:]))
-    except SignalException as stop:
-        sys.exit(128 + stop.sigval)
     except ChildFailedError as error:
         rank, failure = next(iter(error.failures.items()))  # in the order in which they were noticed
         if failure.exitcode > 0:  # it has said why
             sys.exit(failure.exitcode)
+        if received:
+            sys.exit(128 + received[0])
         name = signal.Signals(-failure.exitcode).name
         cause = "the host's memory ran out (see `dmesg`)" if name == "SIGKILL" else "the card's software crashed"
         raise UserError(

@@ -93,6 +93,10 @@ def finish(
     )
     if evaluations:
         say(f"Held-out loss: {summary['eval_loss_before']:.4f} before, {summary['eval_loss_after']:.4f} after.")
+    if evaluations and evaluations[-1]["loss"] > evaluations[0]["loss"]:
+        say(
+            "On the held-out rows, the result is worse than the start. Try a lower --learning_rate, and check the data."
+        )
     if counts["skipped_steps"]:
         say(f"Skipped {count(counts['skipped_steps'], 'step')} whose loss or gradient was not a number.")
     if summary["overfitted"] and not trainer.args.load_best_model_at_end:

@@ -1,5 +1,6 @@
 """transformers' Trainer, made to survive: bad numbers are skipped, a signal saves, and a resume is exact."""
 
+import contextlib
 import math
 import shutil
 import sys
@@ -32,7 +33,7 @@ class SafeTrainer(Trainer):
         self._agreed_signal = self._saved_step = 0
         if isinstance(resume_from_checkpoint, str):
             self._continue_tensorboard(Path(resume_from_checkpoint))
-        with self._stop.listening():
+        with contextlib.nullcontext() if self.args.save_strategy == "no" else self._stop.listening():
             return super().train(resume_from_checkpoint, **kwargs)
 
     def _continue_tensorboard(self, checkpoint: Path) -> None:
@@ -94,6 +95,15 @@ class SafeTrainer(Trainer):
             shutil.rmtree(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"), ignore_errors=True)
             raise
         self._saved_step = self.state.global_step
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Below ZeRO-3, the stock one copies the whole model to the host on every rank, the frozen weights too."""
+        if not self.is_deepspeed_enabled or self.args.deepspeed_plugin.zero_stage == 3:
+            super().save_model(output_dir, _internal_call)
+        elif isinstance(self.model, PeftModel):
+            self._save(output_dir)
+        elif self.args.should_save:
+            super().save_model(output_dir, _internal_call)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if isinstance(self.model, PeftModel):

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, turned into a request to save at the end of the step."""
+"""SIGTERM, Ctrl-C and a closed terminal, turned into a request to save at the end of the step."""
 
 import contextlib
 import os
@@ -9,6 +9,10 @@ from collections.abc import Iterator
 from common import console
 
 
+def is_under_nohup() -> bool:
+    return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+
+
 class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
@@ -16,7 +20,8 @@ class StopRequest:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         self.signal, self._owner = 0, os.getpid()
-        wanted = (signal.SIGTERM, signal.SIGINT) * (threading.current_thread() is threading.main_thread())
+        wanted = [signal.SIGTERM, signal.SIGINT] + [signal.SIGHUP] * (not is_under_nohup())
+        wanted *= threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, self._receive) for number in wanted}
         try:
             yield
@@ -31,6 +36,7 @@ class StopRequest:
             raise SystemExit(1)
         if self.signal and number == signal.SIGINT:
             raise KeyboardInterrupt
-        if not self.signal and os.environ.get("LOCAL_RANK", "0") == "0":  # `print` is not safe in a handler
+        first, self.signal = not self.signal, number
+        # The same signal may end `tee` or the terminal, and a failed write would then end the run unsaved.
+        if not console.mute_if_unheard(wait_ms=200) and first and os.environ.get("LOCAL_RANK", "0") == "0":
             os.write(2, b"\nStopping: this step is finished and saved first. Another Ctrl-C stops at once.\n")
-        self.signal = number

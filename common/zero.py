@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import os
 import socket
+import warnings
 from argparse import Namespace
 from datetime import timedelta
 from pathlib import Path
@@ -41,6 +42,7 @@ def start(flags: Namespace, device: Device) -> dict[str, Any]:
 
     config = settle(flags, device.precision)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on a CPU, it would compile for two minutes
+    warnings.filterwarnings("ignore", ".*(reduce_scatter_tensor|all_gather_into_tensor)", FutureWarning)  # at each call
     if "RANK" not in os.environ:  # one process needs no launcher
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))

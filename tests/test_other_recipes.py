@@ -70,7 +70,8 @@ def test_full_tuning_on_text_gives_a_stock_model_with_fp32_weights(precision, tm
     assert all(after[name].dtype == torch.float32 and not torch.equal(after[name], before[name]) for name in before)
 
 
-def test_full_tuning_never_writes_over_the_base_model(chats, tmp_path):
+def test_full_tuning_starts_from_a_checkpoint_and_never_writes_over_its_base(chats, tmp_path):
     train(tiny.save_model(tmp_path / "base"), chats, tmp_path / "out", recipe=FULL)
     again = support.recipe_flags(tmp_path / "out", chats, tmp_path / "out", "--num_train_epochs", 2)
+    train(tmp_path / "out/checkpoint-3", chats, tmp_path / "next", "--max_steps", 1, recipe=FULL)
     assert "would write into or over" in support.refusal(FULL / "train.py", *again)

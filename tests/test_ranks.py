@@ -79,7 +79,13 @@ def argv(model_folder, rows, tmp_path):
 @pytest.mark.parametrize("config", ["none", *CONFIGS])
 @pytest.mark.parametrize("recipe", [FULL, RECIPE], ids=["full", "lora"])
 def test_two_ranks_equal_one_plain_process(recipe, config, argv, assert_equals_one_process, no_compiler, tmp_path):
-    ended = launch(argv(recipe, "--deepspeed", config, "--recompute", 2), tmp_path, recipe, NPROC="2", **no_compiler)
+    ended = launch(
+        argv(recipe, "--deepspeed", config, "--recompute", 2 * ("offload" in config)),
+        tmp_path,
+        recipe,
+        NPROC="2",
+        **no_compiler,
+    )
     assert ended.returncode == 0, ended.stderr
     assert_equals_one_process(tmp_path / "out", recipe)
     assert summary(tmp_path / "out")["fast_paths"][:3] == ["packing", "shared_prefixes", "chunked_loss"]

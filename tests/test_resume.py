@@ -188,17 +188,47 @@ def test_more_epochs_continue_a_finished_run(model_folder, rows, out, tmp_path, 
 
 @pytest.mark.parametrize(
     ("flags", "said"),
-    [(["--gradient_accumulation_steps", 4], "step size"), (["--quantize", "nf4"], "quantize"), ([], "model config")],
+    [
+        (["--gradient_accumulation_steps", 4], "step size"),
+        (["--quantize", "nf4"], "quantize"),
+        (["--lora_rank", 2], "lora_rank"),
+    ],
 )
 def test_a_changed_run_is_refused_with_the_way_out(flags, said, with_fault, model_folder, rows, out, tmp_path):
     with_fault("SIGTERM", 1)
-    model = model_folder if flags else tiny.save_model(tmp_path / model_folder.name, num_hidden_layers=2)
-    message = refusal(RECIPE / "train.py", *recipe_flags(model, rows, out, *FLAGS, *flags))
-    assert all(words in message for words in (f"another {said}.", "--output_dir", f"--adapter {out}/checkpoint-1"))
+    message = refusal(RECIPE / "train.py", *recipe_flags(model_folder, rows, out, *FLAGS, *flags))
+    assert f"another {said}. Choose another --output_dir" in message
+    assert (f"--adapter {out}/checkpoint-1" in message) == (said != "lora_rank")
+
+
+def test_another_model_of_the_same_name_or_fewer_steps_are_refused(with_fault, model_folder, rows, out, tmp_path):
+    with_fault("SIGTERM", 3)
+    twin = shutil.copytree(model_folder, tmp_path / model_folder.name)
+    again = [RECIPE / "train.py", *recipe_flags(twin, rows, out, *FLAGS)]
+    assert "past this command's 2 steps" in refusal(*again, "--max_steps", 2)
+    tiny.model(initializer_range=0.1).save_pretrained(tmp_path / "other")
+    shutil.copy(tmp_path / "other/model.safetensors", twin)
+    assert "another model weights." in refusal(*again)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("processes", "name"), [("1", "SIGINT"), ("2", "SIGHUP")])
+def test_a_signal_that_also_ends_the_reader_of_the_output_still_saves(processes, name, model_folder, rows, out):
+    """As Ctrl-C does to `run.sh 2>&1 | tee log`, and a lost connection to a terminal."""
+    flags = recipe_flags(model_folder, rows, out, "--max_steps", 900, "--save_steps", 900, "--disable_tqdm", "true")
+    env = {**os.environ, "PYTHON": sys.executable, "NPROC": processes, "MASTER_PORT": support.free_port()}
+    command = ["env", "--default-signal", "bash", RECIPE / "run.sh", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=env | {"GLOO_SOCKET_IFNAME": "lo"}) as run:
+        assert any(line.startswith(b"Step 2 of") for line in run.stderr)
+        run.send_signal(signal.Signals[name])
+        run.stderr.close()
+    assert run.returncode == 128 + signal.Signals[name]
+    assert len(list(out.glob("checkpoint-*/complete.json"))) == 1
 
 
 def test_a_new_run_starts_from_an_earlier_adapter(model_folder, rows, tmp_path, monkeypatch):
     shape = ["--lora_rank", 3, "--lora_alpha", 5, "--lora_targets", "v_proj,up_proj", "--learning_rate", 1e-2]
+    shape += ["--quantize", "nf4"]
     first = train(model_folder, rows, tmp_path / "first", *shape)
     monkeypatch.setattr("peft.peft_model.infer_device", lambda: "npu")  # PEFT's loader would now ask for card 0
     argv = [RECIPE / "train.py", "--data", rows, "--use_cpu", "--adapter", tmp_path / "first", "--output_dir"]

@@ -106,7 +106,7 @@ def test_what_is_refused(config, more, said, settled):
 def test_the_full_recipe_takes_the_lightest_that_fits(cards, card_gib, host_gib, chosen, monkeypatch, capsys):
     card = types.SimpleNamespace(get_device_properties=lambda _: types.SimpleNamespace(total_memory=card_gib * 2**30))
     monkeypatch.setattr(torch, "get_device_module", lambda _: card)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=host_gib * 2**30))
+    monkeypatch.setitem(sharding.choose.__globals__, "host_memory", lambda: host_gib * 2**30)
     for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         monkeypatch.setenv(name, str(cards))
     if chosen:

@@ -2,11 +2,10 @@
 
 import os
 
-import psutil
 import torch
 
 from common.console import UserError, count, say
-from common.env import Device, ranks_here
+from common.env import Device, host_memory, ranks_here
 
 RESERVE = 0.25  # of each card, for the runtime, activations, the loss and DeepSpeed's buffers
 _GIB = 2**30
@@ -34,9 +33,9 @@ def choose(parameters: int, device: Device) -> str | None:
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     # Card 0's, so that ranks whose cards differ a little still choose alike.
     card = torch.get_device_module(device.type).get_device_properties(0).total_memory
-    host = psutil.virtual_memory().total
+    host = host_memory()
     for name, (on_card, on_host) in state_bytes(parameters, ranks, device.dtype.itemsize).items():
-        if on_card <= (1 - RESERVE) * card and on_host * ranks_here() <= host:
+        if on_card <= (1 - RESERVE) * card and on_host * ranks_here() <= 0.9 * host:
             say(
                 f"DeepSpeed: {name}, the lightest that fits {count(ranks, 'card')} of {card / _GIB:.0f} GiB with "
                 f"{RESERVE:.0%} of each in reserve. The model's state takes about {on_card / _GIB:.1f} GiB of each card"
