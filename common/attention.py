@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -19,16 +22,34 @@ class Layout:
 
     query_lengths: list[int]
     key_lengths: list[int]
-    key_index: torch.Tensor
+    key_index: Tensor
+    read: Tensor | None = field(default=None, kw_only=True)  # the positions that the loss reads
+    _biases: dict[torch.dtype, list[Tensor | None]] = field(default_factory=dict, init=False)
+
+    def paths(self, tensor: Tensor) -> Tensor:
+        """The keys or the values of every segment, end to end."""
+        return tensor if self.key_lengths == self.query_lengths else tensor.index_select(0, self.key_index)
 
     @functools.cached_property
-    def masks(self) -> list[torch.Tensor | None]:
+    def masks(self) -> list[Tensor | None]:
         """Causal from the bottom right, built once for all layers. With no shared prefix that is plain causality."""
         positions = torch.arange(max(self.key_lengths), device=self.key_index.device)
         return [
             None if queries == keys else positions[keys - queries : keys].view(1, 1, -1, 1) >= positions[:keys]
             for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True)
         ]
+
+    def biases(self, dtype: torch.dtype) -> list[Tensor | None]:
+        """The masks as the CPU's SDPA uses them. Left to itself, it would make and keep such a copy in every layer."""
+        if dtype not in self._biases:
+            self._biases[dtype] = [None if mask is None else mask.to(dtype).log_() for mask in self.masks]
+        return self._biases[dtype]
+
+    @functools.cached_property
+    def starts(self) -> tuple[Tensor, ...]:
+        """Where each segment's queries begin, and its keys, with the total at the end. Sent once for all layers."""
+        rows = [[0, *accumulate(lengths)] for lengths in (self.query_lengths, self.key_lengths)]
+        return torch.tensor(rows, dtype=torch.int32, device=self.key_index.device).unbind()
 
     def model_inputs(self) -> dict[str, Any]:
         # transformers takes a 4-D mask as final, so an empty one stops it from building a square one over the piece.
@@ -46,7 +67,7 @@ def is_packed(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == _NAME
 
 
-def use_kernel(model: PreTrainedModel, kernel: Callable[..., torch.Tensor]) -> None:
+def use_kernel(model: PreTrainedModel, kernel: Callable[..., Tensor]) -> None:
     """Run a piece's segments in one call of `kernel(query, key, value, layout, scale)`, on [tokens, heads, size]."""
     for layer in model.model.layers:
         layer.self_attn.packed_kernel = kernel
@@ -54,20 +75,34 @@ def use_kernel(model: PreTrainedModel, kernel: Callable[..., torch.Tensor]) -> N
 
 def _attend(
     module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
     layout: Layout | None = None,
     **kwargs: Any,
-) -> tuple[torch.Tensor, None]:
+) -> tuple[Tensor, None]:
     if layout is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return attend(module, query, key, value, layout).unsqueeze(0), None
+
+
+def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
+    """Each tensor is [tokens, heads, size]."""
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary may have widened them
     if kernel := getattr(module, "packed_kernel", None):
-        return kernel(*(t.squeeze(0).transpose(0, 1) for t in (query, key, value)), layout, kwargs["scaling"])[
-            None
-        ], None
-    queries = query.split(layout.query_lengths, dim=2)
-    keys, values = (t.index_select(2, layout.key_index).split(layout.key_lengths, dim=2) for t in (key, value))
-    segments = zip(queries, keys, values, layout.masks, strict=True)
-    return torch.cat([sdpa_attention_forward(module, *segment, **kwargs)[0] for segment in segments], dim=1), None
+        return kernel(query, key, value, layout, module.scaling)
+    keys, values = (layout.paths(tensor).split(layout.key_lengths) for tensor in (key, value))
+    options = {"scale": module.scaling, "dropout_p": module.attention_dropout * module.training}
+    masks = layout.biases(query.dtype) if query.is_cpu else layout.masks
+    segments = zip(query.split(layout.query_lengths), keys, values, masks, strict=True)
+    return torch.cat([_segment(*segment, **options) for segment in segments])
+
+
+def _segment(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    if mask is not None and not query.is_cpu:  # a card's kernel takes a mask or grouped heads, but not both
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    query, key, value = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (query, key, value))
+    options |= {"is_causal": mask is None, "enable_gqa": key.shape[1] < query.shape[1]}
+    return scaled_dot_product_attention(query, key, value, mask, **options).transpose(1, 2).squeeze(0)

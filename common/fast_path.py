@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_outputs import CausalLMOutput
 
-from common import lora, npu, quantize
+from common import cuda, layers, lora, npu, quantize
 from common.attention import Layout, use_packed_attention
 from common.console import say
 from common.env import Device
@@ -29,7 +29,7 @@ class FastPath:
     packing: bool = False
     chunked_loss: bool = False
     fused_lora: bool = False
-    operators: tuple[str, ...] = ()  # the NPU's
+    operators: tuple[str, ...] = ()  # the card's own
 
     @property
     def names(self) -> list[str]:
@@ -54,13 +54,20 @@ def enable(
     obstacle = _obstacle_to_packing(model.config, longest)
     if not obstacle:
         use_packed_attention(model)
-    if device and device.type == "npu":
-        operators += npu.fuse_operators(model, device.own, device.dtype)
+        layers.use_lean_layers(model)
+    if device and device.type != "cpu":
+        operators += (npu if device.type == "npu" else cuda).fuse_operators(model, device.own, device.dtype)
     fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=fused_lora, operators=operators)
     fallback = f" Samples are not packed, because {obstacle}." if obstacle else ""
     names = [name if name in operators else name.replace("_", " ") for name in fast.names]
     say(f"Fast path: {', '.join(names)}.{fallback}")
     return fast
+
+
+def foresee(config: PreTrainedConfig, longest: int, plain: bool = False) -> FastPath:
+    """How `enable` will run a step, as far as the config tells."""
+    is_known = config.model_type in _FAMILIES and not plain
+    return FastPath(packing=is_known and not _obstacle_to_packing(config, longest), chunked_loss=is_known)
 
 
 def model_inputs(piece: Piece, packed: bool) -> dict[str, Any]:
@@ -100,9 +107,10 @@ def _accept_pieces(model: PreTrainedModel) -> None:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if "targets" not in kwargs:
             return stock_forward(*args, **kwargs)
-        packed = Layout(*kwargs["segments"]).model_inputs() if "segments" in kwargs else {}
+        packed = Layout(*kwargs["segments"], read=kwargs["sources"]).model_inputs() if "segments" in kwargs else {}
         decoded = model.model(kwargs["input_ids"], position_ids=kwargs["position_ids"], use_cache=False, **packed)
-        hidden = decoded.last_hidden_state.squeeze(0).index_select(0, kwargs["sources"])
+        hidden = decoded.last_hidden_state.squeeze(0)
+        hidden = hidden if packed else hidden.index_select(0, kwargs["sources"])
         return CausalLMOutput(loss=head(hidden, targets=kwargs["targets"]))
 
     model.forward, head.forward = forward, head_forward

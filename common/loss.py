@@ -4,6 +4,8 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from common.products import product
+
 CHUNK = 128  # positions; with Qwen's 152k vocabulary, 78 MB for each fp32 copy of the logits
 
 
@@ -27,12 +29,12 @@ def _recomputed(head: torch.nn.Module, rows: torch.Tensor, targets: torch.Tensor
 
 def _differentiated_at_once(head: torch.nn.Module, rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """One pass through the head each way, and one buffer, which turns from logits into their gradient."""
-    weight, targets = head.get_parameter("weight"), targets[None]
+    weight, targets = head.get_parameter("weight"), targets[:, None]
     with torch.no_grad():
-        scores = (weight @ rows.T).float()  # [vocabulary, n]
-        scores -= scores.amax(0)
-        correct = scores.gather(0, targets)
-        total = scores.exp_().sum(0, keepdim=True)
-        scores.scatter_add_(0, targets, -total)
-        gradient = (scores.T.to(weight.dtype) @ weight) / total.T
+        scores = product(rows, weight.T).float()  # [n, vocabulary]
+        scores -= scores.amax(1, keepdim=True)
+        correct = scores.gather(1, targets)
+        total = scores.exp_().sum(1, keepdim=True)
+        scores.scatter_add_(1, targets, -total)
+        gradient = product(scores.to(weight.dtype), weight) / total
     return (total.log() - correct).sum() + ((rows - rows.detach()) * gradient).sum()  # adds zero, with that gradient

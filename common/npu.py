@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
-from common import attention
+from common import attention, attention_check
 from common.attention import Layout
+from common.layers import FAMILIES
 from common.selfcheck import Check, proves_itself
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # their norm, rotary and MLP are the plain twins below
 _TOKENS = 77  # in a check; odd, so that no tile of a kernel divides it
 
 
@@ -50,13 +50,10 @@ def _causal_mask(device: torch.device) -> Tensor:
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
     """All segments in one call. Each tensor is [tokens, heads, size]."""
-    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary may have widened them
-    if layout.key_lengths != layout.query_lengths:
-        key, value = key.index_select(0, layout.key_index), value.index_select(0, layout.key_index)
     return _torch_npu().npu_fusion_attention(
         query.contiguous(),
-        key.contiguous(),
-        value.contiguous(),
+        layout.paths(key).contiguous(),
+        layout.paths(value).contiguous(),
         query.shape[1],
         "TND",
         atten_mask=_causal_mask(query.device),
@@ -65,38 +62,6 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale:
         actual_seq_kvlen=list(accumulate(layout.key_lengths)),
         sparse_mode=3,  # causal from the bottom right, so a segment's first token sees the prefix that it shares
     )[0]
-
-
-def _attention_checks(model: PreTrainedModel) -> list[Check]:
-    config, layer = model.config, model.model.layers[0].self_attn
-    if not attention.is_packed(model) or config.attention_dropout:
-        return []
-    heads, size = (config.num_attention_heads, config.num_key_value_heads), layer.head_dim
-    branching = [range(40), [*range(25), *range(40, 60)], [60], [*range(10), *range(61, _TOKENS)]]
-    return [
-        _attention_check([40, 20, 1, 16], branching, heads, size, layer.scaling),
-        # Longer than the fixed mask. With a sharp softmax, one wrong key among so many still shows.
-        _attention_check([2304], [range(2304)], (2, 1), size, 4 * layer.scaling),
-    ]
-
-
-def _attention_check(lengths: list[int], paths: list[Any], heads: tuple[int, int], size: int, scale: float) -> Check:
-    def fast(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        index = torch.tensor([token for path in paths for token in path], device=query.device)
-        return _attention(query, key, value, Layout(lengths, [len(path) for path in paths], index), scale)
-
-    def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Not SDPA, which on an NPU is the very kernel that is being checked."""
-        results = []
-        for queries, path in zip(query.split(lengths), paths, strict=True):
-            index = torch.tensor(path, device=query.device)
-            keys, values = (t[index].repeat_interleave(heads[0] // heads[1], 1) for t in (key, value))
-            hidden = torch.ones(len(queries), len(path)).triu(len(path) - len(queries) + 1).to(query.device)
-            scores = queries.transpose(0, 1) @ keys.permute(1, 2, 0) * scale - 1e4 * hidden
-            results.append((scores.softmax(-1) @ values.transpose(0, 1)).transpose(0, 1))
-        return torch.cat(results)
-
-    return Check(fast, plain, [(sum(lengths), count, size) for count in (*heads, heads[1])])
 
 
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -116,6 +81,7 @@ def _rms_norm_checks(model: PreTrainedModel) -> list[Check]:
 
 def _install_rms_norm(model: PreTrainedModel) -> None:
     for norm in (module for module in model.modules() if type(module).__name__.endswith("RMSNorm")):
+        norm.normalize = _rms_norm
         norm.forward = functools.partial(lambda norm, x: _rms_norm(x, norm.weight, norm.variance_epsilon), norm)
 
 
@@ -142,7 +108,7 @@ def _rotary_checks(model: PreTrainedModel) -> list[Check]:
 
 
 def _install_rotary(model: PreTrainedModel) -> None:
-    """Rotary is a function of the model's source file, not a layer, so it is replaced there."""
+    """For stock layers, rotary is a function of the model's source file, so it is replaced there too."""
     source: Any = sys.modules[type(model).__module__]
     stock = source.apply_rotary_pos_emb
 
@@ -151,7 +117,13 @@ def _install_rotary(model: PreTrainedModel) -> None:
             return stock(query, key, cos, sin)
         return _rotary(query, cos, sin), _rotary(key, cos, sin)
 
+    def rotate(*tensors: Tensor) -> Tensor:
+        x, cos, sin = (tensor.transpose(0, 1) for tensor in tensors)
+        return _rotary(x.unsqueeze(0), cos, sin).squeeze(0).transpose(0, 1)
+
     source.apply_rotary_pos_emb = apply
+    for layer in model.model.layers:
+        layer.self_attn.rotate = rotate
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -165,6 +137,7 @@ def _swiglu_checks(model: PreTrainedModel) -> list[Check]:
 
 def _install_swiglu(model: PreTrainedModel) -> None:
     for mlp in (layer.mlp for layer in model.model.layers):
+        mlp.swiglu = _swiglu
         mlp.forward = functools.partial(lambda mlp, x: mlp.down_proj(_swiglu(mlp.gate_proj(x), mlp.up_proj(x))), mlp)
 
 
@@ -177,7 +150,9 @@ def _adamw_update(weight: Tensor, *gradients: Tensor, fused: bool) -> Tensor:
 
 
 OPERATORS = {
-    "npu_fusion_attention": Operator(_attention_checks, lambda model: attention.use_kernel(model, _attention)),
+    "npu_fusion_attention": Operator(
+        functools.partial(attention_check.checks, _attention), lambda model: attention.use_kernel(model, _attention)
+    ),
     "npu_rms_norm": Operator(_rms_norm_checks, _install_rms_norm),
     "npu_rotary_mul": Operator(_rotary_checks, _install_rotary),
     "npu_swiglu": Operator(_swiglu_checks, _install_swiglu),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 IGNORE = -100  # the label of a token that is not trained
-_KEYS_FOR_EACH_TOKEN = 8  # each segment copies its whole path's keys and values, so those need a limit too
+KEYS_FOR_EACH_TOKEN = 8  # each segment copies its whole path's keys and values, so those need a limit too
 _MOST_SEGMENTS = 1_000  # that Ascend's fused attention takes in one call
 
 
@@ -45,7 +45,7 @@ class Piece:
 
     def has_room(self, length: int, shared: int, max_tokens: int) -> bool:
         tokens, keys = len(self.input_ids) + length - shared, len(self.key_index) + length
-        fits = tokens <= max_tokens and keys <= _KEYS_FOR_EACH_TOKEN * max_tokens
+        fits = tokens <= max_tokens and keys <= KEYS_FOR_EACH_TOKEN * max_tokens
         return fits and len(self.query_lengths) < _MOST_SEGMENTS
 
     def add(self, sequence: Sequence, shared: int = 0) -> None:

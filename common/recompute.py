@@ -8,7 +8,7 @@ from common.console import UserError, say
 
 def layer_count(model: PreTrainedModel, setting: str, device_type: str) -> int:
     """Read `--recompute` as a number of layers. A model without weights will do."""
-    total = len(_layers(model))
+    total = len(layers(model))
     if setting == "auto":
         setting = "none" if device_type == "cpu" else "all"
     wanted = int({"none": 0, "all": total}.get(setting, setting))
@@ -19,13 +19,12 @@ def layer_count(model: PreTrainedModel, setting: str, device_type: str) -> int:
 
 def enable(model: PreTrainedModel, count: int) -> None:
     """Recompute the first `count` layers. Their backward pass comes last, when the others' memory is free again."""
-    layers = _layers(model)
     if count:
         model.activation_checkpointing_enable({"use_reentrant": False})
-        for layer in layers[count:]:
+        for layer in layers(model)[count:]:
             layer.gradient_checkpointing = False
-    say(f"Recomputing {count} of {len(layers)} layers.")
+    say(f"Recomputing {count} of {len(layers(model))} layers.")
 
 
-def _layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+def layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]

@@ -44,6 +44,12 @@ class StepLoader(torch.utils.data.DataLoader):
         self.batch_sampler.epoch = epoch
 
 
+def _pairs(one: Piece | Sequence) -> int:
+    """Of a query and a key that it sees."""
+    segments = zip(one.query_lengths, one.key_lengths, strict=True) if isinstance(one, Piece) else [(len(one),) * 2]
+    return sum(queries * (2 * keys - queries + 1) // 2 for queries, keys in segments)
+
+
 @dataclass(frozen=True)
 class StepBuilder:
     """Turns a step's samples into this rank's forward passes."""
@@ -62,6 +68,7 @@ class StepBuilder:
             "samples": len(samples),
             "tokens": sum(map(len, sequences)),
             "computed_tokens": sum(len(one.input_ids) for passes in dealt for one in passes),
+            "attended_pairs": sum(_pairs(one) for passes in dealt for one in passes),
             "supervised_tokens": sum(sequence.supervised for sequence in sequences),
         }
         mine = [self._inputs(one) for one in dealt[self.rank]]

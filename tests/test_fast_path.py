@@ -143,7 +143,52 @@ def test_recompute_runs_that_many_layers_twice(count):
     assert len(runs) == 3 + count
 
 
-def test_recompute_auto_follows_the_device():
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_recompute_runs_that_many_layers_twice_in_a_piece_too(count):
+    model, runs = with_lora(tiny.model()).train(), []
+    recompute.enable(model, count)
+    fast_path.enable(model, 3)
+    for layer in model.get_base_model().model.layers:
+        layer.mlp.swiglu = lambda gate, up: runs.append(1) or gate * up
+    model(**fast_path.model_inputs(*pack([sequence([1, 2, 3], {2})], 9), packed=True)).loss.backward()
+    assert len(runs) == 3 + count
+
+
+@pytest.mark.parametrize("recomputed", [0, 3])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "up_proj"]])
+def test_dropout_follows_peft_under_the_same_seed(targets, recomputed):
+    """One sample, all of it trained, so that both draw masks of the same shapes in the same order."""
+    model = with_lora(tiny.model("qwen3"), targets, lora_dropout=0.3).train()
+    stock, ids = copy.deepcopy(model), list(range(30))
+    torch.manual_seed(0)
+    logits = stock(input_ids=torch.tensor([ids[:-1]])).logits[0]
+    torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:])).backward()
+    recompute.enable(model, recomputed)
+    fast_path.enable(model, 30)
+    torch.manual_seed(0)
+    model(**fast_path.model_inputs(*pack([sequence(ids, range(30))], 99), packed=True)).loss.backward()
+    assert_close(gradients(model), gradients(stock))
+
+
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [({"hidden_act": "gelu"}, {}), ({"attention_bias": True, "mlp_bias": True}, {"bias": "all"})],
+    ids=["another activation", "trained biases"],
+)
+def test_other_kinds_of_layer(changes, options, tmp_path):
+    model = with_lora(tiny.model("llama", **changes), **options)
+    for name, weight in model.named_parameters():
+        if name.endswith(("norm.weight", "bias")):  # they start at one and zero, which would hide a term left out
+            weight.data.uniform_(0.5, 1.5)
+    check_step(model, random_step(random.Random(5)), tmp_path, 64)
+
+
+def test_without_onednn(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    check_step(with_lora(tiny.model()), random_step(random.Random(5)), tmp_path, 64)
+
+
+def test_without_a_plan_recompute_auto_follows_the_device():
     model = tiny.model()
     assert [recompute.layer_count(model, "auto", device) for device in ("cpu", "cuda", "npu")] == [0, 3, 3]
 

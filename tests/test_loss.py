@@ -1,35 +1,14 @@
-import weakref
-
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from common import fast_path
 from common.loss import CHUNK, chunked_loss
 from common.packing import pack
 from tests import tiny
 from tests.reference import sequence, with_lora
+from tests.tracing import LiveBytes
 
 QWEN_VOCABULARY = 152_064
-
-
-class PeakBytes(TorchDispatchMode):
-    """The most bytes alive at once, among the tensors that are made inside the block."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = {}, 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        given = {t.untyped_storage().data_ptr() for t in tree_leaves(args) if torch.is_tensor(t)}
-        for storage in (t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)):
-            if storage.data_ptr() not in given:
-                self.alive[storage.data_ptr()] = storage.nbytes()
-                weakref.finalize(storage, self.alive.pop, storage.data_ptr(), None)
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return result
 
 
 @pytest.mark.parametrize("mode", ["frozen head", "trained head", "evaluation"])
@@ -41,7 +20,7 @@ def test_memory_stays_flat_when_a_piece_grows_tenfold(mode):
     peaks = []
     for samples in (1, 10):
         (piece,) = pack([sequence([i] * (CHUNK + 1), range(1, CHUNK + 1)) for i in range(samples)], 10_000)
-        with PeakBytes() as traced, torch.set_grad_enabled(mode != "evaluation"):
+        with LiveBytes(ignored=model.parameters()) as traced, torch.set_grad_enabled(mode != "evaluation"):
             loss = model(**fast_path.model_inputs(piece, packed=True)).loss
             if loss.requires_grad:
                 loss.backward()

@@ -27,7 +27,7 @@ def rows(tmp_path_factory):
 @pytest.fixture(scope="module")
 def qwen3(tmp_path_factory):
     """It has a norm for each head, and here the only head size at which the older chips have rotary."""
-    return tiny.save_model(tmp_path_factory.mktemp("qwen3"), "qwen3", "qwen3", head_dim=128)
+    return tiny.save_model(tmp_path_factory.mktemp("qwen3"), "qwen3", "qwen3", head_dim=128, **tiny.IN_WHOLE_BLOCKS)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_lora_equals_the_cpu(lora, on_cpu, model_folder):
     assert_same_training(lora, on_cpu(model_folder))
     assert lora.summary["fast_paths"] == PORTABLE + FUSED
     assert lora.summary["computed_tokens"] < 0.9 * lora.summary["tokens"]
-    assert all(said in lora.said for said in ("Device: NPU (Ascend910B2)", "Recomputing 3 of 3 layers"))
+    assert all(said in lora.said for said in ("Device: NPU (Ascend910B2)", "Recomputing 0 of 3 layers"))
 
 
 def test_qlora_equals_bitsandbytes_on_the_cpu(qlora, on_cpu, qwen3):

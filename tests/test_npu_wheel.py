@@ -49,12 +49,13 @@ def schemas(tables):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """With the defaults: bf16, dropout, recomputation and fused AdamW."""
+    """With bf16, dropout, recomputation and fused AdamW."""
     folder = tmp_path_factory.mktemp("run")
     rows = support.write_jsonl(folder / "rows.jsonl", support.conversations(20))
     model = tiny.save_model(folder / "model", "qwen3", "qwen3")
     return [
-        train_on_npu(model, rows, folder / kind, "--quantize", kind, "--eval_fraction", 0) for kind in ("nf4", "int8")
+        train_on_npu(model, rows, folder / kind, "--quantize", kind, "--eval_fraction", 0, "--recompute", 2)
+        for kind in ("none", "nf4", "int8")
     ]
 
 
@@ -90,7 +91,9 @@ def test_each_has_a_backward(wheel):
 
 def test_each_aten_operator_of_a_step_has_a_kernel(runs, tables):
     registered = {f"aten::{line.partition('(')[0]}" for line in tables["supported"] + tables["autograd"]}
-    used = {line["what"] for run in runs for line in run.lines("aten") if line["step"] < 3}
+    # The simulator is handed the `out` form of these two. A real call stops at the form that torch-npu registers.
+    called_as = {"aten::index.Tensor_out": "aten::index.Tensor", "aten::scatter_add.out": "aten::scatter_add_"}
+    used = {called_as.get(line["what"], line["what"]) for run in runs for line in run.lines("aten") if line["step"] < 3}
     assert len(used) > 40
     assert sorted(used - registered) == []
 
@@ -100,7 +103,7 @@ def test_torch_npu_has_what_we_call_on_it(wheel):
     source = "".join(
         path.read_text() for folder in ("common", "tools", "recipes") for path in (ROOT / folder).rglob("*.py")
     )
-    called = set(re.findall(r"(?:\bbackend|get_device_module\(\S+\)|getattr\(torch, \S+\))\.(\w+)", source))
+    called = set(re.findall(r"(?:\bbackend|get_device_module\([\w.]+\)|getattr\(torch, \S+\))\.(\w+)", source))
     called -= {"backend_tokenizer"}
     assert "set_compile_mode" in called
     assert [name for name in sorted(called) if f'"{name}"' not in exported] == []

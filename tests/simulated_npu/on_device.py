@@ -150,6 +150,12 @@ def test_checking_leaves_the_random_numbers_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def dequantized_as_one_row(packed, state):
+    """The AVX-512 kernel of bitsandbytes goes wrong where a block of weights runs on into the next row."""
+    shape, state.shape = state.shape, torch.Size([1, state.shape.numel()])
+    return bnb.dequantize_4bit(packed, state).view(shape)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(512, 256), (48, 32), (7, 9), (3, 64)])
 @pytest.mark.parametrize("options", [{}, {"blocksize": 128}])
@@ -163,12 +169,12 @@ def test_nf4_weights_equal_bitsandbytes_bit_for_bit(options, shape, dtype):
     ledger._counts.clear()
     got = bnb.dequantize_4bit(*ours)
     assert {kind for _, kind, *_ in ledger._counts} == {"aten"}
-    assert torch.equal(got.cpu().view(torch.uint8), bnb.dequantize_4bit(*theirs).view(torch.uint8))
+    assert torch.equal(got.cpu().view(torch.uint8), dequantized_as_one_row(*theirs).view(torch.uint8))
 
 
 def test_a_recipe_that_is_edited_to_fp4_works_too():
     quantize.prepare("nf4", CARD, torch.float32)
-    (weight,) = selfcheck.draw([(48, 32)], "cpu", torch.float32)
+    (weight,) = selfcheck.draw([(48, 64)], "cpu", torch.float32)
     theirs, ours = (bnb.dequantize_4bit(*bnb.quantize_4bit(w, quant_type="fp4")).cpu() for w in (weight, weight.npu()))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)  # its C++ and Python tables of FP4 differ that much
 

@@ -5,12 +5,15 @@ A Python backend has no allocator, so every way of making a storage has to go th
 
 import torch
 
+from .allocated import Allocated
+
 DEVICE = torch.device("npu", 0)  # a Python backend has one index, so each rank's own card is called this
 _ON_HOST = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _aten = torch.ops.aten
 
 
 def _borrow(host_storage):
+    Allocated.add(host_storage)
     storage = torch._C._construct_storage_from_data_pointer(host_storage.data_ptr(), DEVICE, host_storage.nbytes())
     storage.owner = host_storage
     return storage

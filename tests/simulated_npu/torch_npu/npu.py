@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from . import ledger
+from .allocated import Allocated
 from .chip import CHIP
 
 _initialized = True
@@ -19,8 +20,16 @@ def _nothing(*_, **__):
     pass
 
 
-def _no_bytes(*_, **__):
-    return 0
+def memory_allocated(device=None):
+    return Allocated.now
+
+
+def max_memory_allocated(device=None):
+    return Allocated.peak
+
+
+def reset_peak_memory_stats(device=None):
+    Allocated.peak = Allocated.now
 
 
 def device_count():
@@ -129,8 +138,8 @@ random = sys.modules[__name__]
 amp = SimpleNamespace(GradScaler=lambda **options: torch.amp.GradScaler("npu", **options))
 default_stream, device = current_stream, stream
 synchronize = empty_cache = manual_seed = manual_seed_all = _lazy_init = _nothing
-reset_peak_memory_stats = reset_max_memory_allocated = reset_max_memory_cached = _nothing
-memory_allocated = max_memory_allocated = memory_reserved = max_memory_reserved = _no_bytes
-memory_cached = max_memory_cached = _no_bytes
+reset_max_memory_allocated = reset_max_memory_cached = _nothing
+memory_reserved = memory_cached = memory_allocated
+max_memory_reserved = max_memory_cached = max_memory_allocated
 FloatTensor, HalfTensor, BFloat16Tensor = map(_typed, (torch.float32, torch.float16, torch.bfloat16))
 ByteTensor, IntTensor, LongTensor = map(_typed, (torch.uint8, torch.int32, torch.int64))

@@ -1,20 +1,43 @@
 """The fused operators, from the vendor's documents: the real signatures, limits and traps.
 
-Each computes in fp32 with plain operators, which gives it the autograd that the real one has.
+Each computes on the host in fp32, and like the real one keeps only its inputs for backward; attention, its result too.
 """
 
 import functools
 import inspect
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import ledger
 from .chip import CHIP, require
+from .memory import to_host
 
 EXPOSED = {}
 _FLOATS = (torch.float16, torch.float32, torch.bfloat16)
 _NO_LIMIT = 2147483647
+
+
+class _OnHost(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, names, *values):
+        ctx.function, ctx.names, ctx.others = function, names, [None if torch.is_tensor(v) else v for v in values]
+        results = function(**{n: to_host(v) if torch.is_tensor(v) else v for n, v in zip(names, values, strict=True)})
+        results = tree_map_only(torch.Tensor, lambda result: result.contiguous().to("npu"), results)
+        result = results[0] if function.__name__ == "npu_fusion_attention" else None
+        ctx.save_for_backward(result, *(value if torch.is_tensor(value) else None for value in values))
+        return results
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(ctx, gradient, *_):
+        needed = ctx.needs_input_grad[2:]
+        given = zip(ctx.saved_tensors[1:], ctx.others, needed, strict=True)
+        values = [other if tensor is None else to_host(tensor).requires_grad_(need) for tensor, other, need in given]
+        result = tree_leaves(ctx.function(**dict(zip(ctx.names, values, strict=True))))[0]
+        found = iter(torch.autograd.grad(result, list(compress(values, needed)), to_host(gradient)))
+        return None, None, *(next(found).to("npu") if need else None for need in needed)
 
 
 def _exposed(function):
@@ -27,8 +50,7 @@ def _exposed(function):
         if any(isinstance(value, torch.Tensor) and value.device.type != "npu" for value in given.values()):
             raise RuntimeError("Expected NPU tensor, please check whether the input tensor device is correct")
         require(args[0].dtype in _FLOATS, f"{args[0].dtype} is not supported")
-        with torch.autocast("npu", enabled=False):
-            return function(*args, **kwargs)
+        return _OnHost.apply(function, list(given), *given.values())
 
     EXPOSED[function.__name__] = call
     return call

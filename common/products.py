@@ -1,0 +1,18 @@
+"""Matrix products for code that has a backward of its own: autograd does not follow them."""
+
+import torch
+from torch import Tensor
+
+# torch sends fp32 to MKL, which uses half of the width of AMD's recent CPUs. oneDNN is in torch too, and uses it all.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """`left @ right`, plus `add_to`, which has that shape and may be written over."""
+    is_fp32 = left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_on_cpu = left.is_cpu and type(left) is Tensor  # and not a tracer's stand-in
+    if not (_HAS_ONEDNN and is_on_cpu and is_fp32 and torch.backends.mkldnn.enabled):
+        return left @ right if add_to is None else add_to.addmm_(left, right)
+    if add_to is None:
+        return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(left, add_to, right.T, None, "add")
