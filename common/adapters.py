@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
+from common import quantize
 from common.console import UserError, first_line, say
 
 _NOT_PLAIN_LORA = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
@@ -36,6 +37,7 @@ def settings(folder: str) -> dict[str, Any]:
 
 def outline(weightless: PreTrainedModel, lora: LoraConfig, flags: Namespace) -> PeftModel:
     """The adapted model without its weights. An earlier adapter that would not fit it is refused."""
+    quantize.import_without_the_hub()
     with torch.device("meta"):
         model = get_peft_model(copy.deepcopy(weightless), copy.deepcopy(lora))
     if flags.adapter:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 SOURCE_CANN = (
     "CANN is not installed, or its set_env.sh was not sourced. Start through run.sh, which looks for it, or run "
     "`source /usr/local/Ascend/cann/set_env.sh` (before CANN 8.5: ascend-toolkit/set_env.sh)."
 )
 _NOT_LOADED = "Failed to load the backend extension: torch_npu"  # what torch says of any failure to import it
+_OUT_OF_MEMORY = r"(NPU|CUDA) out of memory|\bEL0004\b|\b207001\b"
+next_setting: Callable[[], str] = str  # a run's plan puts its own here
 _KNOWN = {
     r"lib(hccl|ascendcl)\.so: cannot open shared object file": SOURCE_CANN,
     r"libascend_hal\.so: cannot open shared object file": (
@@ -27,7 +30,7 @@ _KNOWN = {
         "setup` installs them. CANN 8.2 also needs numpy below 2."
     ),
     "not implemented for DT_BFLOAT16": "This chip has no bf16. Use --dtype fp16.",
-    r"(NPU|CUDA) out of memory|\bEL0004\b|\b207001\b": (
+    _OUT_OF_MEMORY: (
         "The card's memory ran out. Try --recompute all, a lower --micro_batch_tokens, a lower --max_length, and then "
         "--quantize nf4 or --deepspeed zero3. tools/monitor.py shows whether another job holds memory."
     ),
@@ -81,6 +84,11 @@ _OUTSIDE = {
 
 
 def outside_cause(story: str) -> str:
+    if re.search(f"{_OUT_OF_MEMORY}|DefaultCPUAllocator: (can't|not enough)", story) and (flags := next_setting()):
+        return (
+            "The memory ran out. Another job may hold some of it, which tools/monitor.py would show. If not, try "
+            f"next: {flags}"
+        )
     return next((advice for pattern, advice in _OUTSIDE.items() if re.search(pattern, story)), "")
 
 

@@ -45,26 +45,16 @@ class Guard(TrainerCallback):
             **{name: getattr(args, name) for name in _FIXED.split()},
         }
         if args.should_save:
-            inputs = [
-                *flags.data,
-                *(flags.eval_data or []),
-                self._model,
-                *filter(None, [getattr(flags, "adapter", "")]),
-            ]
-            paths = [Path(name).expanduser().resolve() for name in inputs]
-            self._lock = run_folder.claim(self._folder, paths, FORMAT_VERSION)
+            self._lock = run_folder.claim(self._folder, inputs(flags), FORMAT_VERSION)
         if args.world_size > 1 and args.save_strategy != "no":
             run_folder.require_shared(self._folder, args)
         self.resume_from = self._choose(args.resume_from_checkpoint)
 
     def require_disk(self, trained: int, total: int) -> None:
         """For a model of `total` parameters: what is still to be downloaded, the checkpoints and the result."""
-        args, limit = self._args, self._limit or 2
-        width = 2 if args.deepspeed and (args.bf16 or args.fp16) else 4
-        # AdamW's two moments and the weights. DeepSpeed adds its own copy, and the fp32 masters.
-        checkpoint = trained * (8 + width + (width + 4) * bool(args.deepspeed))
-        at_once = 0 if args.save_strategy == "no" else max(limit, 1 + self._has_heldout) + 1
-        result = trained * width + checkpoint * max(at_once - len(self._whole()), min(at_once, 1))
+        args = self._args
+        result, checkpoint, at_once = disk_use(self._flags, args.bf16 or args.fp16, trained, self._has_heldout)
+        result += checkpoint * max(at_once - len(self._whole()), min(at_once, 1))
         unused = [path for path in self._folder.glob("*checkpoint-*") if path not in self._whole()]
         needs = {self._model: hub.bytes_to_fetch(self._flags.model, 2 * total)}
         run_folder.require_room(
@@ -187,6 +177,26 @@ class Guard(TrainerCallback):
         for folder in spare[: max(0, len(older) + 1 - (self._limit or len(older) + 1))]:
             (folder / MARKER).unlink()  # first, so that a half-removed one is never taken for whole
             shutil.rmtree(folder)
+
+
+def inputs(flags: Namespace) -> list[Path]:
+    """What a run reads, and so must never write over."""
+    names = [
+        *flags.data,
+        *(flags.eval_data or []),
+        hub.fetch(flags.model, weights=False),
+        getattr(flags, "adapter", ""),
+    ]
+    return [Path(name).expanduser().resolve() for name in names if name]
+
+
+def disk_use(flags: Namespace, is_16_bit: bool, trained: int, has_heldout: bool) -> tuple[int, int, int]:
+    """Bytes of the result, bytes of one checkpoint, and the most checkpoints that there are at once."""
+    width = 2 if flags.deepspeed and is_16_bit else 4
+    # AdamW's two moments and the weights. DeepSpeed adds its own copy, and the fp32 masters.
+    checkpoint = trained * (8 + width + (width + 4) * bool(flags.deepspeed))
+    at_once = 0 if flags.save_strategy == "no" else max(flags.save_total_limit or 2, 1 + has_heldout) + 1
+    return trained * width, checkpoint, at_once
 
 
 def _sample_of_weights(model: Path) -> str:

@@ -35,6 +35,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def size(byte_count: float) -> str:
+    return f"{byte_count / 2**30:,.1f} GiB" if byte_count >= 2**30 else f"{byte_count / 2**20:,.1f} MiB"
+
+
 def some(names: Iterable[object], most: int = 5) -> str:
     """A list for a message, cut short if it is long."""
     shown = [str(name) for name in islice(names, most + 1)]

@@ -9,6 +9,7 @@ import psutil
 import torch
 from transformers.utils import is_torch_npu_available
 
+from common import chips
 from common.console import UserError, say
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -26,13 +27,23 @@ class Device:
         return _DTYPES[self.precision]
 
     @property
+    def has_fused_attention(self) -> bool:
+        return self.name not in chips.ASCEND or chips.ASCEND[self.name].is_a2_or_later
+
+    @property
     def own(self) -> torch.device:
         """This process's card. Without its number, some libraries would load onto card 0."""
         return torch.device("cpu" if self.type == "cpu" else f"{self.type}:{os.environ.get('LOCAL_RANK', '0')}")
 
 
-def choose_device(precision: str = "auto", use_cpu: bool = False) -> Device:
-    """An NPU, else a CUDA card, else the CPU. `auto` is bf16 where the card has it, else fp16; fp32 on a CPU."""
+def choose_device(precision: str = "auto", use_cpu: bool = False, chip: str | None = None) -> Device:
+    """An NPU, else a CUDA card, else the CPU. `auto` is bf16 where the card has it, else fp16; fp32 on a CPU.
+
+    With `chip`, it is an NPU that this machine need not have, to plan for.
+    """
+    if chip:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        return Device("npu", chip, _precision(precision, chip, chips.ASCEND[chip].is_a2_or_later))
     if not use_cpu and is_torch_npu_available():
         device = _card("npu", precision)
     elif not use_cpu and torch.cuda.is_available():
@@ -52,6 +63,8 @@ def choose_device(precision: str = "auto", use_cpu: bool = False) -> Device:
     else:
         device = Device("cpu", f"{torch.get_num_threads()} threads", "fp32" if precision == "auto" else precision)
     os.environ["DS_ACCELERATOR"] = device.type  # Trainer imports DeepSpeed, which would guess, and say so
+    # By default, transformers puts code from the Hub in the place of layers, ours too, and checks none of it.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     say(f"Device: {device.type.upper()} ({device.name}), precision {device.precision}.")
     return device
 
@@ -81,6 +94,10 @@ def _card(kind: str, precision: str) -> Device:
         backend.set_compile_mode(jit_compile=False)  # or older chips would compile kernels anew for each length
     name = backend.get_device_name(index)
     has_bf16 = backend.is_bf16_supported() if kind == "npu" else backend.is_bf16_supported(including_emulation=False)
-    if precision == "bf16" and not has_bf16:
+    return Device(kind, name, _precision(precision, name, has_bf16))
+
+
+def _precision(wanted: str, name: str, has_bf16: bool) -> str:
+    if wanted == "bf16" and not has_bf16:
         raise UserError(f"This {name} has no bf16. Use --dtype fp16 or --dtype fp32.")
-    return Device(kind, name, ("bf16" if has_bf16 else "fp16") if precision == "auto" else precision)
+    return ("bf16" if has_bf16 else "fp16") if wanted == "auto" else wanted

@@ -45,7 +45,7 @@ tune_for_ascend() {
 
 # launch SCRIPT ARGS...: one process, or NPROC of them on each of NNODES machines.
 launch() {
-  local python=${PYTHON:-$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/python}
+  local word python=${PYTHON:-$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/python}
   [ -n "${PYTHON:-}" ] || [ -x "$python" ] || python=python3
   if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("peft"))' 2>/dev/null; then
     echo "Error: $python lacks the packages that recipes need. Run \`make setup\`, or set PYTHON to one that has them." >&2
@@ -60,9 +60,10 @@ launch() {
   fi
   source_cann
   tune_for_ascend
-  if [ "${NPROC:-1}" = 1 ] && [ "${NNODES:-1}" = 1 ]; then
-    exec "$python" "$@"
-  fi
+  [ "${NPROC:-1}/${NNODES:-1}" != 1/1 ] || exec "$python" "$@"
+  for word in "$@"; do # one process makes the plan for them all
+    [ "$word" != --plan ] || NPROC=${NPROC:-1} NNODES=${NNODES:-1} exec "$python" "$@"
+  done
   exec "$python" -P "$(dirname "${BASH_SOURCE[0]}")/launch.py" --nproc_per_node "${NPROC:-1}" --nnodes "${NNODES:-1}" \
     --node_rank "${NODE_RANK:-0}" --master_addr "${MASTER_ADDR:-127.0.0.1}" --master_port "${MASTER_PORT:-29500}" \
     -- "$@"

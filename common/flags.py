@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import files, json_rows, samples, sources
+from common import files, json_rows, plan_flags, samples, sources
 from common.arguments import Parser, number
 from common.columns import PARTS
 from common.console import UserError, say
@@ -30,14 +30,15 @@ def add_model_flags(parser: Parser) -> None:
     add(
         "--micro_batch_tokens",
         type=number(int, 1),
-        help="most tokens in one forward pass (2,048, or batch x max_length)",
+        help="most tokens in one forward pass (2,048 or batch x max_length; more if the card has room)",
     )
 
 
 def parse(description: str | None = None, argv: Sequence[str] | None = None, **defaults: Any) -> argparse.Namespace:
     """A recipe's flags: ours, and those of `TrainingArguments`.
 
-    The LoRA flags, `--quantize` and `--adapter` exist where `lora_rank`, `quantize` and `adapter` have a default.
+    The flags for LoRA, quantisation, `--adapter` and the plan exist where `lora_rank`, `quantize`, `adapter` and
+    `plan` have a default.
     """
     from common import adapters, stock_flags
 
@@ -63,6 +64,8 @@ def parse(description: str | None = None, argv: Sequence[str] | None = None, **d
         add("--quantize", choices=["none", "nf4", "int8"], help="how the frozen base is held (%(default)s)")
     if "adapter" in defaults:
         add("--adapter", metavar="RUN", help="start from this run's adapter, with its model, rank, alpha and targets")
+    if "plan" in defaults:
+        plan_flags.add(parser)
     stock_flags.add(parser)
     if unknown := defaults.keys() - {action.dest for action in parser._actions}:
         raise UserError(f"The recipe sets {min(unknown)}, which is no flag. Correct it in train.py.")
@@ -73,7 +76,9 @@ def parse(description: str | None = None, argv: Sequence[str] | None = None, **d
         flags = parser.read(argv)
     stock_flags.settle(flags)
     sources.require_existing(flags.data + (flags.eval_data or []))
-    if not flags.micro_batch_tokens:
+    if "plan" in defaults:
+        plan_flags.settle(flags)
+    elif not flags.micro_batch_tokens:
         flags.micro_batch_tokens = piece_size(flags.per_device_train_batch_size, flags.max_length)
     if isinstance(getattr(flags, "lora_targets", None), list):
         names = re.findall(r"[^\s,，]+", " ".join(flags.lora_targets))

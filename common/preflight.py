@@ -12,7 +12,9 @@ from common import advice, console
 def _needs_no_card(words: list[str]) -> bool:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--use_cpu", "--use-cpu", "--help", "-h", nargs="?", const="true", default="false")
-    given = parser.parse_known_args([word for word in words if word != "--" and " " not in word])[0].use_cpu
+    parser.add_argument("--chip", dest="use_cpu", action="store_const", const="true", default="false")
+    words = ["--chip" if word.startswith("--chip=") else word for word in words if word != "--" and " " not in word]
+    given = parser.parse_known_args(words)[0].use_cpu
     return given.lower() not in ("false", "f", "no", "n", "0")
 
 

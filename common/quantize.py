@@ -6,19 +6,31 @@ comparisons, products and a table look-up, all of which run on the AI Core.
 
 import functools
 import importlib.util
+import logging
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear, pad
 
-from common.console import UserError, first_line
+from common.console import UserError, first_line, say
 from common.selfcheck import Check, draw, proves_itself
 
 _BLOCK = 64  # weights for each scale, as transformers loads them
 _registered: list[torch.library.Library] = []  # a library's kernels last as long as it does
+
+
+def import_without_the_hub() -> None:
+    """On recent CPUs, importing bitsandbytes, as PEFT does, would fetch code from Hugging Face or wait for it."""
+    if "bitsandbytes" in sys.modules or not importlib.util.find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    with mock.patch("kernels.get_kernel", side_effect=ImportError):  # that code serves only inference
+        importlib.import_module("bitsandbytes")
 
 
 def prepare(kind: str, device: torch.device, dtype: torch.dtype, plain: bool = False) -> None:
@@ -27,6 +39,7 @@ def prepare(kind: str, device: torch.device, dtype: torch.dtype, plain: bool = F
         return
     if not importlib.util.find_spec("bitsandbytes"):
         raise UserError(f"--quantize {kind} needs bitsandbytes. Run `make setup`, or `pip install bitsandbytes`.")
+    import_without_the_hub()
     ours = kind == "nf4" and device.type == "npu" and not plain and not _registered
     if ours and proves_itself("npu_nf4", NF4_CHECKS, device, dtype):
         _registered.append(torch.library.Library("bitsandbytes", "IMPL"))
@@ -41,9 +54,10 @@ def prepare(kind: str, device: torch.device, dtype: torch.dtype, plain: bool = F
 
 def adapt(model: torch.nn.Module, plain: bool = False) -> tuple[str, ...]:
     """Make a loaded model's quantised layers fit to train. Returns the names of our kernels that they use."""
-    used = set()
+    used, is_ragged = set(), False
     for layer in model.modules():
         if type(layer).__name__ == "Linear4bit":
+            is_ragged |= layer.get_parameter("weight").is_cpu and vars(layer)["in_features"] % _BLOCK > 0
             # On recent CPUs, evaluation would repack the weights into a form that passes no gradient.
             layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
             used |= {"npu_nf4"} if _registered else set()
@@ -52,6 +66,11 @@ def adapt(model: torch.nn.Module, plain: bool = False) -> tuple[str, ...]:
         ):
             layer.forward = functools.partial(_int8_forward, layer)
             used.add("npu_int8")
+    if is_ragged and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        say(
+            f"Warning: on this CPU, bitsandbytes misreads 4-bit layers whose width is no multiple of {_BLOCK}, as "
+            "this model's is. Train on a card, or with --quantize none."
+        )
     return tuple(used)
 
 

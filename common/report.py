@@ -14,7 +14,7 @@ import torch
 from matplotlib.figure import Figure
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from common import run_folder, stock_flags
+from common import flops, run_folder, stock_flags
 from common.console import count, say
 from common.data import Data
 from common.env import Device
@@ -51,7 +51,7 @@ def finish(
     trainer: PackedTrainer, tokenizer: PreTrainedTokenizerBase, flags: Namespace, device: Device, data: Data
 ) -> None:
     """Call it once the weights are saved: `summary.json` comes last, and marks the run as finished."""
-    peak = int(trainer.accelerator.gather(torch.tensor([_peak_memory(device)], device=trainer.args.device)).max())
+    peak = peak_memory(trainer, device)
     if not trainer.args.should_save:
         return
     folder, history, meter = Path(trainer.args.output_dir), trainer.state.log_history, trainer.meter
@@ -68,6 +68,7 @@ def finish(
         **meter.counts,
         "train_seconds": meter.seconds,
         "tokens_per_second": meter.counts["tokens"] / meter.seconds,
+        **flops.summary(trainer, meter.counts, meter.seconds, flags, device),
         "peak_memory_bytes": peak,
         "eval_loss_before": evaluations[0]["loss"] if evaluations else None,
         "eval_loss_after": evaluations[-1]["loss"] if evaluations else None,
@@ -120,10 +121,13 @@ def say_where(folder: str) -> None:
     say(f"\nThe files are in {folder}:\n{textwrap.indent(listing, '  ')}")
 
 
-def _peak_memory(device: Device) -> int:
-    if device.type != "cpu":
-        return getattr(torch, device.type).max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def peak_memory(trainer: PackedTrainer, device: Device) -> int:
+    """The highest of all ranks, all of which must ask."""
+    if device.type == "cpu":
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    else:
+        own = getattr(torch, device.type).max_memory_allocated()
+    return int(trainer.accelerator.gather(torch.tensor([own], device=trainer.args.device)).max())
 
 
 def _name_base_model(folder: Path, model: str) -> None:

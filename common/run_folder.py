@@ -19,7 +19,7 @@ from common.sources import RUN_MARKER
 
 ELSEWHERE = "Choose another --output_dir"
 _WRITTEN = """README.md config.json generation_config.json adapter_* model*.safetensors* tokenizer* summary.json
-    metrics.jsonl heldout.jsonl rejected.jsonl loss.png checkpoint-*"""
+    metrics.jsonl heldout.jsonl rejected.jsonl loss.png plan.json checkpoint-*"""
 
 
 def claim(folder: Path, inputs: list[Path], format_version: int) -> IO[str]:

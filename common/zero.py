@@ -1,11 +1,13 @@
 """DeepSpeed's ZeRO: finding a config, checking it against the flags, and starting the engine's process group."""
 
 import copy
+import functools
 import importlib.util
 import os
 import socket
 import warnings
 from argparse import Namespace
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -31,13 +33,51 @@ def read(name: str) -> dict[str, Any]:
         raise UserError(f"--deepspeed {name}: {getattr(error, 'strerror', error)}. {remedy}") from None
     if _find(config, "zero_optimization.stage") not in (1, 2, 3):
         raise UserError(f"--deepspeed {name} has no zero_optimization.stage from 1 to 3. {remedy}")
-    if not importlib.util.find_spec("deepspeed"):
-        raise UserError("--deepspeed needs DeepSpeed. Run `make setup`, or `pip install deepspeed`.")
     return config
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """What a config means for memory. Sizes are in numbers of weights."""
+
+    stage: int
+    offloads_optimizer: bool
+    offloads_weights: bool
+    bucket: float
+    prefetch: float
+    live: float
+    group: float
+
+
+@functools.cache
+def for_memory(name: str, hidden_size: int) -> Sharding:
+    section = read(name)["zero_optimization"]
+
+    def size(key: str, default: float, auto: float = 0) -> float:
+        """DeepSpeed's default, or what transformers makes of "auto". DeepSpeed refuses any other text later."""
+        value = section.get(key, default)
+        return value if isinstance(value, int | float) else auto or default
+
+    return Sharding(
+        section["stage"],
+        _find(section, "offload_optimizer.device") in ("cpu", "nvme"),
+        _find(section, "offload_param.device") in ("cpu", "nvme") and section["stage"] == 3,
+        size("reduce_bucket_size", 5e8, hidden_size**2),
+        size("stage3_prefetch_bucket_size", 5e7, 0.9 * hidden_size**2),
+        min(size("stage3_max_live_parameters", 1e9), size("stage3_max_reuse_distance", 1e9)),
+        size("sub_group_size", 1e9),
+    )
+
+
+def require_shardable(name: str, quantize: str) -> None:
+    if read(name)["zero_optimization"]["stage"] == 3 and quantize != "none":
+        raise UserError("ZeRO-3 can't spread a quantised model over cards. Pass --quantize none, or no --deepspeed.")
 
 
 def start(flags: Namespace, device: Device) -> dict[str, Any]:
     """The config for `TrainingArguments`. All ranks must call this."""
+    if not importlib.util.find_spec("deepspeed"):
+        raise UserError("--deepspeed needs DeepSpeed. Run `make setup`, or `pip install deepspeed`.")
     import deepspeed
 
     config = settle(flags, device.precision)
@@ -57,8 +97,7 @@ def settle(flags: Namespace, precision: str) -> dict[str, Any]:
     """The flags decide the step, the optimizer and the precision. The config may repeat them, but not differ."""
     name, config = flags.deepspeed, read(flags.deepspeed)
     sharding = config["zero_optimization"]
-    if sharding["stage"] == 3 and getattr(flags, "quantize", "none") != "none":
-        raise UserError("ZeRO-3 can't spread a quantised model over cards. Pass --quantize none, or no --deepspeed.")
+    require_shardable(name, getattr(flags, "quantize", "none"))
     if "bfloat16" in config:  # its older name
         config["bf16"] = config.pop("bfloat16")
     _require_agreement(config, flags, precision)

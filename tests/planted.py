@@ -27,6 +27,8 @@ def plant(patch, fault, step):
                 os.kill(
                     os.getppid() if fault.endswith("_launcher") else os.getpid(), signal.Signals[fault.split("_")[0]]
                 )
+            if fault == "out_of_memory":
+                raise torch.OutOfMemoryError("NPU out of memory. Tried to allocate 1.16 GiB")
             if fault == "bug":
                 raise ZeroDivisionError("the planted one")
         return training_step(trainer, *args, **kwargs)

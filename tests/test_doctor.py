@@ -41,7 +41,7 @@ def test_without_cann_it_names_set_env(installed, tmp_path):
 def test_full_on_two_cards(tmp_path):
     env = ascend.machine(tmp_path, sourced=True, cards=2, faults="npu_swiglu=gradient") | with_smi(tmp_path)
     report, found = examine("--full", **env, HF_TOKEN="secret")
-    assert report["ok"]
+    assert report["ok"], [finding for finding in found.values() if finding["status"] == "fault"]
     assert "secret" not in json.dumps(report)
     assert [card["name"] for card in found["devices"]["facts"]["cards"]] == ["Ascend910B2"] * 2
     for name in ("npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul", "fused_adamw", "npu_nf4"):

@@ -154,7 +154,7 @@ def test_on_two_simulated_cards(recipe, config, model_folder, rows, assert_equal
     run = ascend.train_on_npu(model_folder, rows, tmp_path, *flags, recipe=recipe, cards=2)
     assert_equals_one_process(run.folder, recipe)
     assert set(ascend.FUSED) < set(run.summary["fast_paths"])
-    assert ("DeepSpeed: zero2, the lightest that fits 2 cards of 64 GiB" in run.said) == (config == "auto")
+    assert ("DeepSpeed: zero2, the lightest that fits" in run.said) == (config == "auto")
     if recipe == RECIPE:  # the adapter's gradient crosses the wire once a step, though a step has several pieces
         reduced = [line for line in run.lines("collective") if "reduce" in line["what"]]
         numbers = sum(int(line["what"].split()[-1]) * line["count"] for line in reduced)

@@ -1,20 +1,13 @@
 """Checking a DeepSpeed config, and choosing one. `test_ranks.py` runs them."""
 
 import json
-import runpy
-import types
 
 import pytest
-import torch
 
 from common import flags, zero
 from common.console import UserError
-from common.env import Device
-from tests.support import FULL
 
-sharding = types.SimpleNamespace(**runpy.run_path(str(FULL / "sharding.py")))
 STAGE_2 = {"zero_optimization": {"stage": 2}}
-QWEN2_7B = 7_615_616_512
 
 
 @pytest.fixture
@@ -89,33 +82,3 @@ def test_a_config_from_a_tutorial_gets_our_optimizer_and_whole_weights(settled, 
 def test_what_is_refused(config, more, said, settled):
     with pytest.raises(UserError, match=said):
         settled(config, *more)
-
-
-@pytest.mark.parametrize(
-    ("cards", "card_gib", "host_gib", "chosen"),
-    [
-        (8, 64, 512, "zero2"),
-        (4, 64, 512, "zero2"),
-        (2, 64, 512, "zero2_offload"),
-        (1, 64, 192, "zero2_offload"),
-        (8, 32, 512, "zero3"),
-        (1, 16, 192, "zero3_offload"),
-        (1, 64, 96, None),
-    ],
-)
-def test_the_full_recipe_takes_the_lightest_that_fits(cards, card_gib, host_gib, chosen, monkeypatch, capsys):
-    card = types.SimpleNamespace(get_device_properties=lambda _: types.SimpleNamespace(total_memory=card_gib * 2**30))
-    monkeypatch.setattr(torch, "get_device_module", lambda _: card)
-    monkeypatch.setitem(sharding.choose.__globals__, "host_memory", lambda: host_gib * 2**30)
-    for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        monkeypatch.setenv(name, str(cards))
-    if chosen:
-        assert sharding.choose(QWEN2_7B, Device("npu", "", "bf16")) == chosen
-        assert f"DeepSpeed: {chosen}, " in capsys.readouterr().err
-    else:
-        with pytest.raises(UserError, match="Use more cards"):
-            sharding.choose(QWEN2_7B, Device("npu", "", "bf16"))
-
-
-def test_the_state_under_zero2_on_eight_cards_is_the_known_figure():
-    assert sharding.state_bytes(QWEN2_7B, 8, 2)["zero2"][0] / 2**30 == pytest.approx(26.6, abs=0.05)

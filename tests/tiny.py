@@ -23,6 +23,7 @@ SIZES = {
     "initializer_range": 0.2,  # large enough that attending to a wrong token shows in the loss
 }
 VOCABULARY = 512
+IN_WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 64}  # of NF4, as bitsandbytes needs on an AVX-512 CPU
 
 _CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _DEEPSEEK = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]

@@ -14,11 +14,9 @@ import common.preflight  # noqa: F401  # explains a broken CANN before `import t
 import torch
 from transformers import AutoModelForCausalLM
 
-from common import checkpoint, console, env, fast_path, flags, hub, models, recompute, report, stock_flags
+from common import checkpoint, console, env, fast_path, flags, hub, models, plan, recompute, report, stock_flags, trial
 from common.data import prepare
 from common.trainer import PackedTrainer
-
-import sharding
 
 
 def main() -> None:
@@ -36,8 +34,9 @@ def main() -> None:
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,
         save_total_limit=1,  # and the best; each is over 100 GiB
+        plan=False,  # --plan stops after the memory plan, which every run makes
     )
-    device = env.choose_device(recipe.dtype, recipe.use_cpu)
+    device = env.choose_device(recipe.dtype, recipe.use_cpu, recipe.chip)
 
     # Whatever can be wrong with the data or the flags fails here, before 15 GB of weights are fetched.
     config_folder = hub.fetch(recipe.model, weights=False)
@@ -45,12 +44,11 @@ def main() -> None:
     data = prepare(recipe, tokenizer)
     weightless = models.outline(config_folder, tokenizer, data.longest)
     parameters = weightless.num_parameters()
-    recomputed_layers = recompute.layer_count(weightless, recipe.recompute, device.type)
-    if recipe.deepspeed == "auto":
-        recipe.deepspeed = sharding.choose(parameters, device)
+    planned = plan.make(recipe, device, data, weightless)  # refuses a run that won't fit, and says what would
     args = stock_flags.training_arguments(recipe, device, data)  # a stock TrainingArguments
     guard = checkpoint.Guard(recipe, args, data)  # finds where to resume, and keeps finished runs safe
     guard.require_disk(parameters, parameters)
+    chosen = planned.adopt(args)  # the layers to recompute, and the size of a piece
 
     folder = hub.fetch(recipe.model)
     with hub.loading(folder):
@@ -61,7 +59,7 @@ def main() -> None:
             device_map=models.device_map(device),
             trust_remote_code=False,
         )
-    recompute.enable(model, recomputed_layers)
+    recompute.enable(model, chosen.recompute)
     console.say(f"Trainable parameters: all {parameters:,}.")
     fast = fast_path.enable(model, data.longest, recipe.plain, device)  # changes the model in place
 
@@ -72,8 +70,11 @@ def main() -> None:
         eval_dataset=data.heldout,
         callbacks=[report.Metrics(data), guard],
         fast=fast,
-        micro_batch_tokens=recipe.micro_batch_tokens,
+        micro_batch_tokens=chosen.micro_batch_tokens,
     )
+    if recipe.trial:
+        trial.run(trainer, planned, recipe, device)
+        return
     trainer.train(resume_from_checkpoint=guard.resume_from)
     trainer.save_model()
     report.finish(trainer, tokenizer, recipe, device, data)  # the tokenizer, summary.json and loss.png

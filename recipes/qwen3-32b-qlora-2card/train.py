@@ -23,10 +23,12 @@ from common import (
     flags,
     hub,
     models,
+    plan,
     quantize,
     recompute,
     report,
     stock_flags,
+    trial,
 )
 from common.data import prepare
 from common.trainer import PackedTrainer
@@ -50,8 +52,9 @@ def main() -> None:
         lr_scheduler_type="cosine",
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,
+        plan=False,  # --plan stops after the memory plan, which every run makes
     )
-    device = env.choose_device(recipe.dtype, recipe.use_cpu)
+    device = env.choose_device(recipe.dtype, recipe.use_cpu, recipe.chip)
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.lora_rank,
@@ -70,11 +73,12 @@ def main() -> None:
     data = prepare(recipe, tokenizer)
     weightless = models.outline(config_folder, tokenizer, data.longest)
     models.require_lora_targets(weightless, lora)
-    trained, total = adapters.outline(weightless, lora, recipe).get_nb_trainable_parameters()
-    recomputed_layers = recompute.layer_count(weightless, recipe.recompute, device.type)
+    weightless = adapters.outline(weightless, lora, recipe)
+    planned = plan.make(recipe, device, data, weightless)  # refuses a run that won't fit, and says what would
     args = stock_flags.training_arguments(recipe, device, data)  # a stock TrainingArguments
     guard = checkpoint.Guard(recipe, args, data)  # finds where to resume, and keeps finished runs safe
-    guard.require_disk(trained, total)
+    guard.require_disk(*weightless.get_nb_trainable_parameters())
+    chosen = planned.adopt(args)  # the layers to recompute, and the size of a piece
     quantize.prepare(recipe.quantize, device.own, device.dtype, plain=recipe.plain)  # tries one layer
 
     folder = hub.fetch(recipe.model)
@@ -86,7 +90,7 @@ def main() -> None:
             device_map=models.device_map(device),
             trust_remote_code=False,
         )
-    recompute.enable(model, recomputed_layers)
+    recompute.enable(model, chosen.recompute)
     set_seed(args.seed)  # before the adapter's weights are drawn
     model = get_peft_model(model, lora)
     if recipe.adapter:
@@ -101,8 +105,11 @@ def main() -> None:
         eval_dataset=data.heldout,
         callbacks=[report.Metrics(data), guard],
         fast=fast,
-        micro_batch_tokens=recipe.micro_batch_tokens,
+        micro_batch_tokens=chosen.micro_batch_tokens,
     )
+    if recipe.trial:
+        trial.run(trainer, planned, recipe, device)
+        return
     trainer.train(resume_from_checkpoint=guard.resume_from)
     trainer.save_model()
     report.finish(trainer, tokenizer, recipe, device, data)  # the tokenizer, summary.json and loss.png

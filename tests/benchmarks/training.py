@@ -18,7 +18,8 @@ ROOT = Path(__file__).resolve().parents[2]
 HOME = ROOT / ".bench"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = ("ms-swift", "llama-factory", "trl")
-CONTENDERS = ("ours", "ours-plain", *PEERS)
+OUR_FLAGS = {"ours": "", "ours-512": "--micro_batch_tokens 512", "ours-plain": "--plain"}
+CONTENDERS = (*OUR_FLAGS, *PEERS)
 LOSS_TOLERANCE = 0.05  # tools differ in their shuffling, and in training the newline after a turn
 
 EVERYONE = """--per_device_train_batch_size 1 --gradient_accumulation_steps 8 --num_train_epochs 1 --learning_rate 2e-4
@@ -51,7 +52,7 @@ def command(name, model, data, scratch):
         own = TRL
     else:
         start = ["bash", ROOT / "recipes/qwen2.5-7b-lora/run.sh", "--model", model, "--data", data]
-        own = OURS + " --plain" * (name == "ours-plain")
+        own = f"{OURS} {OUR_FLAGS[name]}"
     return [*start, "--output_dir", scratch / "out", *own.split(), *EVERYONE.split()]
 
 

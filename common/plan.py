@@ -1,0 +1,229 @@
+"""The memory plan: `--plan` prints it, and every run is held to it before any weight is fetched."""
+
+import json
+import math
+import os
+import shlex
+import sys
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import PreTrainedModel, TrainingArguments
+
+from common import advice, checkpoint, chips, env, hub, layers, recompute, run_folder, workload, zero
+from common.console import UserError, count, say, size
+from common.data import Data
+from common.env import Device
+from common.fitting import AUTO, GIB, Fitter, Remedy
+from common.memory import Job, Setup, Shape
+
+FORMAT_VERSION = 1  # of plan.json
+_PARTS = {
+    "weights": "Weights",
+    "gradients": "Gradients",
+    "optimizer": "Optimizer state",
+    "activations": "Activations",
+    "loss": "Loss",
+    "buffers": "Buffers",
+}
+
+
+@dataclass
+class Plan:
+    fitter: Fitter
+    setup: Setup  # with nothing left open
+    remedies: list[Remedy]
+    disk: dict[str, int]
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.fitter.peak(self.setup)
+
+    def adopt(self, args: TrainingArguments) -> Setup:
+        """Once the run has its folder. All ranks must call this: unlike cards choose differently, and then hang."""
+        if args.world_size > 1:
+            choices = torch.tensor([-self.setup.micro_batch_tokens, self.setup.recompute]).float().to(args.device)
+            dist.all_reduce(choices, dist.ReduceOp.MAX)
+            piece, recomputed = (abs(int(choice)) for choice in choices.tolist())
+            self.setup = replace(self.setup, micro_batch_tokens=piece, recompute=recomputed)
+        if args.should_save:
+            self.write(Path(args.output_dir))
+        return self.setup
+
+    def write(self, folder: Path) -> None:
+        fitter, setup = self.fitter, self.setup
+        plan = {
+            "format_version": FORMAT_VERSION,
+            "fits": fitter.fits(setup),
+            "peak_bytes": self.peak_bytes,
+            "available_bytes": fitter.available(setup),
+            "reserve_bytes": fitter.reserve(setup),
+            "parts": fitter.job.estimate(setup).parts,
+            "host_bytes": fitter.host_bytes(setup),
+            "disk_bytes": self.disk,
+            "device_name": fitter.job.device.name,
+            "dtype": fitter.job.device.precision,
+            "settings": vars(setup),
+            "largest_pass": vars(fitter.job.largest_pass(setup)),
+            "advice": [
+                {"flags": _flags(one), "cards": one.setup.cards, "peak_bytes": fitter.peak(one.setup)}
+                for one in self.remedies
+            ],
+        }
+        (folder / "plan.json").write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
+
+    def table(self) -> str:
+        fitter, setup, job = self.fitter, self.setup, self.fitter.job
+        parts = job.estimate(setup).parts
+        rows = [(title, parts[name], "") for name, title in _PARTS.items()] + [
+            ("Peak", self.peak_bytes, "the parts don't all peak together"),
+            ("Reserve", fitter.reserve(setup), "the runtime, fragments and this estimate's error"),
+            ("Available", fitter.available(setup), f"of {size(fitter.card(setup))}"),
+        ]
+        host = f" of {size(fitter.host)}" if fitter.host else ""
+        disk = ", ".join(f"{name} {size(amount)}" for name, amount in self.disk.items())
+        lines = [
+            f"Estimate for {self._where()}, in {job.device.precision}:",
+            *(f"  {title:<16}{size(amount):>11}  {note}".rstrip() for title, amount, note in rows),
+            f"Host memory: {size(fitter.host_bytes(setup))}{host}, on each machine.",
+            f"Disk: {size(sum(self.disk.values()))} ({disk}).",
+            f"Settings: {self._choices()}.",
+        ]
+        return "\n".join(lines)
+
+    def verdict(self) -> str:
+        fitter, setup = self.fitter, self.setup
+        rough = " For this family of models, that is rough." * (
+            fitter.job.shape.config.model_type not in layers.FAMILIES
+        )
+        use = f"about {size(self.peak_bytes)} of the {size(fitter.available(setup))} available"
+        if fitter.fits(setup):
+            return f"The run fits {self._where()}: it takes {use}.{rough}"
+        if self.peak_bytes <= fitter.available(setup):
+            use = f"about {size(fitter.host_bytes(setup))} of the host's {size(fitter.host or 0)}"
+        ways = "".join(f"\n  {self._describe(remedy)}" for remedy in self.remedies[:5])
+        remedy = f"Each of these would fit:{ways}" if ways else "Choose a smaller --model, or a larger machine."
+        return f"The run does not fit {self._where()}: it needs {use}.{rough} {remedy}"
+
+    def next_to_try(self) -> str:
+        """After the memory ran out regardless. Both choices are named, or `auto` would fill the card again."""
+        for remedy in replace(self.fitter, limit=int(0.85 * self.peak_bytes)).remedies(self.setup):
+            return _flags(Remedy({**remedy.changes, "micro_batch_tokens": 0, "recompute": 0}, remedy.setup), True)
+        return ""
+
+    def _where(self) -> str:
+        device, cards = self.fitter.job.device, self.setup.cards
+        if device.type == "cpu":
+            return "this CPU" if cards == 1 else f"each of {cards} processes on this CPU"
+        return f"one {device.name}" if cards == 1 else f"each of {cards} x {device.name}"
+
+    def _choices(self) -> str:
+        setup, job = self.setup, self.fitter.job
+        recomputed = f"{setup.recompute} of {count(job.shape.layers, 'layer')} recomputed"
+        passes = f"up to {job.largest_pass(setup).computed:,} tokens in a pass"
+        return ", ".join([recomputed, passes, *[f"DeepSpeed {setup.deepspeed}"] * bool(setup.deepspeed)])
+
+    def _describe(self, remedy: Remedy) -> str:
+        setup, fitter = remedy.setup, self.fitter
+        notes = [size(fitter.peak(setup))]
+        notes += [f"{size(fitter.host_bytes(setup))} of the host"] * bool(fitter.job.estimate(setup).offloaded)
+        notes += [f"{setup.recompute} layers recomputed"] * bool(setup.recompute and "recompute" not in remedy.changes)
+        notes += ["cuts the longer rows"] * ("max_length" in remedy.changes)
+        return f"{_flags(remedy, True)}  ({'; '.join(notes)})"
+
+
+def make(flags: Namespace, device: Device, data: Data, weightless: PreTrainedModel) -> Plan:
+    """For the model as it will be trained, adapter included. Under `--plan`, the program ends here.
+
+    It settles `flags.deepspeed` and `flags.micro_batch_tokens`.
+    """
+    is_auto = flags.recompute == "auto"
+    wish = Setup(
+        cards=flags.cards or _cards(flags.plan),
+        deepspeed=flags.deepspeed,
+        quantize=getattr(flags, "quantize", "none"),
+        plain=flags.plain,
+        max_length=flags.max_length,
+        micro_batch_tokens=flags.micro_batch_tokens or AUTO,
+        recompute=AUTO if is_auto else recompute.layer_count(weightless, flags.recompute, device.type),
+    )
+    if wish.deepspeed not in (None, "auto"):
+        zero.require_shardable(flags.deepspeed, wish.quantize)
+    fitter = _fitter(flags, device, data, Shape.of(weightless))
+    setup = fitter.settle(wish)
+    flags.deepspeed, flags.micro_batch_tokens = setup.deepspeed, setup.micro_batch_tokens
+    fits = fitter.fits(setup)
+    plan = Plan(fitter, setup, [] if fits else fitter.remedies(wish), _disk(flags, device, data, fitter.job.shape))
+    if flags.plan:
+        _show(plan, flags)
+        sys.exit(0 if fits else 1)
+    if not fits and not flags.ignore_plan:
+        raise UserError(f"{plan.verdict()}\n--plan shows the parts. It is an estimate: --ignore_plan goes on anyway.")
+    say(plan.verdict() if fits else f"{plan.verdict()}\nGoing on anyway, as --ignore_plan asks.")
+    if wish.deepspeed == "auto" and setup.deepspeed:
+        say(f"DeepSpeed: {setup.deepspeed}, the lightest that fits. --deepspeed chooses another.")
+    if wish.micro_batch_tokens == AUTO and setup.micro_batch_tokens > fitter.default_piece(wish):
+        say(f"The card has room for pieces of {setup.micro_batch_tokens:,} tokens (--micro_batch_tokens).")
+    advice.next_setting = plan.next_to_try
+    return plan
+
+
+def _show(plan: Plan, flags: Namespace) -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
+    print(f"\n{plan.table()}\n\n{plan.verdict()}", flush=True)
+    if plan.fitter.job.device.type == "cpu":
+        say("To plan for a card that you have yet to rent, add such as --chip Ascend910B2 --cards 2.")
+    folder = Path(flags.output_dir)
+    if (folder / "summary.json").exists():
+        say(f"{folder} holds a finished run, which keeps its own plan.json.")
+        return
+    with run_folder.claim(folder, checkpoint.inputs(flags), checkpoint.FORMAT_VERSION):
+        plan.write(folder)
+    say(f"The plan is also in {folder / 'plan.json'}.")
+
+
+def _cards(is_only_a_plan: bool) -> int:
+    """Under `--plan`, `run.sh` starts one process, and passes on how many it was asked for."""
+    if "WORLD_SIZE" in os.environ or not is_only_a_plan:
+        return int(os.environ.get("WORLD_SIZE", "1"))
+    asked = (os.environ.get(name, "1") for name in ("NPROC", "NNODES"))
+    return math.prod(max(1, int(word) if word.isdecimal() else torch.accelerator.device_count()) for word in asked)
+
+
+def _fitter(flags: Namespace, device: Device, data: Data, shape: Shape) -> Fitter:
+    is_unfused = device.type == "npu" and device.precision != "bf16"
+    is_ours = flags.optim is None or (device.type == "npu" and "bit" in flags.optim)
+    optimizer = ("adamw_torch" if is_unfused else "adamw_torch_fused") if is_ours else flags.optim
+    each = flags.per_device_train_batch_size * flags.gradient_accumulation_steps
+    job = Job(shape, workload.survey(data, each), device, optimizer)
+    if flags.chip:
+        total, host = int(chips.ASCEND[flags.chip].gib * GIB), None
+    elif device.type == "cpu":
+        total, host = env.host_memory(), None
+    else:  # never the free memory, which would make one command train differently from day to day
+        total, host = torch.get_device_module(device.type).get_device_properties(0).total_memory, env.host_memory()
+    here = env.ranks_here() if int(os.environ.get("WORLD_SIZE", "1")) > env.ranks_here() else 8
+    return Fitter(job, total, host, here, flags.per_device_train_batch_size)
+
+
+def _disk(flags: Namespace, device: Device, data: Data, shape: Shape) -> dict[str, int]:
+    weights = 2 * (shape.frozen + shape.trained)
+    result, each, at_once = checkpoint.disk_use(flags, device.precision != "fp32", shape.trained, bool(data.heldout))
+    download = weights if flags.chip else hub.bytes_to_fetch(flags.model, weights)
+    return {"download": download, "checkpoints": each * at_once, "result": result}
+
+
+def _flags(remedy: Remedy, in_words: bool = False) -> str:
+    """`in_words` adds the two changes that no flag makes."""
+    values: dict[str, Any] = {name: getattr(remedy.setup, name) for name in remedy.changes}
+    cards, is_plain = values.pop("cards", None), values.pop("plain", True)
+    flags = shlex.join(
+        word for name, value in values.items() for word in (f"--{name}", str(value).replace("None", "none"))
+    )
+    more = f"on {cards} cards, with NPROC={min(cards, 8)}" + f" NNODES={cards // 8}" * (cards > 8) if cards else ""
+    return ", ".join(filter(None, [flags, *[more, "without --plain" * (not is_plain)] * in_words]))

@@ -1,0 +1,60 @@
+"""How large a run's forward passes get, found from its own samples."""
+
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+import numpy as np
+
+from common.data import Data, Samples
+from common.packing import KEYS_FOR_EACH_TOKEN, Sample, shared_length
+from common.steps import StepSampler
+
+_SURVEYED = 512  # samples, beside the longest ones
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward pass, in tokens."""
+
+    computed: int
+    keys: int  # the length of every segment's path, end to end
+    supervised: int
+
+    @classmethod
+    def of(cls, samples: list[Sample]) -> "Pass":
+        """If they all went into one piece."""
+        sequences = [sequence for sample in samples for sequence in sample]
+        inputs = sorted(sequence.input_ids[:-1] for sequence in sequences)
+        keys = sum(map(len, inputs))
+        shared = sum(shared_length(*pair) for pair in pairwise(inputs))
+        return cls(keys - shared, keys, sum(sequence.supervised for sequence in sequences))
+
+
+@dataclass(frozen=True)
+class Workload:
+    longest: int  # sequence
+    hand: Pass  # the most of each that one card gets in a step
+
+    def largest_pass(self, piece: int, max_length: int) -> Pass:
+        """With a `piece` of 0, sequences run one at a time."""
+        alone = min(self.longest, max_length)
+        computed = max(alone, min(piece, self.hand.computed))
+        share = computed / self.hand.computed
+        keys = min(self.hand.keys * share, KEYS_FOR_EACH_TOKEN * piece) if piece else 0
+        return Pass(computed, max(computed, int(keys)), int(self.hand.supervised * share))
+
+
+def survey(data: Data, samples_for_each_card: int) -> Workload:
+    steps = [longest_step(data.train, samples_for_each_card)]
+    steps += usual_steps(data.train, samples_for_each_card, _SURVEYED // samples_for_each_card + 1)
+    hands = [Pass.of([data.train[index] for index in step]) for step in steps]
+    most = {name: max(getattr(hand, name) for hand in hands) for name in ("computed", "keys", "supervised")}
+    return Workload(data.longest, Pass(**most))
+
+
+def longest_step(samples: Samples, size: int) -> list[int]:
+    return np.argsort(samples.column("length"), kind="stable")[-size:].tolist()
+
+
+def usual_steps(samples: Samples, size: int, most: int) -> list[list[int]]:
+    return list(islice(StepSampler(len(samples), size, seed=0, drop_last=len(samples) >= size), most))
