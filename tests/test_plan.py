@@ -23,9 +23,7 @@ from common.workload import Pass, Workload
 from tests import ascend, planted, support, tiny
 from tests.reference import random_step, with_lora
 from tests.support import FULL, QLORA, RECIPE, SHARED, needs_shared, recipe_flags, refusal, run_script, train
-
-SEVEN_B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152_064}
-SEVEN_B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
+from tests.tiny import SEVEN_B
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +86,7 @@ def test_the_parts_are_the_known_figures(plan):
     ("recipe", "flags", "first"),
     [
         (FULL, ["--chip", "910B2", "--deepspeed", "zero2"], "--deepspeed zero2_offload"),
-        (RECIPE, ["--chip", "910B4", "--recompute", "none"], "--recompute "),
+        (RECIPE, ["--chip", "910B4", "--recompute", "none", "--max_length", 4096], "--recompute "),
         (RECIPE, ["--chip", "910B4", "--recompute", 20, "--micro_batch_tokens", 16384], "--micro_batch_tokens "),
         (RECIPE, ["--chip", "310P3"], "--quantize nf4"),
     ],

@@ -23,6 +23,8 @@ SIZES = {
     "initializer_range": 0.2,  # large enough that attending to a wrong token shows in the loss
 }
 VOCABULARY = 512
+SEVEN_B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152_064}
+SEVEN_B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
 IN_WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 64}  # of NF4, as bitsandbytes needs on an AVX-512 CPU
 
 _CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

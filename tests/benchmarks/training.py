@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from common import hub
@@ -22,21 +23,30 @@ OUR_FLAGS = {"ours": "", "ours-512": "--micro_batch_tokens 512", "ours-plain": "
 CONTENDERS = (*OUR_FLAGS, *PEERS)
 LOSS_TOLERANCE = 0.05  # tools differ in their shuffling, and in training the newline after a turn
 
-EVERYONE = """--per_device_train_batch_size 1 --gradient_accumulation_steps 8 --num_train_epochs 1 --learning_rate 2e-4
-    --lr_scheduler_type cosine --lora_alpha 32 --lora_dropout 0 --save_strategy no --report_to none --logging_steps 1
-    --use_cpu true --bf16 false --fp16 false"""
+EVERYONE = """--num_train_epochs 1 --learning_rate 2e-4 --lr_scheduler_type cosine --lora_alpha 32 --lora_dropout 0
+    --save_strategy no --report_to none --logging_steps 1 --fp16 false"""
 OURS = "--lora_rank 16 --max_length 512 --eval_fraction 0 --recompute none"
-SWIFT = """--model_type llama --template chatml --tuner_type lora --lora_rank 16 --target_modules all-linear
-    --torch_dtype float32 --max_length 512 --gradient_checkpointing false --check_model false
-    --dataloader_num_workers 0"""
-FACTORY = """--stage sft --do_train true --finetuning_type lora --lora_rank 16 --lora_target all --template smollm2
-    --cutoff_len 512 --disable_gradient_checkpointing true --dataset workload"""
-TRL = """--use_peft --lora_r 16 --lora_target_modules all-linear --dtype float32 --max_length 512
-    --activation_checkpointing false --assistant_only_loss true"""
+SWIFT = """--tuner_type lora --lora_rank 16 --target_modules all-linear --max_length 512 --gradient_checkpointing false
+    --check_model false --dataloader_num_workers 0"""
+FACTORY = """--stage sft --do_train true --finetuning_type lora --lora_rank 16 --lora_target all --cutoff_len 512
+    --disable_gradient_checkpointing true --dataset workload"""
+TRL = """--use_peft --lora_r 16 --lora_target_modules all-linear --max_length 512 --activation_checkpointing false
+    --assistant_only_loss true"""
+ONE_AT_A_TIME = "--per_device_train_batch_size 1 --gradient_accumulation_steps 8"
 
 
-def command(name, model, data, scratch):
-    programs, folder = HOME / name / "bin", scratch / "data"
+@dataclass(frozen=True)
+class Contest:
+    """What differs between a CPU's benchmark and a GPU's."""
+
+    place: str
+    model: Path
+    flags: dict  # for "everyone", and for each peer
+    on_gpu: bool = False
+
+
+def command(name, contest, data, scratch):
+    programs, folder, model = HOME / name / "bin", scratch / "data", contest.model
     folder.mkdir()
     shutil.copyfile(data, folder / "train.jsonl")
     if name == "ms-swift":
@@ -53,16 +63,26 @@ def command(name, model, data, scratch):
     else:
         start = ["bash", ROOT / "recipes/qwen2.5-7b-lora/run.sh", "--model", model, "--data", data]
         own = f"{OURS} {OUR_FLAGS[name]}"
-    return [*start, "--output_dir", scratch / "out", *own.split(), *EVERYONE.split()]
+    flags = f"{own} {EVERYONE} {contest.flags['everyone']} {contest.flags.get(name, '')}"
+    return [*start, "--output_dir", scratch / "out", *flags.split()]
 
 
-def measure(name, model, data):
-    env = {**os.environ, "OMP_NUM_THREADS": "2", "USE_HF": "1", "HF_HUB_OFFLINE": "1", "PYTHON": sys.executable}
+def measure(name, contest, data):
+    env = {**os.environ, "USE_HF": "1", "HF_HUB_OFFLINE": "1", "PYTHON": sys.executable}
+    env |= (
+        {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if contest.on_gpu else {"OMP_NUM_THREADS": "2"}
+    )
     log = HOME / f"{name}.log"
     with tempfile.TemporaryDirectory() as folder, log.open("w") as out:
         scratch = Path(folder)
-        process = subprocess.Popen(command(name, model, data, scratch), stdout=out, stderr=out, env=env, cwd=scratch)
+        poll = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=200"]
+        watcher = subprocess.Popen(poll, stdout=subprocess.PIPE, text=True) if contest.on_gpu else None
+        process = subprocess.Popen(command(name, contest, data, scratch), stdout=out, stderr=out, env=env, cwd=scratch)
         _, status, usage = os.wait4(process.pid, 0)
+        peak = usage.ru_maxrss * 1024
+        if watcher:
+            watcher.terminate()
+            peak = max(map(int, watcher.communicate()[0].split())) * 2**20
         if status:
             sys.exit(f"{name} failed. See {log}.")
         if name in PEERS:
@@ -73,7 +93,7 @@ def measure(name, model, data):
             lines = (scratch / "out/metrics.jsonl").read_text().splitlines()
             seconds, loss = summary["train_seconds"], statistics.mean(json.loads(line)["loss"] for line in lines)
             counts = {key: summary[key] for key in ("samples", "tokens", "computed_tokens", "supervised_tokens")}
-    return {"seconds": seconds, "loss": loss, "peak_gb": usage.ru_maxrss * 1024 / 1e9, **counts}
+    return {"seconds": seconds, "loss": loss, "peak_gb": peak / 1e9, **counts}
 
 
 def last_figure(key, log):
@@ -102,31 +122,49 @@ def table(runs):
     return all(abs(result["loss"] / best[baseline]["loss"] - 1) <= LOSS_TOLERANCE for result in best.values())
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", type=Path, help="JSONL files of messages, each row within 512 tokens")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    options = parser.parse_args()
-    for peer in (peer for peer in PEERS if peer in options.only and not (HOME / peer / "installed").exists()):
-        subprocess.run(["bash", Path(__file__).parent / "peers/install.sh", peer, HOME / peer], check=True)
-    model = fp32_model()
+def on_a_cpu():
+    flags = {
+        "everyone": f"{ONE_AT_A_TIME} --use_cpu true --bf16 false",
+        "ms-swift": "--model_type llama --template chatml --torch_dtype float32",
+        "llama-factory": "--template smollm2",
+        "trl": "--dtype float32",
+    }
+    return Contest(f"two threads of an {platform.machine()} CPU", fp32_model(), flags)
 
-    results = {data.stem: {name: [] for name in options.only} for data in options.workloads}
-    for number in range(1, options.rounds + 1):  # in turn, so that a slow minute of the machine hits everyone
-        for data in options.workloads:
-            for name in options.only:
-                result = measure(name, model, data.resolve())
+
+def install_peers(names, build="cpu"):
+    for peer in (peer for peer in PEERS if peer in names):
+        marker = HOME / peer / "installed"
+        if not marker.exists() or (marker.read_text().strip() or "cpu") != build:
+            subprocess.run(["bash", Path(__file__).parent / "peers/install.sh", peer, HOME / peer, build], check=True)
+
+
+def compete(contest, workloads, names, rounds):
+    results = {data.stem: {name: [] for name in names} for data in workloads}
+    for number in range(1, rounds + 1):  # in turn, so that a slow minute of the machine hits everyone
+        for data in workloads:
+            for name in names:
+                result = measure(name, contest, data.resolve())
                 results[data.stem][name].append(result)
                 print(f"Round {number}, {data.stem}, {name}: {result['seconds']:.1f} s", flush=True)
                 (HOME / "training.json").write_text(json.dumps(results, indent=2))
 
     agree = []
     for workload, runs in results.items():
-        print(f"\n{workload}, on two threads of an {platform.machine()} CPU\n")
+        print(f"\n{workload}, on {contest.place}\n")
         agree.append(table(runs))
     if not all(agree):
         sys.exit(f"\nThe losses differ by more than {LOSS_TOLERANCE:.0%}: the contenders did not do the same work.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", type=Path, help="JSONL files of messages, each row within 512 tokens")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=("ours", "ours-512", *PEERS))
+    options = parser.parse_args()
+    install_peers(options.only)
+    compete(on_a_cpu(), options.workloads, options.only, options.rounds)
 
 
 if __name__ == "__main__":
