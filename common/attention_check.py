@@ -37,7 +37,7 @@ def _check(kernel: Any, lengths: list[int], paths: list[Any], heads: tuple[int, 
         for queries, path in zip(query.split(lengths), paths, strict=True):
             index = torch.tensor(path, device=query.device)
             keys, values = (t[index].repeat_interleave(heads[0] // heads[1], 1) for t in (key, value))
-            hidden = torch.ones(len(queries), len(path)).triu(len(path) - len(queries) + 1).to(query.device)
+            hidden = torch.ones(len(queries), len(path)).triu(len(path) - len(queries) + 1).to(query)
             scores = queries.transpose(0, 1) @ keys.permute(1, 2, 0) * scale - 1e4 * hidden
             results.append((scores.softmax(-1) @ values.transpose(0, 1)).transpose(0, 1))
         return torch.cat(results)

@@ -35,7 +35,7 @@ class Guard(TrainerCallback):
         self._run = {
             "model": Path(flags.model).name,
             "model config": hashlib.sha256((self._model / "config.json").read_bytes()).hexdigest(),
-            "model weights": _sample_of_weights(self._model),
+            "model weights": hub.sample_of_weights(self._model),
             "data": data.fingerprint(),
             "step size": args.per_device_train_batch_size * args.gradient_accumulation_steps,
             "quantize": getattr(flags, "quantize", "none"),
@@ -119,7 +119,7 @@ class Guard(TrainerCallback):
         )
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._run["model weights"] = _sample_of_weights(self._model)  # by now they are downloaded
+        self._run["model weights"] = hub.sample_of_weights(self._model)  # by now they are downloaded
         args.save_total_limit = None  # Trainer would remove an old checkpoint before the new one is whole
         args.distributed_state.wait_for_everyone()  # every rank has chosen, and has read its part
         if args.should_save:
@@ -196,19 +196,7 @@ def disk_use(flags: Namespace, is_16_bit: bool, trained: int, has_heldout: bool)
     # AdamW's two moments and the weights. DeepSpeed adds its own copy, and the fp32 masters.
     checkpoint = trained * (8 + width + (width + 4) * bool(flags.deepspeed))
     at_once = 0 if flags.save_strategy == "no" else max(flags.save_total_limit or 2, 1 + has_heldout) + 1
-    return trained * width, checkpoint, at_once
-
-
-def _sample_of_weights(model: Path) -> str:
-    """Tells two tunes of one base apart, without reading gigabytes. Empty before the download."""
-    if not (files := sorted(model.glob("model*.safetensors"))):
-        return ""
-    digest, size = hashlib.sha256(), files[0].stat().st_size
-    with files[0].open("rb") as file:
-        for offset in range(0, size, size // 256 + 1):
-            file.seek(offset)
-            digest.update(file.read(256))
-    return digest.hexdigest()
+    return trained * width * (not getattr(flags, "trial", False)), checkpoint, at_once
 
 
 def _heldout_losses(state: TrainerState) -> dict[int, float]:

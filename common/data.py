@@ -1,9 +1,10 @@
 """The data of a run: prepared, split into training and held-out samples, and accounted for."""
 
 import hashlib
+import json
 from argparse import Namespace
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,12 @@ class Samples:
 
     def column(self, name: str) -> np.ndarray:
         return self.source.table[name].to_numpy()[self.lines]
+
+    def tokens(self) -> np.ndarray:
+        """Of all the sequences of each sample."""
+        ids = self.source.table["input_ids"]
+        lengths = pc.list_value_length(pc.list_flatten(ids)).to_numpy()
+        return np.bincount(pc.list_parent_indices(ids).to_numpy(), lengths, len(ids))[self.lines]
 
     def where(self, chosen: np.ndarray) -> "Samples":
         return Samples(self.source, self.lines[chosen])
@@ -128,6 +135,18 @@ def usable(names: list[str], flags: Namespace, tokenizer: PreTrainedTokenizerBas
     if advice:
         say(advice)
     return samples, rejected
+
+
+def shared_prompt(records: Iterable[str | bytes]) -> dict[str, Any]:
+    """The `system` prompt and the `tools` that all these conversations have in common, or None."""
+    shared: dict[str, Any] = {}
+    for record in (record for record in map(json.loads, records) if "messages" in record):
+        first = record["messages"][0]
+        own = {"system": first["content"] if first["role"] == "system" else None, "tools": record.get("tools")}
+        shared = {name: value if shared.get(name, value) == value else None for name, value in own.items()}
+        if not any(shared.values()):
+            break
+    return shared or {"system": None, "tools": None}
 
 
 def _length_advice(source: Prepared) -> str:

@@ -1,6 +1,7 @@
 """Finding a model or a data set: a local folder, then the cache, then Hugging Face."""
 
 import contextlib
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -38,6 +39,18 @@ def bytes_to_fetch(model: str, weight_bytes: int) -> int:
     return max(0, weight_bytes - sum(path.stat().st_size for path in folder.glob("*.safetensors")))
 
 
+def sample_of_weights(model: Path, pattern: str = "model*.safetensors") -> str:
+    """Tells two tunes of one base apart, without reading gigabytes. Empty before the download."""
+    if not (files := sorted(model.glob(pattern))):
+        return ""
+    digest, size = hashlib.sha256(), files[0].stat().st_size
+    with files[0].open("rb") as file:
+        for offset in range(0, size, size // 256 + 1):
+            file.seek(offset)
+            digest.update(file.read(256))
+    return digest.hexdigest()
+
+
 def _find(model: str, weights: bool) -> Path:
     folder = Path(model).expanduser()
     if folder.is_file():
@@ -64,12 +77,22 @@ def load_tokenizer(folder: str) -> PreTrainedTokenizerBase:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
+def weight_files(folder: Path) -> set[str]:
+    """In the order in which transformers prefers them."""
+    for name in (
+        "model.safetensors",
+        "model.safetensors.index.json",
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+    ):
+        if (folder / name).exists():
+            return set(json.loads((folder / name).read_bytes())["weight_map"].values()) if ".json" in name else {name}
+    return {"model.safetensors"}
+
+
 def _missing_weights(folder: Path) -> list[str]:
     """The weight files that are absent, or too small to be more than a Git LFS pointer."""
-    names = {"pytorch_model.bin" if (folder / "pytorch_model.bin").exists() else "model.safetensors"}
-    if not any((folder / name).exists() for name in names):
-        for index in sorted(folder.glob("*.index.json"))[:1]:
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
+    names = weight_files(folder)
     return sorted(name for name in names if not (folder / name).exists() or (folder / name).stat().st_size < 200)
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from common.attention import Layout, attend
-from common.lora import project
+from common.lora import has_hooks, project
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # whose layer is the one below
 
@@ -27,9 +27,22 @@ def use_lean_layers(model: PreTrainedModel) -> None:
 def _forward(layer: Any, is_last: bool, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if "layout" not in kwargs:
         return type(layer).forward(layer, hidden, *args, **kwargs)
+    if not _is_stock(layer):
+        hidden, read = type(layer).forward(layer, hidden, *args, **kwargs), kwargs["layout"].read
+        return hidden.index_select(1, read) if is_last and read is not None else hidden
     run = functools.partial(_layer, layer, is_last, kwargs["layout"], kwargs["position_embeddings"])
     is_recomputed = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
     return layer._gradient_checkpointing_func(run, hidden) if is_recomputed else run(hidden)
+
+
+def _is_stock(layer: Any) -> bool:
+    """The lean layer does not call its parts, so it would miss a user's hook, wrapper or `forward` on one."""
+    attention = layer.self_attn
+    for part in (*layer.children(), *(getattr(attention, n) for n in ("q_norm", "k_norm") if hasattr(attention, n))):
+        is_ours = "normalize" in vars(part) or "swiglu" in vars(part)
+        if not type(part).__module__.startswith("transformers.") or ("forward" in vars(part) and not is_ours):
+            return False
+    return not any(has_hooks(part) for child in layer.children() for part in child.modules())
 
 
 def _layer(layer: Any, is_last: bool, layout: Layout, angles: tuple[Tensor, Tensor], hidden: Tensor) -> Tensor:

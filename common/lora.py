@@ -29,6 +29,10 @@ def is_plain_lora(layer: Linear) -> bool:
     return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
 def project(x: Tensor, *layers: Any) -> list[Tensor]:
     """Each layer's result for `x` [tokens, width]. Those that are not fused run as they are."""
     fused = [layer for layer in layers if _adapter(layer)]
@@ -58,6 +62,7 @@ def _project(x: Tensor, layers: list[Linear]) -> tuple[Tensor, ...]:
         settings.append((layer.scaling[name], getattr(dropout, "p", 0) * dropout.training))
         # Any other base, such as a quantised one, makes its own product, which takes the place of the bias.
         is_plain = type(base) is torch.nn.Linear and base.weight.dtype == dtype and not base.weight.requires_grad
+        is_plain = is_plain and "forward" not in vars(base) and not has_hooks(base)
         tensors += [base.weight, base.bias] if is_plain else [None, base(x)]
         tensors += [layer.lora_A[name].weight, layer.lora_B[name].weight]
     return _Projections.apply(x.to(dtype), settings, *tensors)

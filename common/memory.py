@@ -56,7 +56,8 @@ class Shape:
         hidden, heads = self.config.hidden_size, self.config.num_attention_heads
         size = getattr(self.config, "head_dim", None) or hidden // heads
         key_heads = getattr(self.config, "num_key_value_heads", None) or heads
-        return hidden, heads * size, key_heads * size, getattr(self.config, "intermediate_size", None) or 4 * hidden
+        inner = getattr(self.config, "intermediate_size", None) or 4 * hidden
+        return hidden, heads * size, key_heads * size, inner if isinstance(inner, int) else max(inner)
 
 
 @dataclass(frozen=True)

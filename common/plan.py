@@ -1,10 +1,10 @@
 """The memory plan: `--plan` prints it, and every run is held to it before any weight is fetched."""
 
 import json
-import math
 import os
 import shlex
 import sys
+import zlib
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,9 +46,12 @@ class Plan:
     def adopt(self, args: TrainingArguments) -> Setup:
         """Once the run has its folder. All ranks must call this: unlike cards choose differently, and then hang."""
         if args.world_size > 1:
-            choices = torch.tensor([-self.setup.micro_batch_tokens, self.setup.recompute]).float().to(args.device)
-            dist.all_reduce(choices, dist.ReduceOp.MAX)
-            piece, recomputed = (abs(int(choice)) for choice in choices.tolist())
+            config = zlib.crc32(Path(self.setup.deepspeed or "").name.encode()) % 2**20
+            choices = torch.tensor([-self.setup.micro_batch_tokens, self.setup.recompute, config, -config])
+            dist.all_reduce(choices := choices.float().to(args.device), dist.ReduceOp.MAX)
+            piece, recomputed, highest, lowest = (abs(int(choice)) for choice in choices.tolist())
+            if highest != lowest:
+                raise UserError("The machines chose different DeepSpeed configs. Give all the same --deepspeed.")
             self.setup = replace(self.setup, micro_batch_tokens=piece, recompute=recomputed)
         if args.should_save:
             self.write(Path(args.output_dir))
@@ -70,7 +73,12 @@ class Plan:
             "settings": vars(setup),
             "largest_pass": vars(fitter.job.largest_pass(setup)),
             "advice": [
-                {"flags": _flags(one), "cards": one.setup.cards, "peak_bytes": fitter.peak(one.setup)}
+                {
+                    "flags": _flags(one),
+                    "cards": one.setup.cards,
+                    "plain": one.setup.plain,
+                    "peak_bytes": fitter.peak(one.setup),
+                }
                 for one in self.remedies
             ],
         }
@@ -110,9 +118,13 @@ class Plan:
         return f"The run does not fit {self._where()}: it needs {use}.{rough} {remedy}"
 
     def next_to_try(self) -> str:
-        """After the memory ran out regardless. Both choices are named, or `auto` would fill the card again."""
-        for remedy in replace(self.fitter, limit=int(0.85 * self.peak_bytes)).remedies(self.setup):
-            return _flags(Remedy({**remedy.changes, "micro_batch_tokens": 0, "recompute": 0}, remedy.setup), True)
+        """After the memory ran out regardless. Each choice is named, or `auto` would fill the card again."""
+        remedies = replace(self.fitter, limit=int(0.85 * self.peak_bytes)).remedies(self.setup)
+        resumable = [one for one in remedies if one.changes.keys() <= {"micro_batch_tokens", "recompute", "plain"}]
+        for remedy in resumable or remedies:
+            named = ["recompute", "micro_batch_tokens", *["deepspeed"] * bool(remedy.setup.deepspeed)]
+            flags = _flags(Remedy(dict.fromkeys(named) | remedy.changes, remedy.setup), True)
+            return flags + " (if there are checkpoints, in a new --output_dir)" * (not resumable)
         return ""
 
     def _where(self) -> str:
@@ -132,7 +144,7 @@ class Plan:
         notes = [size(fitter.peak(setup))]
         notes += [f"{size(fitter.host_bytes(setup))} of the host"] * bool(fitter.job.estimate(setup).offloaded)
         notes += [f"{setup.recompute} layers recomputed"] * bool(setup.recompute and "recompute" not in remedy.changes)
-        notes += ["cuts the longer rows"] * ("max_length" in remedy.changes)
+        notes += ["cuts longer rows, and skips those whose prompt fills it"] * ("max_length" in remedy.changes)
         return f"{_flags(remedy, True)}  ({'; '.join(notes)})"
 
 
@@ -191,8 +203,12 @@ def _cards(is_only_a_plan: bool) -> int:
     """Under `--plan`, `run.sh` starts one process, and passes on how many it was asked for."""
     if "WORLD_SIZE" in os.environ or not is_only_a_plan:
         return int(os.environ.get("WORLD_SIZE", "1"))
-    asked = (os.environ.get(name, "1") for name in ("NPROC", "NNODES"))
-    return math.prod(max(1, int(word) if word.isdecimal() else torch.accelerator.device_count()) for word in asked)
+    return _asked("NPROC") * _asked("NNODES")
+
+
+def _asked(name: str) -> int:
+    word = os.environ.get(name, "1")
+    return max(1, int(word) if word.isdecimal() else torch.accelerator.device_count())
 
 
 def _fitter(flags: Namespace, device: Device, data: Data, shape: Shape) -> Fitter:
@@ -207,7 +223,7 @@ def _fitter(flags: Namespace, device: Device, data: Data, shape: Shape) -> Fitte
         total, host = env.host_memory(), None
     else:  # never the free memory, which would make one command train differently from day to day
         total, host = torch.get_device_module(device.type).get_device_properties(0).total_memory, env.host_memory()
-    here = env.ranks_here() if int(os.environ.get("WORLD_SIZE", "1")) > env.ranks_here() else 8
+    here = 8 if flags.cards else env.ranks_here() if "WORLD_SIZE" in os.environ else _asked("NPROC")
     return Fitter(job, total, host, here, flags.per_device_train_batch_size)
 
 

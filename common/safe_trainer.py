@@ -24,7 +24,7 @@ from common.stability import Skips
 class SafeTrainer(Trainer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.meter, self._skips, self._stop = Meter(), Skips(), StopRequest()
+        self.meter, self.skips, self._stop = Meter(), Skips(), StopRequest()
         self._agreed_signal, self._saved_step, self._save_is_due = 0, 0, False
         self._is_finite: bool | None = None
         self.add_callback(self.meter)
@@ -69,14 +69,14 @@ class SafeTrainer(Trainer):
         control = self.control
         if self._is_finite is not None:  # the end of a step, and not of an epoch
             skipped, self._is_finite = not self._is_finite or self.accelerator.optimizer_step_was_skipped, None
-            self._skips.note(skipped, self.args, self.state.global_step)
+            self.skips.note(skipped, self.args, self.state.global_step)
             self.meter.add({"skipped_steps": int(skipped)})
         # A checkpoint waits for a sound step, so that a run which stops here tries the bad ones again.
-        waits = self._skips.streak and not self.args.fp16
+        waits = self.skips.streak and not self.args.fp16
         due = control.should_save or self._save_is_due
         control.should_save, self._save_is_due = due and not waits, bool(due and waits)
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kw)
-        self._skips.require_passing(self.args, self.state)
+        self.skips.require_passing(self.args, self.state)
         if self._agreed_signal and not self.control.should_training_stop:
             if self._saved_step != self.state.global_step:
                 self._save_checkpoint(model, trial)

@@ -11,6 +11,7 @@ _LASTING_IN_FP16 = 15  # the scaler needs that many halvings to come down from 6
 class Skips:
     def __init__(self) -> None:
         self.streak = 0
+        self.is_the_whole_run = True  # which then fails if no step of it was sound
 
     def note(self, skipped: bool, args: TrainingArguments, step: int) -> None:
         self.streak = self.streak + 1 if skipped else 0
@@ -20,7 +21,8 @@ class Skips:
 
     def require_passing(self, args: TrainingArguments, state: TrainerState) -> None:
         never_trained = self.streak == state.global_step
-        if self.streak >= min(_LASTING_IN_FP16 if args.fp16 else _LASTING, state.max_steps):
+        lasting = _LASTING_IN_FP16 if args.fp16 else _LASTING
+        if self.streak >= lasting or (self.is_the_whole_run and self.streak >= state.max_steps):
             raise UserError(
                 f"The loss or the gradient was not a number in steps {state.global_step - self.streak + 1} to "
                 f"{state.global_step}. None of it reached the weights. {likely_cause(args, never_trained)}"

@@ -37,7 +37,7 @@ def run(trainer: PackedTrainer, plan: Plan, flags: Namespace, device: Device) ->
     timed = (usual * _TIMED_STEPS)[:_TIMED_STEPS]
     steps = [usual[-1], *timed, _largest(samples, [workload.longest_step(samples, step_size), *usual], trainer)]
 
-    laps = _Laps(trainer)
+    laps, trainer.skips.is_the_whole_run = _Laps(trainer), False
     trainer.add_callback(laps)
     trainer.train_dataset, trainer.eval_dataset = [samples[index] for step in steps for index in step], None
     trainer.step_size, args.max_steps, args.train_sampling_strategy = len(steps[0]), len(steps), "sequential"
@@ -47,10 +47,12 @@ def run(trainer: PackedTrainer, plan: Plan, flags: Namespace, device: Device) ->
     peak = report.peak_memory(trainer, device)
 
     (start, before), (end, after) = laps.laps[0], laps.laps[_TIMED_STEPS]
-    seconds, counts, lengths = end - start, after - before, samples.column("length")
+    seconds, counts, lengths = end - start, after - before, samples.tokens()
     hours = seconds * lengths.sum() / sum(lengths[step].sum() for step in timed) * total / in_an_epoch / 3600
     share = flops.summary(trainer, counts, seconds, flags, device)["model_flops_utilization"]
     reserve = " The process's own size is in the first, and not in the second." * (device.type == "cpu")
+    if trainer.meter.counts["skipped_steps"] >= len(steps) - 1:
+        reserve += " The loss scale was still settling, so the first may lack the optimizer's state."
     if args.should_save:
         print(
             f"\nPeak memory: {size(peak)}, and {size(plan.peak_bytes)} by the plan.{reserve}\n"

@@ -53,7 +53,10 @@ def survey(data: Data, samples_for_each_card: int) -> Workload:
 
 
 def longest_step(samples: Samples, size: int) -> list[int]:
-    return np.argsort(samples.column("length"), kind="stable")[-size:].tolist()
+    """The samples with the most tokens, and the one with the longest sequence."""
+    tokens = samples.tokens()
+    tokens[samples.column("length").argmax()] = np.inf
+    return np.argsort(tokens, kind="stable")[-size:].tolist()
 
 
 def usual_steps(samples: Samples, size: int, most: int) -> list[list[int]]:

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from peft import LNTuningConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, TrainingArguments
 
@@ -207,3 +208,17 @@ def test_fused_lora_follows_peft_with_dropout_and_a_bf16_base(autocast):
         assert output.dtype == torch.bfloat16
         found.append({"output": output.float(), **gradients(layer)})
     assert_close(*found, tolerance=0.02)  # a few roundings to bf16's eight bits
+
+
+@pytest.mark.parametrize("recomputed", [0, 3])
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "mlp.up_proj", "self_attn.v_proj.base_layer"])
+def test_a_users_hook_on_part_of_a_layer_is_obeyed(part, recomputed, tmp_path):
+    model = with_lora(tiny.model())
+    for layer in model.get_base_model().model.layers[::2]:
+        layer.get_submodule(part).register_forward_hook(lambda _, __, result: result / 2)
+    check_step(model, random_step(random.Random(4)), tmp_path, recomputed=recomputed)
+
+
+def test_tuned_norms_in_pefts_wrappers(tmp_path):
+    model = get_peft_model(tiny.model(), LNTuningConfig(task_type="CAUSAL_LM", target_modules=["input_layernorm"]))
+    check_step(model, random_step(random.Random(4)), tmp_path)

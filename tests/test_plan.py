@@ -5,6 +5,7 @@ import random
 import re
 import shlex
 import shutil
+from argparse import Namespace
 from dataclasses import replace
 
 import pytest
@@ -12,12 +13,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from common import advice, chips, fast_path, flops
+from common import advice, chips, data, fast_path, flops, hub
 from common.console import UserError
 from common.env import Device
 from common.fitting import AUTO, GIB, Fitter
 from common.memory import Job, Setup, Shape
 from common.packing import pack
+from common.plan import Plan
+from common.stability import Skips
 from common.steps import StepBuilder
 from common.workload import Pass, Workload
 from tests import ascend, planted, support, tiny
@@ -99,7 +102,9 @@ def test_each_piece_of_advice_fits_when_it_is_pasted(recipe, flags, first, plan)
     for way in refused["advice"]:
         assert way["flags"] in refused["printed"]
         again = plan(*flags, *shlex.split(way["flags"]), "--cards", way["cards"], recipe=recipe)
-        assert (again["fits"], again["peak_bytes"]) == (True, way["peak_bytes"])
+        assert again["fits"]
+        # A lower --max_length splits the rows anew, and so changes what they share.
+        assert again["peak_bytes"] == pytest.approx(way["peak_bytes"], rel=0.05 * ("max_length" in way["flags"]))
 
 
 def fitter(gib, longest=2048, host=None, lora=True):
@@ -285,3 +290,36 @@ def test_the_summary_gives_utilisation_with_its_peak(model_folder, chats, tmp_pa
     known = train(model_folder, chats, tmp_path / "b", "--peak_tflops", 0.5)
     assert (known["peak_tflops"], known["model_flops"]) == (0.5, unknown["model_flops"])
     assert known["model_flops_utilization"] == pytest.approx(known["model_flops"] / known["train_seconds"] / 0.5e12)
+
+
+def test_a_sample_of_several_sequences_counts_them_all(tmp_path):
+    tokenizer = hub.load_tokenizer(str(tiny.save_model(tmp_path / "model", "qwen3", "qwen3")))
+    rows = support.write_jsonl(tmp_path / "rows.jsonl", support.conversations(20))
+    samples = data.usable([str(rows)], support.data_flags(), tokenizer)[0]
+    assert max(map(len, samples)) > 1
+    assert samples.tokens().tolist() == [sum(map(len, sample)) for sample in samples]
+
+
+@pytest.mark.parametrize(("each", "machines"), [(16, 1), (4, 2)])
+def test_host_memory_is_for_the_cards_of_one_machine(each, machines, plan, monkeypatch):
+    monkeypatch.setenv("NPROC", str(each))
+    monkeypatch.setenv("NNODES", str(machines))
+    made = plan("--chip", "910B2", "--deepspeed", "zero2_offload", recipe=FULL)
+    assert made["host_bytes"] == pytest.approx(each * 2 * GIB + (20 / machines + 4) * 7_615_616_512, rel=1e-6)
+
+
+def test_the_next_setting_keeps_the_checkpoints_of_a_zero_run():
+    chooser = fitter(64, lora=False)
+    setup = chooser.settle(wish(cards=4, deepspeed="auto", max_length=8192, micro_batch_tokens=4096))
+    said = Plan(chooser, setup, [], {}).next_to_try()
+    assert said.endswith(("--deepspeed zero2", "in a new --output_dir)"))
+    assert setup.deepspeed == "zero2"
+
+
+def test_a_trial_outlasts_the_settling_of_fp16s_loss_scale():
+    skips, args, state = Skips(), Namespace(fp16=True), Namespace(global_step=5, max_steps=5)
+    skips.streak, skips.is_the_whole_run = 5, False
+    skips.require_passing(args, state)
+    skips.is_the_whole_run = True
+    with pytest.raises(UserError, match="fp16"):
+        skips.require_passing(args, state)

@@ -25,7 +25,8 @@ SIZES = {
 VOCABULARY = 512
 SEVEN_B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152_064}
 SEVEN_B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
-IN_WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 64}  # of NF4, as bitsandbytes needs on an AVX-512 CPU
+# Of NF4, as bitsandbytes needs on an AVX-512 CPU.
+IN_WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
 
 _CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _DEEPSEEK = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
