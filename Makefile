@@ -1,8 +1,12 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo lora qlora full doctor monitor test test-slow lint bench bench-data bench-dealing
+.PHONY: help setup demo lora qlora full evaluate chat merge export-onnx doctor monitor test test-slow lint bench bench-gpu bench-shares bench-data bench-dealing
 
 BIN := .venv/bin
 READY := .venv/ready
+RUN ?= output/qwen2.5-7b-lora
+# With CANN sourced. RUN and OUT go by way of the environment, so that any character in them stays as it is.
+TOOL := PYTHON=$(BIN)/python NPROC=1 NNODES=1 bash -c 'source common/env.sh && launch "$$@"' -
+export RUN OUT
 DOCTOR := $(or $(wildcard $(BIN)/python),python3)
 WORKLOADS ?= $(or $(wildcard ../shared/bench/*.jsonl),data_samples/tickets_en.jsonl)
 
@@ -31,6 +35,18 @@ qlora: $(READY) ## QLoRA on Qwen3-32B, on two cards: make qlora ARGS="--data cha
 full: $(READY) ## Every weight of Qwen2-7B: make full NPROC=8 ARGS="--data handbook.txt"
 	PYTHON=$(BIN)/python bash recipes/qwen2-7b-full/run.sh $(ARGS)
 
+evaluate: $(READY) ## Did it help? make evaluate RUN=output/demo
+	@$(TOOL) tools/evaluate.py "$$RUN" $(ARGS)
+
+chat: $(READY) ## Talk to the result: make chat RUN=output/demo
+	@$(TOOL) tools/chat.py "$$RUN" $(ARGS)
+
+merge: $(READY) ## Write a standalone model: make merge RUN=output/demo OUT=my-model
+	@$(TOOL) tools/merge.py "$$RUN" "$${OUT:-$${RUN%/}-merged}" $(ARGS)
+
+export-onnx: $(READY) ## Write ONNX and the atc command: make export-onnx RUN=output/demo OUT=my-onnx
+	@$(TOOL) tools/export_onnx.py "$$RUN" "$${OUT:-$${RUN%/}-onnx}" $(ARGS)
+
 doctor: ## Check this machine, even a broken one: make doctor ARGS=--full
 	@$(DOCTOR) -c 'import sys; sys.exit(sys.version_info < (3, 8) and "Install Python 3.11 or later, then run: make setup")'
 	@bash -c 'source common/env.sh && source_cann && tune_for_ascend && exec "$$@"' - \
@@ -52,8 +68,14 @@ lint: $(READY) ## Run ruff, mypy and shellcheck
 	for recipe in recipes/*/; do $(BIN)/mypy $$recipe*.py || exit; done
 	$(BIN)/shellcheck -x .ci/run common/*.sh scripts/*.sh recipes/*/run.sh tests/benchmarks/peers/*.sh
 
-bench: $(READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in about an hour
+bench: $(READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in about half an hour
 	$(BIN)/python -m tests.benchmarks.training $(WORKLOADS) $(ARGS)
+
+bench-gpu: $(READY) ## The same on one CUDA card, at the size of Qwen2.5-7B
+	$(BIN)/python -m tests.benchmarks.gpu $(ARGS)
+
+bench-shares: $(READY) ## Time each technique of the fast path, and ten times the rows
+	$(BIN)/python -m tests.benchmarks.shares $(WORKLOADS) $(ARGS)
 
 bench-data: $(READY) ## Time the preparation of 50,000 and 500,000 rows beside datasets.map
 	$(BIN)/python -m tests.benchmarks.preparing $(ARGS)

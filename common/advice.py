@@ -70,10 +70,13 @@ _KNOWN = {
         "The chip or its software lacks a feature. Try --plain, which switches the fused operators off."
     ),
 }
-_TORCH_CANNOT_WRITE = r"PytorchStreamWriter failed writing|unexpected pos \d+ vs|basic_ios::clear: iostream error"
+_FULL_DISK = (
+    "No space left on device|Disk quota exceeded"
+    r"|PytorchStreamWriter failed writing|unexpected pos \d+ vs|basic_ios::clear: iostream error"  # as torch puts it
+)
 # No fault of any code, so they need no traceback.
 _OUTSIDE = {
-    "No space left on device|Disk quota exceeded|" + _TORCH_CANNOT_WRITE: (
+    _FULL_DISK: (
         "The disk is full. What was saved before is intact: free some space, and the same command continues from there."
     ),
     r"gloo/transport.*(Connection (closed|reset) by peer|Read error|Broken pipe)": (
@@ -81,6 +84,10 @@ _OUTSIDE = {
         "continues from the last checkpoint."
     ),
 }
+
+
+def is_a_full_disk(story: str) -> bool:
+    return bool(re.search(_FULL_DISK, story))
 
 
 def outside_cause(story: str) -> str:

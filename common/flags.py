@@ -18,8 +18,8 @@ def add_reading_flags(parser: Parser) -> None:
     add = parser.add_argument_group("reading data").add_argument
     add("--columns", type=_columns, metavar="prompt=A,response=B", help=f"name columns: {', '.join(PARTS)}")
     add("--encoding", type=_encoding, help="of text files (default: UTF-8, UTF-16, GB18030 or cp1252, as found)")
-    add("--system", type=_text, metavar="TEXT", help="system prompt for rows that bring none")
-    add("--tools", type=_tools, metavar="FILE", help="JSON list of tools for rows that bring none")
+    add("--system", type=typed_text, metavar="TEXT", help="system prompt for rows that bring none")
+    add("--tools", type=tools_file, metavar="FILE", help="JSON list of tools for rows that bring none")
     add("--max_bad_fraction", type=number(float, 0, 1), default=0.05, help="share of bad rows to skip (%(default)s)")
 
 
@@ -115,13 +115,13 @@ def _encoding(text: str) -> str:
     return codecs.lookup(text).name
 
 
-def _text(text: str) -> str | None:
+def typed_text(text: str) -> str | None:
     if re.search("[\ud800-\udfff]", text):
         raise argparse.ArgumentTypeError("the text is not UTF-8; check the terminal's encoding")
     return text if text.strip() else None
 
 
-def _tools(name: str) -> list[dict[str, Any]]:
+def tools_file(name: str) -> list[dict[str, Any]]:
     try:
         text = files.decode(name, Path(name).expanduser().read_bytes(), None, say).read()
         value = json_rows.loads(text, "it")

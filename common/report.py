@@ -14,9 +14,9 @@ import torch
 from matplotlib.figure import Figure
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from common import flops, run_folder, stock_flags
+from common import flops, hub, run_folder, stock_flags
 from common.console import count, say
-from common.data import Data
+from common.data import Data, shared_prompt
 from common.env import Device
 from common.tokens import stop_ids
 from common.trainer import PackedTrainer
@@ -76,6 +76,8 @@ def finish(
         "best_checkpoint": Path(best).name if (best := trainer.state.best_model_checkpoint) else None,
         "overfitted": _has_overfitted(evaluations),
         "fast_paths": trainer.builder.fast.names + ["fused_adamw"] * checked_adamw,
+        "base_model": _base_model(flags.model),
+        "shared_prompt": shared_prompt(data.train.records()),
         "settings": {**settings, **data.settings, "optim": trainer.args.optim.value},
         "versions": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate", "datasets")},
     }
@@ -128,6 +130,15 @@ def peak_memory(trainer: PackedTrainer, device: Device) -> int:
     else:
         own = getattr(torch, device.type).max_memory_allocated()
     return int(trainer.accelerator.gather(torch.tensor([own], device=trainer.args.device)).max())
+
+
+def _base_model(model: str) -> dict[str, str]:
+    """For the tools, which may start in another folder, and after its files were replaced."""
+    folder = hub.fetch(model, weights=False)
+    return {
+        "name": folder if Path(model).expanduser().is_dir() else model,
+        "weights": hub.sample_of_weights(Path(folder)),
+    }
 
 
 def _name_base_model(folder: Path, model: str) -> None:

@@ -26,4 +26,4 @@ else
   install_cpu_torch .venv "${TORCH:-$TESTED_TORCH}"
 fi
 echo "Installing the other packages"
-.venv/bin/python -m pip install --quiet --editable '.[dev,quantize,deepspeed]'
+.venv/bin/python -m pip install --quiet --editable '.[dev,quantize,onnx,deepspeed]'

@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import tempfile
@@ -34,3 +35,12 @@ def chats(tmp_path):
     from tests import support
 
     return support.write_jsonl(tmp_path / "chats.jsonl", support.conversations(20))
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory):
+    """`runs("lora")`, `"qlora"` or `"full"`: a finished run on one tiny base. A test that changes it takes a copy."""
+    from tests import results, tiny
+
+    base = tiny.save_model(tmp_path_factory.mktemp("base"), **tiny.IN_WHOLE_BLOCKS)
+    return functools.cache(lambda kind="lora": results.finished(base, tmp_path_factory.mktemp(kind), kind))

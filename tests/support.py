@@ -1,5 +1,6 @@
 """Running the product's scripts, and making data for them."""
 
+import importlib
 import json
 import os
 import random
@@ -111,6 +112,12 @@ def run_script(script, *argv):
         mock.patch.object(sys, "path", [str(script.parent), *sys.path]),
     ):
         runpy.run_path(str(script), run_name="__main__")
+
+
+def tool_module(name):
+    """A module of `tools/`, under the name by which the scripts there import it."""
+    with mock.patch.object(sys, "path", [str(ROOT / "tools"), *sys.path]):
+        return importlib.import_module(name)
 
 
 def refusal(script, *argv):

@@ -1,0 +1,142 @@
+"""A run's model before and after training, on one device, and generating with it."""
+
+import gc
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, LogitsProcessor, PreTrainedModel
+
+from common import adapters, env, fast_path, hub, models, quantize
+from common.arguments import Parser
+from common.console import UserError, say, size
+from common.tokens import stop_ids
+
+from _run import Run
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--dtype", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="precision (%(default)s)")
+    add("--quantize", choices=["none", "nf4", "int8"], help="how the base is held (as in training)")
+    add("--use_cpu", action="store_true", help="even if there is a card")
+    add("--plain", action="store_true", help="stock attention, loss and operators")
+
+
+def with_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
+    quantize.import_without_the_hub()
+    with hub.loading(str(folder)):
+        config = PeftConfig.from_pretrained(str(folder))
+        config.base_model_name_or_path, config.inference_mode = None, True
+        adapted = get_peft_model(model, config)
+        if not adapters.fits(adapted, str(folder)):
+            raise UserError(f"The adapter in {folder} does not fit this base model. Give the run's own as --model.")
+        adapters.load(adapted, str(folder))
+    return adapted.eval()
+
+
+class Models:
+    """An adapter is switched on and off. Two whole models take turns, so that only one has to fit."""
+
+    def __init__(self, run: Run, options: Namespace, longest: int = 1) -> None:
+        self._run, self._plain, self._longest = run, options.plain, longest
+        self._quantize = options.quantize or run.settings.get("quantize") or "none"
+        self._device = env.choose_device(options.dtype, options.use_cpu)
+        self.tokenizer = run.tokenizer()
+        self.stops = stop_ids(self.tokenizer)
+        self._model: Any = None
+        self._adapted: Any = None
+        self._is_tuned = True
+
+    @property
+    def positions(self) -> int:
+        return getattr(self._model.config, "max_position_embeddings", 2**31)
+
+    def use(self, tuned: bool) -> None:
+        if self._model is None or (not self._run.is_adapter and tuned != self._is_tuned):
+            folder = self._run.weights if tuned and not self._run.is_adapter else self._run.base_folder()
+            self._model = None
+            gc.collect()
+            self._load(folder)
+        if self._adapted:
+            layers = self._adapted.base_model
+            (layers.enable_adapter_layers if tuned else layers.disable_adapter_layers)()
+        self._is_tuned = tuned
+
+    def _load(self, folder: Path) -> None:
+        device = self._device
+        self._require_room(models.outline(str(folder), self.tokenizer, self._longest))
+        quantize.prepare(self._quantize, device.own, device.dtype, self._plain)
+        quantization = {
+            "nf4": BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=device.dtype
+            ),
+            "int8": BitsAndBytesConfig(load_in_8bit=True),
+        }.get(self._quantize)
+        if quantization:
+            say(f"The weights are held as {self._quantize}. --quantize none gives what a merged model will do.")
+        with hub.loading(str(folder)):
+            self._model = AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=device.dtype,
+                quantization_config=quantization,
+                device_map={"": device.own},
+                trust_remote_code=False,
+            )
+        self._model.generation_config = GenerationConfig()  # Qwen's own samples, and penalises repeats
+        if self._run.is_adapter:
+            self._adapted = with_adapter(self._model, self._run.weights)
+        self.fast = fast_path.enable(self._model, self._longest, self._plain, device)
+
+    def _require_room(self, weightless: PreTrainedModel) -> None:
+        kind = self._device.type
+        needed = weightless.num_parameters() * {"nf4": 0.6, "int8": 1}.get(self._quantize, self._device.dtype.itemsize)
+        total = env.host_memory() if kind == "cpu" else getattr(torch, kind).get_device_properties(0).total_memory
+        if needed > 0.9 * total:
+            raise UserError(
+                f"The weights take {size(needed)}, too much for this {kind.upper()}'s {size(total)}. Pass --quantize "
+                "nf4, or use a larger machine."
+            )
+
+    @torch.no_grad()
+    def loss(self, piece: dict[str, Any]) -> float:
+        inputs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device.own), piece)
+        return float(_finite(self._model(**inputs).loss.float().cpu()))
+
+    def generate(self, prompts: list[list[int]], most: int, **options: Any) -> list[tuple[list[int], bool]]:
+        """Each answer, and whether it stopped by itself. On this thread, since another has no NPU context."""
+        width, device = max(map(len, prompts)), self._device.own
+        ids = torch.tensor([[self.stops[0]] * (width - len(prompt)) + prompt for prompt in prompts])
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        written = self._model.generate(
+            input_ids=ids.to(device),
+            attention_mask=mask.to(device),
+            max_new_tokens=max(1, min(most, self.positions - width)),
+            eos_token_id=self.stops,
+            pad_token_id=self.stops[0],
+            use_cache=True,
+            logits_processor=[_RequireNumbers()],
+            **options,
+        )
+        answers = []
+        for tokens in written[:, width:].cpu().tolist():
+            end = next((i for i, token in enumerate(tokens) if token in self.stops), None)
+            answers.append((tokens[:end], end is not None))
+        return answers
+
+
+class _RequireNumbers(LogitsProcessor):
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        _finite(scores.sum().cpu())
+        return scores
+
+
+def _finite(value: torch.Tensor) -> torch.Tensor:
+    if not value.isfinite():
+        raise UserError(
+            "The model's output is not a number. Under fp16 that is an overflow: use --dtype bf16 or fp32. Otherwise "
+            "try --plain and, in evaluation, --batch_size 1. If it lasts, the weights are damaged."
+        )
+    return value

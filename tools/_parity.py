@@ -1,0 +1,97 @@
+"""Checking a merged model against the run, as transformers loads both. One layer is in memory at a time."""
+
+import json
+import logging
+import tempfile
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from common import adapters, hub, models, quantize
+from common.chat import Encoder
+from common.console import UserError, say
+
+from _run import Run
+
+_TOKENS = 128
+_WRONG = 0.1  # divergence, in nats for each token. Rounding to bf16 gives about a hundredth of this
+_TEXT = "The parcel left on Monday and took 3 days, so it arrived on Thursday. 包裹周一发出，三天后送到。"
+
+
+@torch.no_grad()
+def check(run: Run, base: Path, merged: Path) -> None:
+    say("Checking the result.")
+    ids = torch.tensor([_tokens(run)])
+    with tempfile.TemporaryDirectory(dir=merged.parent) as scratch:
+        got = _from_disk(merged, run, scratch)(ids, use_cache=False).logits[0]
+        if run.is_adapter:
+            model = _with_adapter(_from_disk(base, run, scratch), run.weights)
+            want, untuned = model(ids.repeat(2, 1), use_cache=False, adapter_names=["default", "__base__"]).logits
+        else:
+            want, untuned = _from_disk(run.weights, run, scratch)(ids, use_cache=False).logits[0], None
+    gap, same = _divergence(want, got), int((want.argmax(-1) == got.argmax(-1)).sum())
+    reference = "base plus adapter" if run.is_adapter else "the run's own model"
+    if not gap < _WRONG:
+        raise UserError(
+            f"The merged model differs from {reference} (divergence {gap:.2g}), so nothing was kept. Try --dtype fp32, "
+            "or serve the run's folder as it is."
+        )
+    effect = 0 if untuned is None else _divergence(want, untuned)
+    print(
+        f"Gap to {reference}: logits differ by at most {(want - got).abs().max():.2g}, and the likeliest token is the "
+        f"same at {same} of {len(want)} positions. The divergence is {gap:.1e}"
+        + (f", where the adapter's whole effect is {effect:.1e}." if effect else "."),
+        flush=True,
+    )
+    if effect and gap > max(effect / 10, 1e-6):
+        say("Warning: the update is so small that rounding loses much of it. Use --dtype fp32, or serve the adapter.")
+
+
+def _divergence(want: torch.Tensor, got: torch.Tensor) -> float:
+    want, got = (logits.double().log_softmax(-1) for logits in (want, got))
+    return abs(float(torch.nn.functional.kl_div(got, want, reduction="batchmean", log_target=True)))
+
+
+def _tokens(run: Run) -> list[int]:
+    """The end of a held-out row, where the adapter has most to say."""
+    heldout, lines = run.folder / "heldout.jsonl", []
+    if heldout.is_file():
+        with heldout.open(encoding="utf-8") as file:
+            lines = list(islice(file, 1))
+    encoder = Encoder(run.tokenizer(), run.settings["max_length"])
+    samples = next(filter(None, (encoder.encode(line).samples for line in [*lines, json.dumps({"text": _TEXT})])))
+    return samples[0][0].ids[-_TOKENS:]
+
+
+def _from_disk(folder: Path, run: Run, scratch: str) -> Any:
+    """accelerate reads each weight from the files when it is needed. It wants one module in memory: the smallest."""
+    outline = models.outline(str(folder), run.tokenizer(), 1)
+    parts = {name: part for name, part in outline.named_modules() if name.count(".") == 1 or name == "lm_head"}
+    is_small = {name: sum(weight.numel() for weight in part.parameters()) < 10**5 for name, part in parts.items()}
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
+    with hub.loading(str(folder)):
+        return AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=torch.float32,
+            device_map={name: "cpu" if small else "disk" for name, small in is_small.items()},
+            offload_folder=tempfile.mkdtemp(dir=scratch),
+            trust_remote_code=False,
+        )
+
+
+def _with_adapter(model: Any, folder: Path) -> Any:
+    """PEFT's own loader would copy every weight that is on the disk."""
+    quantize.import_without_the_hub()
+    config = PeftConfig.from_pretrained(str(folder))
+    config.base_model_name_or_path = None
+    adapted = get_peft_model(model, config, low_cpu_mem_usage=True).eval()
+    saved = {key: weight.float() for key, weight in adapters.weights(str(folder)).items() if ".lora_" in key}
+    named = {
+        key.removesuffix(".weight") + ".default" + ".weight" * key.endswith(".weight"): saved[key] for key in saved
+    }
+    adapted.load_state_dict(named, strict=False, assign=True)
+    return adapted

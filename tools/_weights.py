@@ -1,0 +1,89 @@
+"""A model's weight files, read and written one tensor at a time, and LoRA's update to each."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from common import adapters, hub
+from common.console import UserError
+
+SHARD_BYTES = 2 * 2**30
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+class Weights:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._files, self.sizes = folder, dict[str, Path](), dict[str, int]()
+        files = [folder / name for name in sorted(hub.weight_files(folder))]
+        if any(file.suffix != ".safetensors" for file in files):
+            raise UserError(f"The weights in {folder} are not safetensors. Load and save the model with transformers.")
+        self.bytes = sum(file.stat().st_size for file in files)
+        for file in files:
+            with hub.loading(str(folder)), safe_open(file, "pt") as opened:
+                self._files |= dict.fromkeys(opened.keys(), file)
+                self.sizes |= {name: math.prod(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+
+    def __getitem__(self, name: str) -> Tensor:
+        with safe_open(self._files[name], "pt") as opened:  # each time, so that its pages don't stay mapped
+            return opened.get_tensor(name).clone()
+
+    def find(self, name: str) -> str | None:
+        """A checkpoint may hold its text model beside a vision tower, or have no prefix."""
+        spellings = (name, name.replace("model.", "model.language_model.", 1), name.partition(".")[2])
+        return next((spelling for spelling in spellings if spelling in self._files), None)
+
+
+class Adapter:
+    def __init__(self, folder: Path) -> None:
+        config, tensors = json.loads((folder / "adapter_config.json").read_bytes()), adapters.weights(str(folder))
+        if unusual := adapters.unusual(config):
+            raise UserError(f"This adapter uses {unusual}, so it is not plain LoRA. Use PEFT's merge_and_unload.")
+        self._scaling, self._factors = config["lora_alpha"] / config["r"], dict[str, tuple[Tensor, Tensor]]()
+        for key, down in tensors.items():
+            layer, _, part = key.removeprefix("base_model.model.").partition(".lora_")
+            if part in ("A.weight", "embedding_A"):
+                up = tensors[key.removesuffix(part) + part.replace("A", "B")]
+                is_turned = part == "embedding_A" or (config.get("fan_in_fan_out") and layer != "lm_head")
+                self._factors[f"{layer}.weight"] = (down.T, up.T) if is_turned else (up, down)
+        self.targets = list(self._factors)
+
+    def merged(self, target: str, weight: Tensor) -> Tensor:
+        """In fp32, so that the sum is rounded once."""
+        left, right = self._factors[target]
+        if weight.shape != (len(left), right.shape[1]):
+            raise UserError(f"The adapter does not fit the base model's {target}. Give the run's own base as --model.")
+        return weight.float().addmm_(left.float(), right.float(), alpha=self._scaling)
+
+
+def write(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Holds one shard at a time."""
+    shards, held, total = list[list[str]](), dict[str, Tensor](), 0
+
+    def flush() -> None:
+        save_file(held, folder / f"{len(shards)}.shard", {"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if not torch.isfinite(tensor).all():
+            raise UserError(
+                f"{name} is not all numbers. If --dtype fp16 is the cause, use bf16; else a file is damaged."
+            )
+        if held and sum(one.nbytes for one in held.values()) + tensor.nbytes > SHARD_BYTES:
+            flush()
+        held[name], total = tensor.contiguous(), total + tensor.nbytes
+    flush()
+    files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    for number, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
+        (folder / f"{number}.shard").replace(folder / file)
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors writes for its owner alone
+    if len(files) > 1:
+        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,171 @@
+"""Did the tuning help? Compares the model before and after, on the held-out rows or on --data.
+
+python tools/evaluate.py output/qwen2.5-7b-lora
+"""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
+
+import common.preflight  # noqa: F401
+
+# isort: split
+import numpy as np
+
+from common import console, flags, hub, sources
+from common.console import UserError, count, say
+from common.data import Data, Samples, usable
+
+import _models
+import _output
+import _page
+import _run
+import _scores
+from _answers import Answer
+from _endpoint import Endpoint
+from _exam import Exam, Results
+from _run import Run
+
+FORMAT_VERSION = 1  # of scores.json and answers.json
+
+
+def main() -> None:
+    parser = flags.Parser(__doc__)
+    _run.add_flags(parser)
+    add, whole = parser.add_argument, flags.number(int, 1)
+    add("--data", nargs="+", action="extend", help="rows to evaluate on, in place of the held-out ones")
+    add("--max_rows", type=whole, metavar="N", help="only N of the rows, the same on every run (all)")
+    add("--max_length", type=flags.number(int, 2), help="longest sequence, in tokens (the run's)")
+    add("--max_new_tokens", type=whole, metavar="N", help="of an answer (half as many again as a long expected one)")
+    add("--batch_size", type=whole, default=16, help="answers at once (%(default)s)")
+    add("--endpoint", metavar="URL", help="also score this OpenAI-style server, such as http://127.0.0.1:8000/v1")
+    add("--endpoint_model", metavar="NAME", help="if it serves several")
+    add("--output_dir", type=Path, help="(RUN/evaluation)")
+    _models.add_flags(parser)
+    flags.add_reading_flags(parser)
+    options = parser.read()
+    run = _run.open_run(options)
+    folder = (options.output_dir or run.weights / "evaluation").expanduser()
+    if not (folder / "scores.json").is_file():  # an earlier evaluation is replaced
+        _output.require_empty(folder)
+    endpoint = Endpoint(options.endpoint, options.endpoint_model) if options.endpoint else None
+    exam = Exam(_samples(run, options))
+    if endpoint and not exam.questions:
+        raise UserError("These rows are plain text, and a server is scored on its answers. Give chats as --data.")
+    options.max_new_tokens = options.max_new_tokens or exam.enough_tokens()
+
+    with _output.draft(folder, 2**20 + 1000 * len(exam.questions)) as draft:
+        served = (
+            {"endpoint": endpoint.sit(exam.questions, options.batch_size, options.max_new_tokens)} if endpoint else {}
+        )
+        conditions = _conditions(run, exam, options)
+        results = (_earlier(folder, conditions) if endpoint else None) or _before_and_after(run, exam, options)
+        kept = {name: dataclasses.asdict(one) for name, one in results.items()}
+        (draft / "answers.json").write_text(json.dumps({"conditions": conditions, "results": kept}), encoding="utf-8")
+        sheets = {name: _scores.Sheet(exam, one) for name, one in (results | served).items()}
+        scores, entries = _summary(exam, sheets, options), _page.entries(exam, sheets)
+        (draft / "scores.json").write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
+        _page.write_page(draft / "report.html", run, scores, entries)
+        _page.write_table(draft / "rows.csv", scores, entries)
+    _print(scores)
+    say(f"\nOpen {folder / 'report.html'}. rows.csv and scores.json are beside it.")
+
+
+def _samples(run: Run, options: Namespace) -> Samples:
+    """Rows are read as the run read its own."""
+    tokenizer, is_heldout = run.tokenizer(), not options.data
+    if is_heldout:
+        heldout = run.folder / "heldout.jsonl"
+        if not heldout.is_file() or not heldout.stat().st_size:
+            raise UserError(
+                f"The run in {run.folder} has no held-out rows. Give rows that it has not seen: --data FILE."
+            )
+        options.data = [str(heldout)]
+    sources.require_existing(options.data)
+    known = {name: getattr(options, name) or run.settings.get(name) for name in ("system", "tools", "max_length")}
+    reading = {**vars(options), **known, "model": run.base}
+    samples = None
+    if not is_heldout and not options.columns and run.settings.get("columns"):
+        with contextlib.suppress(UserError):  # this file may have the usual names
+            samples = usable(options.data, Namespace(**reading | {"columns": run.settings["columns"]}), tokenizer)[0]
+    samples = samples or usable(options.data, Namespace(**reading), tokenizer)[0]
+    if {Path(name).resolve() for name in options.data} & {Path(name).resolve() for name in run.settings["data"]}:
+        say("Warning: the run was trained on this data, so the scores will look better than they are.")
+    if options.max_rows and options.max_rows < len(samples.rows()):
+        keys = np.sort(samples.rows().column("key"))[: options.max_rows]
+        samples = samples.where(np.isin(samples.column("key"), keys))
+        say(f"Evaluating on {count(len(samples.rows()), 'row')} of them.")
+    return samples
+
+
+def _before_and_after(run: Run, exam: Exam, options: Namespace) -> dict[str, Results]:
+    models, results = _models.Models(run, options, int(exam.samples.column("length").max())), {}
+    for name in ("before", "after"):
+        models.use(tuned=name == "after")
+        results[name] = exam.sit(models, name.capitalize(), options.batch_size, options.max_new_tokens)
+    return results
+
+
+def _conditions(run: Run, exam: Exam, options: Namespace) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "rows": Data(exam.samples, exam.samples, []).fingerprint(),
+        "weights": hub.sample_of_weights(run.weights, "*model*.safetensors"),
+        **{name: getattr(options, name) for name in ("max_new_tokens", "quantize", "dtype", "model")},
+    }
+
+
+def _earlier(folder: Path, conditions: dict[str, Any]) -> dict[str, Results] | None:
+    """The server probably holds the card, so the local answers are not made again."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads((folder / "answers.json").read_bytes())
+        if saved["conditions"] == conditions:
+            say(f"The answers before and after tuning are those of the earlier evaluation in {folder}.")
+            return {n: Results(r["losses"], [Answer(**a) for a in r["answers"]]) for n, r in saved["results"].items()}
+    return None
+
+
+def _summary(exam: Exam, sheets: dict[str, _scores.Sheet], options: Namespace) -> dict[str, Any]:
+    def judged(first: str, second: str) -> dict[str, Any]:
+        changes = _scores.compare(sheets[first], sheets[second])
+        verdict, explanation = _scores.verdict(changes)
+        return {"verdict": verdict, "explanation": explanation, "differences": changes}
+
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "data": options.data,
+        "rows": len(exam.keys),
+        "answers": len(exam.questions),
+        "max_new_tokens": options.max_new_tokens,
+        **{name: sheet.scores for name, sheet in sheets.items()},
+        **judged("before", "after"),
+    }
+    if "endpoint" in sheets:
+        same = sum(map(Answer.says_the_same, sheets["after"].results.answers, sheets["endpoint"].results.answers))
+        summary["deployment"] = {"same_answers": same, **judged("after", "endpoint")}
+    return summary
+
+
+def _print(scores: dict[str, Any]) -> None:
+    models = [name for name in ("before", "after", "endpoint") if name in scores]
+    print(f"\n{'':16}" + "".join(f"{name.capitalize():>10}" for name in models) + "  After, against before")
+    for name, change in scores["differences"].items():
+        cells = "".join(f"{_scores.shown(name, scores[model][name]):>10}" for model in models)
+        interval = " to ".join(_scores.shown(name, edge, "+") for edge in change["interval"] or [])
+        print(f"{_scores.TITLES[name]:16}{cells}  {change['verdict']}" + f" ({interval})" * bool(interval))
+    print(f"\nVerdict on {count(scores['rows'], 'row')}: {scores['verdict']}.\n{scores['explanation']}", flush=True)
+    if deployed := scores.get("deployment"):
+        print(
+            f"\nThe server gave the tuned model's answer {deployed['same_answers']:,} times of {scores['answers']:,}."
+        )
+        print(deployed["explanation"], flush=True)
+
+
+if __name__ == "__main__":
+    console.run(main)
