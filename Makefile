@@ -7,6 +7,8 @@ RUN ?= output/qwen2.5-7b-lora
 # With CANN sourced. RUN and OUT go by way of the environment, so that any character in them stays as it is.
 TOOL := PYTHON=$(BIN)/python NPROC=1 NNODES=1 bash -c 'source common/env.sh && launch "$$@"' -
 export RUN OUT
+# One thread each: threads that wait for a busy core slow torch down tenfold.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 15
 DOCTOR := $(or $(wildcard $(BIN)/python),python3)
 WORKLOADS ?= $(or $(wildcard ../shared/bench/*.jsonl),data_samples/tickets_en.jsonl)
 
@@ -55,11 +57,11 @@ doctor: ## Check this machine, even a broken one: make doctor ARGS=--full
 monitor: $(READY) ## Watch the cards' memory, utilisation and temperature
 	@$(BIN)/python tools/monitor.py $(ARGS)
 
-test: $(READY) ## Run the tests that need no download, in about five minutes
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m "not slow"
+test: $(READY) ## Run the tests that need no download, in about ten minutes
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow"
 
 test-slow: $(READY) ## Run the other tests, the demo among them
-	$(BIN)/python -m pytest -q -m slow
+	$(PYTEST) -m slow
 
 lint: $(READY) ## Run ruff, mypy and shellcheck
 	$(BIN)/ruff check .

@@ -69,12 +69,12 @@ class Encoder:
         encoded.notes += [TYPED_CONTROL] * typed
         return encoded
 
-    def prompt(self, record: Record) -> list[int]:
+    def prompt(self, record: Record, thinking: bool = False) -> list[int]:
         """What inference sends for a conversation that awaits an answer, or for a text to continue."""
         record = self._tokens.disarm(record)
         if "text" in record:
             return self._start + self._tokens.encode_once(record["text"])
-        return self._tokens.encode(self.template.prompt(record["messages"], record.get("tools"), thinking=False))
+        return self._tokens.encode(self.template.prompt(record["messages"], record.get("tools"), thinking))
 
     def _text(self, text: str) -> Encoded:
         # Qwen's chat models stop on two tokens: the end of a turn, then the end of a document.

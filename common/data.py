@@ -6,6 +6,7 @@ from argparse import Namespace
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from common.console import UserError, count, say, some
 from common.packing import IGNORE, Sample, Sequence
 from common.prepared import Prepared
 from common.reading import Entry
+from common.template import split_reasoning
 
 
 class Samples:
@@ -78,6 +80,16 @@ class Data:
         for part in (self.train, self.heldout):
             digest.update(part.column("key").tobytes() + b"/")
         return digest.hexdigest()
+
+    def traits(self) -> dict[str, Any]:
+        """What the tools need to know of the training rows. The lowest keys will do to recognise them again."""
+        first = [json.loads(record).get("messages", []) for record in islice(self.train.records(), 1000)]
+        return {
+            **shared_prompt(self.train.records()),
+            "has_chats": any(first),
+            "has_reasoning": any(split_reasoning(m)[0] for chat in first for m in chat if m["role"] == "assistant"),
+            "lowest_keys": np.unique(self.train.column("key"))[:32].astype("<i8").tobytes().hex(),
+        }
 
     def write_rows(self, folder: Path) -> None:
         """`heldout.jsonl` and, if rows were skipped, `rejected.jsonl`."""

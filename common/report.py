@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerContro
 
 from common import flops, hub, run_folder, stock_flags
 from common.console import count, say
-from common.data import Data, shared_prompt
+from common.data import Data
 from common.env import Device
 from common.tokens import stop_ids
 from common.trainer import PackedTrainer
@@ -77,7 +77,7 @@ def finish(
         "overfitted": _has_overfitted(evaluations),
         "fast_paths": trainer.builder.fast.names + ["fused_adamw"] * checked_adamw,
         "base_model": _base_model(flags.model),
-        "shared_prompt": shared_prompt(data.train.records()),
+        "training_rows": data.traits(),
         "settings": {**settings, **data.settings, "optim": trainer.args.optim.value},
         "versions": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate", "datasets")},
     }

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from common.console import printable
-from tests import results
+from tests import results, tiny
 from tests.results import CHAT, copied, read
 from tests.support import chat, refusal, run_script, tool_module
 
@@ -97,7 +97,7 @@ def test_a_typed_control_token_stays_text(runs, converse):
 def test_a_summary_of_the_first_release_still_gives_model_and_system_prompt(runs, tmp_path, converse):
     run = copied(runs(), tmp_path)
     summary = {
-        key: value for key, value in read(run / "summary.json").items() if key not in ("base_model", "shared_prompt")
+        key: value for key, value in read(run / "summary.json").items() if key not in ("base_model", "training_rows")
     }
     summary["settings"].pop("quantize")
     (run / "summary.json").write_text(json.dumps(summary))
@@ -107,3 +107,19 @@ def test_a_summary_of_the_first_release_still_gives_model_and_system_prompt(runs
 def test_prompts_that_cannot_be_answered(runs):
     assert "is empty" in refusal(CHAT, runs(), "--prompt", " ")
     assert "The model reads 32,768 tokens" in refusal(CHAT, runs(), "--use_cpu", "--prompt", "late " * 33_000)
+
+
+def test_chat_and_the_server_reason_if_the_rows_did(tmp_path, converse):
+    model = tiny.save_model(tmp_path / "model", "qwen3", "qwen3_5_nothink")
+    for name, answer, ending in (
+        ("direct", "a", "</think>\n\n"),
+        ("reasoned", "<think>\nso\n</think>\n\na", "<think>\n"),
+    ):
+        (folder := tmp_path / name).mkdir()
+        run = results.finished(model, folder, rows=[chat(f"{i}", answer, system="s") for i in range(3)])
+        (prompt,), tokenizer = converse(run, "b\n", ["c"]), AutoTokenizer.from_pretrained(run)
+        assert tokenizer.decode(prompt).endswith(ending)
+        run_script(results.MERGE, run, folder / "out")
+        template = (folder / "out/serving_template.jinja").read_text()
+        assert results.prompt_ids(tokenizer, chat("b")["messages"], chat_template=template) == prompt
+        assert ("--reasoning-parser" in (folder / "out/serve.sh").read_text()) == (name == "reasoned")

@@ -274,3 +274,23 @@ def test_logits_that_are_no_numbers_get_a_plain_message(runs, tmp_path):
     assert "not a number" in refusal(results.CHAT, run, "--use_cpu", "--prompt", "late", "--temperature", 1)
     assert "not all numbers" in refusal(MERGE, run, tmp_path / "out")
     assert not (run / "evaluation").exists()
+
+
+def test_the_page_warns_of_a_copy_of_the_training_rows_and_fills_in_their_system_prompt(runs, tmp_path):
+    assert not any("trained on" in caution for caution in evaluate(runs(), tmp_path / "out")["cautions"])
+    rows = [{"messages": row["messages"][1:]} for row in support.conversations(6)]
+    evaluate(runs(), tmp_path / "out", "--data", write_jsonl(tmp_path / "copy.jsonl", rows))
+    assert "was trained on some of these rows" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_qwen3_base_is_told_not_to_reason_where_the_rows_do_not(tmp_path, monkeypatch):
+    run = results.finished(
+        tiny.save_model(tmp_path / "model", "qwen3", "qwen3"), tmp_path, rows=[chat("a", "b"), chat("c", "d")]
+    )
+    prompts = []
+    monkeypatch.setattr(
+        support.tool_module("_models").Models, "generate", lambda _, b, __: prompts.extend(b) or [([], True)]
+    )
+    evaluate(run, tmp_path / "out")
+    tokenizer, (messages,) = AutoTokenizer.from_pretrained(run), results.exchanges(run)
+    assert prompts == [results.prompt_ids(tokenizer, messages, **how) for how in ({"enable_thinking": False}, {})]

@@ -72,6 +72,14 @@ def test_a_tuned_base_model_stops_with_no_overrides(tmp_path):
 @pytest.mark.parametrize("targets", ["q_proj,lm_head", "embed_tokens", "q_proj"])
 def test_tied_embeddings(targets, tmp_path):
     base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True)
+    if targets == "embed_tokens":  # some makers store the tied head too
+        weights = load_file(base / "model.safetensors")
+        save_file(
+            weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()},
+            tmp_path / "both",
+            {"format": "pt"},
+        )
+        (tmp_path / "both").replace(base / "model.safetensors")
     run = results.finished(base, tmp_path, "lora", "--lora_targets", targets, rows=support.conversations(6))
     run_script(MERGE, run, tmp_path / "out")
     assert read(tmp_path / "out/config.json")["tie_word_embeddings"] == (targets == "q_proj")

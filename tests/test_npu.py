@@ -27,7 +27,8 @@ def rows(tmp_path_factory):
 @pytest.fixture(scope="module")
 def qwen3(tmp_path_factory):
     """It has a norm for each head, and here the only head size at which the older chips have rotary."""
-    return tiny.save_model(tmp_path_factory.mktemp("qwen3"), "qwen3", "qwen3", head_dim=128, **tiny.IN_WHOLE_BLOCKS)
+    sizes = tiny.IN_WHOLE_BLOCKS | {"head_dim": 128}
+    return tiny.save_model(tmp_path_factory.mktemp("qwen3"), "qwen3", "qwen3", **sizes)
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ from common.stability import Skips
 from common.steps import StepBuilder
 from common.workload import Pass, Workload
 from tests import ascend, planted, support, tiny
+from tests.benchmarks import fits as tables
 from tests.reference import random_step, with_lora
 from tests.support import FULL, QLORA, RECIPE, SHARED, needs_shared, recipe_flags, refusal, run_script, train
 from tests.tiny import SEVEN_B
@@ -323,3 +324,11 @@ def test_a_trial_outlasts_the_settling_of_fp16s_loss_scale():
     skips.is_the_whole_run = True
     with pytest.raises(UserError, match="fp16"):
         skips.require_passing(args, state)
+
+
+@pytest.mark.slow
+@needs_shared
+@pytest.mark.parametrize("recipe", tables.CASES, ids=lambda recipe: recipe.name)
+def test_a_readmes_table_is_the_plans(recipe):
+    """`python -m tests.benchmarks.fits` prints them anew."""
+    assert tables.table(recipe) in (recipe / "README.md").read_text()

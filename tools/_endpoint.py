@@ -35,7 +35,7 @@ class Endpoint:
     def sit(self, questions: list[Question], at_once: int, most: int) -> Results:
         pool = ThreadPoolExecutor(at_once)
         try:
-            answers = pool.map(lambda question: self._answer(question.history, question.tools, most), questions)
+            answers = pool.map(lambda question: self._ask(question, most), questions)
             return Results(answers=list(tqdm(answers, "Endpoint: answers", len(questions), unit="answer")))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -51,8 +51,12 @@ class Endpoint:
             raise UserError(f"{self.url} lists {some(names) or 'no model'}. Name one with --endpoint_model.")
         return names[0]
 
-    def _answer(self, history: list[Message], tools: Any, most: int) -> Answer:
-        body = {"model": self.model, "messages": _as_sent(history), "max_tokens": most, "temperature": 0}
+    def _ask(self, question: Question, most: int) -> Answer:
+        more = {"chat_template_kwargs": {"enable_thinking": True}} if question.expected.reasoning else {}  # as trained
+        return self._answer(question.history, question.tools, most, **more)
+
+    def _answer(self, history: list[Message], tools: Any, most: int, **more: Any) -> Answer:
+        body = {**more, "model": self.model, "messages": _as_sent(history), "max_tokens": most, "temperature": 0}
         reply = self._request("chat/completions", body | ({"tools": tools} if tools else {}), _SECONDS_FOR_AN_ANSWER)
         try:
             choice = reply["choices"][0]

@@ -35,6 +35,7 @@ class Question:
 class Results:
     losses: list[float] = field(default_factory=list)  # summed over each row's tokens; a server gives none
     answers: list[Answer] = field(default_factory=list)
+    precision: str = ""
 
 
 class Exam:
@@ -67,7 +68,14 @@ class Exam:
         return max(64, int(1.5 * np.quantile([question.length for question in self.questions] or [0], 0.99)))
 
     def sit(self, models: Models, title: str, batch_size: int, most: int) -> Results:
-        return Results(self._losses(models, title), self._answers(models, title, batch_size, most))
+        return Results(self._losses(models, title), self._answers(models, title, batch_size, most), models.precision)
+
+    def _prompt(self, question: Question, models: Models) -> list[int]:
+        """Tuning teaches Qwen3 to skip its reasoning where the data has none. The base is told to, or it would use up
+        its tokens there, and any tuned model would beat it."""
+        ids, end = self.samples[question.sample][question.sequence].input_ids.tolist(), question.start
+        skip = [] if models.is_tuned else models.tokenizer.encode("<think>\n\n</think>\n\n", add_special_tokens=False)
+        return ids[: end + len(skip) * (ids[end : end + len(skip)] == skip)]
 
     def _losses(self, models: Models, title: str) -> list[float]:
         builder = StepBuilder(models.fast, 2048)
@@ -89,7 +97,7 @@ class Exam:
                     i: self.questions[i]
                     for i in (waiting.pop() for _ in range(room if longest <= models.positions else 1))
                 }
-                prompts = [self.samples[q.sample][q.sequence].input_ids[: q.start].tolist() for q in batch.values()]
+                prompts = [self._prompt(question, models) for question in batch.values()]
                 for i, prompt, (ids, stopped) in zip(batch, prompts, models.generate(prompts, most), strict=True):
                     opened = "<think>" * models.tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>")
                     answers[i] = Answer.of({"content": opened + models.tokenizer.decode(ids)}, batch[i].tools, stopped)

@@ -44,26 +44,31 @@ class Models:
         self._run, self._plain, self._longest = run, options.plain, longest
         self._quantize = options.quantize or run.settings.get("quantize") or "none"
         self._device = env.choose_device(options.dtype, options.use_cpu)
+        self.precision = self._device.precision + f", on {self._quantize} weights" * (self._quantize != "none")
         self.tokenizer = run.tokenizer()
         self.stops = stop_ids(self.tokenizer)
         self._model: Any = None
         self._adapted: Any = None
-        self._is_tuned = True
+        self.is_tuned = True
 
     @property
     def positions(self) -> int:
         return getattr(self._model.config, "max_position_embeddings", 2**31)
 
     def use(self, tuned: bool) -> None:
-        if self._model is None or (not self._run.is_adapter and tuned != self._is_tuned):
+        if self._model is None or (not self._run.is_adapter and tuned != self.is_tuned):
             folder = self._run.weights if tuned and not self._run.is_adapter else self._run.base_folder()
             self._model = None
             gc.collect()
-            self._load(folder)
+            try:
+                self._load(folder)
+            except BaseException:
+                self._model = None
+                raise
         if self._adapted:
             layers = self._adapted.base_model
             (layers.enable_adapter_layers if tuned else layers.disable_adapter_layers)()
-        self._is_tuned = tuned
+        self.is_tuned = tuned
 
     def _load(self, folder: Path) -> None:
         device = self._device
@@ -76,7 +81,7 @@ class Models:
             "int8": BitsAndBytesConfig(load_in_8bit=True),
         }.get(self._quantize)
         if quantization:
-            say(f"The weights are held as {self._quantize}. --quantize none gives what a merged model will do.")
+            say(f"The weights are held as {self._quantize}. A merged model has the original ones (--quantize none).")
         with hub.loading(str(folder)):
             self._model = AutoModelForCausalLM.from_pretrained(
                 folder,

@@ -48,7 +48,7 @@ def check(run: Run, base: Path, merged: Path) -> None:
         flush=True,
     )
     if effect and gap > max(effect / 10, 1e-6):
-        say("Warning: the update is so small that rounding loses much of it. Use --dtype fp32, or serve the adapter.")
+        say("Warning: the update is so small that rounding loses much of it. Serve the adapter unmerged.")
 
 
 def _divergence(want: torch.Tensor, got: torch.Tensor) -> float:

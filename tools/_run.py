@@ -41,10 +41,14 @@ class Run:
     @property
     def prompt(self) -> dict[str, Any]:
         """`system` and `tools`: as the flags gave them, or else those that all rows share."""
-        shared, heldout = self.summary.get("shared_prompt"), self.folder / "heldout.jsonl"
+        shared, heldout = self.summary.get("training_rows"), self.folder / "heldout.jsonl"
         if shared is None:  # an older summary
             shared = shared_prompt(heldout.read_bytes().splitlines() if heldout.is_file() else [])
         return {name: self.settings.get(name) or shared[name] for name in ("system", "tools")}
+
+    def trait(self, name: str, in_an_older_summary: Any) -> Any:
+        """Of the training rows: see `Data.traits`."""
+        return self.summary.get("training_rows", {}).get(name, in_an_older_summary)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return hub.load_tokenizer(str(self.folder))

@@ -1,7 +1,6 @@
 """`serve.sh`, which starts vllm-ascend on a merged model, and the files that it and its clients need."""
 
 import json
-import re
 import shlex
 from pathlib import Path
 
@@ -9,9 +8,11 @@ from transformers import AutoConfig
 
 from common import chips
 from common.fitting import GIB
+from common.template import Template
 
 from _run import Run
 
+_THINKING = "{%- if enable_thinking is undefined %}{%- set enable_thinking = true %}{%- endif %}"
 _SCRIPT = """#!/usr/bin/env bash
 # Serves this model with vllm-ascend, on an OpenAI-style API. Arguments are passed on to `vllm serve`.
 # To change a default: CARDS=4 HOST=0.0.0.0 PORT=8080 bash serve.sh
@@ -52,13 +53,16 @@ def write(folder: Path, name: str, run: Run, weights: int) -> None:
         if mark in template:
             flags.append(f"--enable-auto-tool-choice --tool-call-parser {parser}")
             break
-    if "</think>" in template and ("<|im_start|>" in template or re.search(r"Assistant｜><think>", template)):
-        flags.append(f"--reasoning-parser {'qwen3' if '<|im_start|>' in template else 'deepseek_r1'}")
-    if template and (system := run.prompt["system"]):
-        (folder / "serving_template.jinja").write_text(_with_default(system) + template, encoding="utf-8")
-        flags.append(
-            '--chat-template "$here/serving_template.jinja"  # adds the run\'s system prompt where none is sent'
-        )
+    is_thinking, system = run.trait("has_reasoning", False), run.prompt["system"]
+    if "</think>" in template:
+        prompt = Template(tokenizer).prompt([{"role": "user", "content": "?"}], None, is_thinking).rstrip()
+        # Where the prompt closes the reasoning, a parser would take the whole answer for reasoning.
+        if prompt.endswith(("<think>", "<|im_start|>assistant")):
+            flags.append(f"--reasoning-parser {'qwen3' if '<|im_start|>' in template else 'deepseek_r1'}")
+    defaults = _THINKING * (is_thinking and "enable_thinking" in template) + (_with_default(system) if system else "")
+    if template and defaults:
+        (folder / "serving_template.jinja").write_text(defaults + template, encoding="utf-8")
+        flags.append('--chat-template "$here/serving_template.jinja"  # defaults to the prompt that was trained')
     if tools := run.prompt["tools"]:
         (folder / "tools.json").write_text(json.dumps(tools, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     script = folder / "serve.sh"

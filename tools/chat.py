@@ -40,6 +40,9 @@ class Conversation:
         self._options, self._models = options, _models.Models(run, options)
         self._encoder = Encoder(self._models.tokenizer, sys.maxsize)
         self._is_raw = options.raw or not self._models.tokenizer.chat_template
+        self._is_thinking = run.trait("has_reasoning", False)
+        if not self._is_raw and not run.trait("has_chats", True):
+            say("This run was trained on plain text. To have the model continue a text, pass --raw.")
         system, self._tools = options.system or run.prompt["system"], options.tools or run.prompt["tools"]
         self._start = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
@@ -80,11 +83,12 @@ class Conversation:
         self._turns = []
 
     def _answer(self, turns: list[Message]) -> Message:
+        self._models.use(self._is_tuned)  # a switch may have been interrupted
         record = (
             {"text": turns[-1]["content"]} if self._is_raw else {"messages": self._start + turns, "tools": self._tools}
         )
         try:
-            prompt = self._encoder.prompt(record)
+            prompt = self._encoder.prompt(record, self._is_thinking)
         except BadRow as fault:
             raise UserError(f"This conversation can't be sent: {fault.reason}. /clear starts a new one.") from None
         if len(prompt) >= self._models.positions:

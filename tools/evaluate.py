@@ -52,7 +52,7 @@ def main() -> None:
     options = parser.read()
     run = _run.open_run(options)
     folder = (options.output_dir or run.weights / "evaluation").expanduser()
-    if not (folder / "scores.json").is_file():  # an earlier evaluation is replaced
+    if not all((folder / name).is_file() for name in ("scores.json", "answers.json", "report.html")):  # or it is ours
         _output.require_empty(folder)
     endpoint = Endpoint(options.endpoint, options.endpoint_model) if options.endpoint else None
     exam = Exam(_samples(run, options))
@@ -69,7 +69,7 @@ def main() -> None:
         kept = {name: dataclasses.asdict(one) for name, one in results.items()}
         (draft / "answers.json").write_text(json.dumps({"conditions": conditions, "results": kept}), encoding="utf-8")
         sheets = {name: _scores.Sheet(exam, one) for name, one in (results | served).items()}
-        scores, entries = _summary(exam, sheets, options), _page.entries(exam, sheets)
+        scores, entries = _summary(run, exam, sheets, options), _page.entries(exam, sheets)
         (draft / "scores.json").write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
         _page.write_page(draft / "report.html", run, scores, entries)
         _page.write_table(draft / "rows.csv", scores, entries)
@@ -89,14 +89,16 @@ def _samples(run: Run, options: Namespace) -> Samples:
         options.data = [str(heldout)]
     sources.require_existing(options.data)
     known = {name: getattr(options, name) or run.settings.get(name) for name in ("system", "tools", "max_length")}
+    for name in () if is_heldout else ("system", "tools"):
+        if not known[name] and run.prompt[name]:
+            known[name] = run.prompt[name]
+            say(f"Rows that bring none get the {'system prompt' if name == 'system' else name} of the training rows.")
     reading = {**vars(options), **known, "model": run.base}
     samples = None
     if not is_heldout and not options.columns and run.settings.get("columns"):
         with contextlib.suppress(UserError):  # this file may have the usual names
             samples = usable(options.data, Namespace(**reading | {"columns": run.settings["columns"]}), tokenizer)[0]
     samples = samples or usable(options.data, Namespace(**reading), tokenizer)[0]
-    if {Path(name).resolve() for name in options.data} & {Path(name).resolve() for name in run.settings["data"]}:
-        say("Warning: the run was trained on this data, so the scores will look better than they are.")
     if options.max_rows and options.max_rows < len(samples.rows()):
         keys = np.sort(samples.rows().column("key"))[: options.max_rows]
         samples = samples.where(np.isin(samples.column("key"), keys))
@@ -127,11 +129,13 @@ def _earlier(folder: Path, conditions: dict[str, Any]) -> dict[str, Results] | N
         saved = json.loads((folder / "answers.json").read_bytes())
         if saved["conditions"] == conditions:
             say(f"The answers before and after tuning are those of the earlier evaluation in {folder}.")
-            return {n: Results(r["losses"], [Answer(**a) for a in r["answers"]]) for n, r in saved["results"].items()}
+            return {
+                n: Results(**r | {"answers": [Answer(**a) for a in r["answers"]]}) for n, r in saved["results"].items()
+            }
     return None
 
 
-def _summary(exam: Exam, sheets: dict[str, _scores.Sheet], options: Namespace) -> dict[str, Any]:
+def _summary(run: Run, exam: Exam, sheets: dict[str, _scores.Sheet], options: Namespace) -> dict[str, Any]:
     def judged(first: str, second: str) -> dict[str, Any]:
         changes = _scores.compare(sheets[first], sheets[second])
         verdict, explanation = _scores.verdict(changes)
@@ -145,11 +149,29 @@ def _summary(exam: Exam, sheets: dict[str, _scores.Sheet], options: Namespace) -
         "max_new_tokens": options.max_new_tokens,
         **{name: sheet.scores for name, sheet in sheets.items()},
         **judged("before", "after"),
+        "precision": sheets["after"].results.precision,
+        "cautions": _cautions(run, exam, sheets, options),
     }
     if "endpoint" in sheets:
         same = sum(map(Answer.says_the_same, sheets["after"].results.answers, sheets["endpoint"].results.answers))
         summary["deployment"] = {"same_answers": same, **judged("after", "endpoint")}
     return summary
+
+
+def _cautions(run: Run, exam: Exam, sheets: dict[str, _scores.Sheet], options: Namespace) -> list[str]:
+    """What a reader of the verdict should know."""
+    cautions, trained = [], np.frombuffer(bytes.fromhex(run.trait("lowest_keys", "")), "<i8")
+    if np.isin(trained, exam.keys).any() or set(options.data) & set(run.settings["data"]):
+        cautions.append("The model was trained on some of these rows, so the scores look better than they are.")
+    if run.settings.get("adapter"):
+        cautions.append("This run started from an earlier adapter. Before is the base model, without either.")
+    for name, sheet in sheets.items():
+        if (stopped := sheet.scores["stopped"]) is not None and stopped < 0.8:
+            cautions.append(
+                f"{name.capitalize()}: {1 - stopped:.0%} of the answers were cut at {options.max_new_tokens:,} tokens, "
+                "and are scored as they stand. A higher --max_new_tokens may change that."
+            )
+    return cautions
 
 
 def _print(scores: dict[str, Any]) -> None:
@@ -160,6 +182,7 @@ def _print(scores: dict[str, Any]) -> None:
         interval = " to ".join(_scores.shown(name, edge, "+") for edge in change["interval"] or [])
         print(f"{_scores.TITLES[name]:16}{cells}  {change['verdict']}" + f" ({interval})" * bool(interval))
     print(f"\nVerdict on {count(scores['rows'], 'row')}: {scores['verdict']}.\n{scores['explanation']}", flush=True)
+    print("".join(f"{caution}\n" for caution in scores["cautions"]), end="", flush=True)
     if deployed := scores.get("deployment"):
         print(
             f"\nThe server gave the tuned model's answer {deployed['same_answers']:,} times of {scores['answers']:,}."

@@ -52,12 +52,12 @@ def main() -> None:
     if run.settings.get("quantize", "none") != "none":
         say(
             f"The adapter was trained on {run.settings['quantize']} weights, and goes into the original ones, since "
-            "rounding again would lose it. `evaluate.py RUN --quantize none` scores that model."
+            "rounding again would lose it. Once it is served, `evaluate.py RUN --endpoint URL` compares the two."
         )
 
     count = sum(weights.sizes.values())
     with _output.draft(out, (count * dtype.itemsize if dtype else weights.bytes) + 2**25) as draft:
-        unties = adapter is not None and not weights.find(HEAD) and bool({HEAD, EMBEDDING} & set(adapter.targets))
+        unties = adapter is not None and bool({HEAD, EMBEDDING} & set(adapter.targets))
         _carry_over(run, base, draft, dtype, unties)
         _weights.write(draft, _merged(weights, adapter, dtype, unties))
         _parity.check(run, base, draft)
@@ -70,7 +70,7 @@ def _merged(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """An adapted head or embedding can no longer share its weight with the other."""
     sources = {name: name for name in weights.sizes}
-    if unties and (embedding := weights.find(EMBEDDING)):
+    if unties and not weights.find(HEAD) and (embedding := weights.find(EMBEDDING)):
         sources[HEAD] = embedding
     targets = {weights.find(target) or target: target for target in (adapter.targets if adapter else ())}
     if missing := targets.keys() - sources.keys():

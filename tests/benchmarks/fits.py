@@ -1,0 +1,58 @@
+"""The table of what fits which chip in each recipe's README, as `--plan` estimates it. It needs `../shared`."""
+
+import contextlib
+import io
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from tests import support
+from tests.support import FULL, QLORA, RECIPE, SHARED
+
+CHIPS = {"Ascend910B2": "910B1 to B3, 64 GB", "Ascend910B4": "910B4, 32 GB"}
+CASES = {
+    RECIPE: ("Qwen2.5-7B-Instruct", [(1, 2048, ""), (1, 8192, ""), (1, 32768, ""), (1, 8192, "--quantize nf4")]),
+    QLORA: (
+        "Qwen3-32B",
+        [(2, 2048, ""), (2, 8192, ""), *((n, 2048, "--quantize none --deepspeed zero3") for n in (2, 8))],
+    ),
+    FULL: ("Qwen2-7B-Instruct", [(1, 2048, ""), (2, 2048, ""), (4, 2048, ""), (8, 2048, ""), (8, 8192, "")]),
+}
+
+
+def cell(recipe, scratch, *flags):
+    with (
+        contextlib.suppress(SystemExit),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        common = ["--model", scratch / "model", "--data", scratch / "rows.jsonl", "--output_dir", scratch / "out"]
+        support.run_script(recipe / "train.py", *common, "--plan", "--eval_fraction", 0, *flags)
+    plan = json.loads((scratch / "out/plan.json").read_text())
+    shutil.rmtree(scratch / "out")
+    chosen, parts = plan["settings"], [f"{plan['peak_bytes'] / 2**30:.0f} GiB"]
+    parts += [f"`{chosen['deepspeed']}`"] * (recipe == FULL)
+    parts += [f"{chosen['recompute']} recomputed"] * bool(chosen["recompute"])
+    parts += [f"host {plan['host_bytes'] / 2**30:.0f} GiB"] * ("offload" in str(chosen["deepspeed"]))
+    return ", ".join(parts) if plan["fits"] else "does not fit"
+
+
+def table(recipe):
+    lines = [f"| Cards | `--max_length` | Other flags | {' | '.join(CHIPS.values())} |", "|---" * 5 + "|"]
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, (model, cases) = Path(folder), CASES[recipe]
+        (scratch / "model").mkdir()
+        for source in (*(SHARED / "models" / model).iterdir(), *(SHARED / "models/tokenizer-qwen2.5").iterdir()):
+            shutil.copyfile(source, scratch / "model" / source.name)
+        for cards, length, more in cases:
+            support.write_jsonl(scratch / "rows.jsonl", [{"text": f"{i}" + " late" * (length - 2)} for i in range(8)])
+            flags = ["--cards", cards, "--max_length", length, *more.split()]
+            cells = [cell(recipe, scratch, "--chip", chip, *flags) for chip in CHIPS]
+            lines.append(f"| {cards} | {length:,} | {more and f'`{more}`'} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    for recipe in CASES:
+        print(f"\n{recipe.name}\n\n{table(recipe)}", flush=True)
