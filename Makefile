@@ -70,14 +70,15 @@ lint: $(READY) ## Run ruff, mypy and shellcheck
 	for recipe in recipes/*/; do $(BIN)/mypy $$recipe*.py || exit; done
 	$(BIN)/shellcheck -x .ci/run common/*.sh scripts/*.sh recipes/*/run.sh tests/benchmarks/peers/*.sh
 
-bench: $(READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in about half an hour
+bench: $(READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in about 40 minutes
 	$(BIN)/python -m tests.benchmarks.training $(WORKLOADS) $(ARGS)
 
 bench-gpu: $(READY) ## The same on one CUDA card, at the size of Qwen2.5-7B
 	$(BIN)/python -m tests.benchmarks.gpu $(ARGS)
 
 bench-shares: $(READY) ## Time each technique of the fast path, and ten times the rows
-	$(BIN)/python -m tests.benchmarks.shares $(WORKLOADS) $(ARGS)
+	bash -c 'source common/env.sh && tune_for_a_cpu && exec "$$@"' - \
+	  $(BIN)/python -m tests.benchmarks.shares $(WORKLOADS) $(ARGS)
 
 bench-data: $(READY) ## Time the preparation of 50,000 and 500,000 rows beside datasets.map
 	$(BIN)/python -m tests.benchmarks.preparing $(ARGS)

@@ -43,6 +43,12 @@ tune_for_ascend() {
   fi
 }
 
+# A CPU's activations are in the heap, which glibc would give back after each step and fault in again in the next.
+tune_for_a_cpu() {
+  [ -z "${ASCEND_HOME_PATH:-}${MALLOC_TRIM_THRESHOLD_:-}${MALLOC_MMAP_THRESHOLD_:-}" ] || return 0
+  command -v nvidia-smi >/dev/null || export MALLOC_TRIM_THRESHOLD_=$((1 << 34)) MALLOC_MMAP_THRESHOLD_=$((1 << 25))
+}
+
 # launch SCRIPT ARGS...: one process, or NPROC of them on each of NNODES machines.
 launch() {
   local word python=${PYTHON:-$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/python}
@@ -60,6 +66,7 @@ launch() {
   fi
   source_cann
   tune_for_ascend
+  tune_for_a_cpu
   [ "${NPROC:-1}/${NNODES:-1}" != 1/1 ] || exec "$python" "$@"
   for word in "$@"; do # one process makes the plan for them all
     [ "$word" != --plan ] || NPROC=${NPROC:-1} NNODES=${NNODES:-1} exec "$python" "$@"

@@ -32,6 +32,8 @@ FACTORY = """--stage sft --do_train true --finetuning_type lora --lora_rank 16 -
     --disable_gradient_checkpointing true --dataset workload"""
 TRL = """--use_peft --lora_r 16 --lora_target_modules all-linear --max_length 512 --activation_checkpointing false
     --assistant_only_loss true"""
+# Everyone gets the allocator settings that run.sh gives us.
+ON_A_CPU = {"OMP_NUM_THREADS": "2", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 ONE_AT_A_TIME = "--per_device_train_batch_size 1 --gradient_accumulation_steps 8"
 
 
@@ -69,9 +71,7 @@ def command(name, contest, data, scratch):
 
 def measure(name, contest, data):
     env = {**os.environ, "USE_HF": "1", "HF_HUB_OFFLINE": "1", "PYTHON": sys.executable}
-    env |= (
-        {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if contest.on_gpu else {"OMP_NUM_THREADS": "2"}
-    )
+    env |= {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if contest.on_gpu else ON_A_CPU
     log = HOME / f"{name}.log"
     with tempfile.TemporaryDirectory() as folder, log.open("w") as out:
         scratch = Path(folder)
@@ -139,11 +139,11 @@ def install_peers(names, build="cpu"):
             subprocess.run(["bash", Path(__file__).parent / "peers/install.sh", peer, HOME / peer, build], check=True)
 
 
-def compete(contest, workloads, names, rounds):
+def compete(contest, workloads, names, rounds, once=()):
     results = {data.stem: {name: [] for name in names} for data in workloads}
     for number in range(1, rounds + 1):  # in turn, so that a slow minute of the machine hits everyone
         for data in workloads:
-            for name in names:
+            for name in (name for name in names if number == 1 or name not in once):
                 result = measure(name, contest, data.resolve())
                 results[data.stem][name].append(result)
                 print(f"Round {number}, {data.stem}, {name}: {result['seconds']:.1f} s", flush=True)
@@ -162,9 +162,10 @@ def main():
     parser.add_argument("workloads", nargs="+", type=Path, help="JSONL files of messages, each row within 512 tokens")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=("ours", "ours-512", *PEERS))
+    parser.add_argument("--once", nargs="+", choices=CONTENDERS, default=(), help="run these in the first round only")
     options = parser.parse_args()
     install_peers(options.only)
-    compete(on_a_cpu(), options.workloads, options.only, options.rounds)
+    compete(on_a_cpu(), options.workloads, options.only, options.rounds, options.once)
 
 
 if __name__ == "__main__":
