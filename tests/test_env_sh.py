@@ -1,6 +1,7 @@
 """Finding CANN, and the variables that go with it."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -64,3 +65,16 @@ def test_nothing_is_set_that_contradicts_the_user(given, left_out, tmp_path):
 @pytest.mark.skipif(os.path.isdir("/usr/local/Ascend"), reason="this machine has CANN")  # noqa: PTH112
 def test_without_cann_nothing_is_set(tmp_path):
     assert not TUNED.keys() & environment(tmp_path).keys()
+
+
+def test_only_a_cpu_keeps_its_heap(tmp_path):
+    def threshold(**env):
+        program = "source common/env.sh; tune_for_a_cpu; echo ${MALLOC_TRIM_THRESHOLD_:-}"
+        command = [shutil.which("bash"), "-c", program]
+        return subprocess.check_output(command, env={"PATH": str(tmp_path), **env}, cwd=ROOT, text=True).strip()
+
+    assert [threshold(), threshold(ASCEND_HOME_PATH="/cann"), threshold(MALLOC_TRIM_THRESHOLD_="7")] == [
+        str(2**34),
+        "",
+        "7",
+    ]

@@ -210,7 +210,7 @@ def test_a_server_gets_the_rows_tools_and_its_calls_are_scored(runs, tmp_path, m
     assert [scores["endpoint"][name] for name in ("tool_arguments", "exact_match", "loss")] == [1, 0.5, None]
     body = max(bodies, key=lambda body: len(body["messages"]))
     assert [body[key] for key in ("model", "temperature", "key")] == ["tuned", 0, "Bearer secret"]
-    (sent,), result = body["messages"][1]["tool_calls"], body["messages"][2]
+    (sent,), result = body["messages"][-2]["tool_calls"], body["messages"][-1]
     assert (sent["id"], sent["function"]["arguments"]) == (result["tool_call_id"], '{"id": 7}')
     assert body["tools"][0]["function"]["name"] == "find"
 
