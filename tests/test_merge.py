@@ -101,6 +101,15 @@ def test_a_checkpoint_with_a_vision_tower_keeps_its_layout(tmp_path):
     assert {"qwen3_coder", "qwen3"} <= set(served_with(tmp_path / "out"))
 
 
+def test_a_model_with_experts(tmp_path):
+    base = tiny.save_model(
+        tmp_path / "base", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16
+    )
+    run = results.finished(base, tmp_path, "lora", "--lora_targets", "q_proj", rows=support.conversations(3))
+    run_script(MERGE, run, tmp_path / "out")
+    assert_same_logits(tmp_path / "out", run)
+
+
 def test_a_checkpoint_of_a_finished_run_will_do(runs, tmp_path):
     checkpoint = min(runs().glob("checkpoint-*"))
     run_script(MERGE, checkpoint, tmp_path)

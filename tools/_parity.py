@@ -1,5 +1,6 @@
-"""Checking a merged model against the run, as transformers loads both. One layer is in memory at a time."""
+"""Checking a merged model against the run, both as they are on the disk. One layer is in memory at a time."""
 
+import functools
 import json
 import logging
 import tempfile
@@ -8,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from peft import PeftConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from common import adapters, hub, models, quantize
+from common import adapters, hub, quantize, recompute
 from common.chat import Encoder
 from common.console import UserError, say
 
 from _run import Run
+from _weights import EMBEDDING, HEAD, Weights
 
 _TOKENS = 128
 _WRONG = 0.1  # divergence, in nats for each token. Rounding to bf16 gives about a hundredth of this
@@ -27,12 +30,12 @@ def check(run: Run, base: Path, merged: Path) -> None:
     say("Checking the result.")
     ids = torch.tensor([_tokens(run)])
     with tempfile.TemporaryDirectory(dir=merged.parent) as scratch:
-        got = _from_disk(merged, run, scratch)(ids, use_cache=False).logits[0]
+        got = _from_disk(merged, scratch)(ids, use_cache=False).logits[0]
         if run.is_adapter:
-            model = _with_adapter(_from_disk(base, run, scratch), run.weights)
+            model = _with_adapter(_from_disk(base, scratch), run.weights)
             want, untuned = model(ids.repeat(2, 1), use_cache=False, adapter_names=["default", "__base__"]).logits
         else:
-            want, untuned = _from_disk(run.weights, run, scratch)(ids, use_cache=False).logits[0], None
+            want, untuned = _from_disk(run.weights, scratch)(ids, use_cache=False).logits[0], None
     gap, same = _divergence(want, got), int((want.argmax(-1) == got.argmax(-1)).sum())
     reference = "base plus adapter" if run.is_adapter else "the run's own model"
     if not gap < _WRONG:
@@ -67,9 +70,34 @@ def _tokens(run: Run) -> list[int]:
     return samples[0][0].ids[-_TOKENS:]
 
 
-def _from_disk(folder: Path, run: Run, scratch: str) -> Any:
-    """accelerate reads each weight from the files when it is needed. It wants one module in memory: the smallest."""
-    outline = models.outline(str(folder), run.tokenizer(), 1)
+def _from_disk(folder: Path, scratch: str) -> Any:
+    """Each layer reads its weights when it runs, and then forgets them."""
+    with init_empty_weights():
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32).eval()
+    files, is_tied = Weights(folder), getattr(model.config, "tie_word_embeddings", False)
+    stored = {name: files.find(EMBEDDING if name == HEAD and is_tied else name) for name in model.state_dict()}
+    if not all(stored.values()):
+        return _offloaded(folder, model, scratch)
+
+    def fill(slots: list[tuple[Any, str, Any]], is_needed: bool, *_: Any) -> None:
+        for owner, name, key in slots:
+            weight = files[key].float() if is_needed else getattr(owner, name).to("meta")
+            setattr(owner, name, torch.nn.Parameter(weight, requires_grad=False))
+
+    layers, units = set(recompute.layers(model)), dict[Any, list[Any]]()
+    for key, _ in model.named_parameters(remove_duplicate=False):
+        *path, name = key.split(".")
+        owners = [model.get_submodule(".".join(path[: depth + 1])) for depth in range(len(path))]
+        unit = next((owner for owner in owners if owner in layers), owners[-1])
+        units.setdefault(unit, []).append((owners[-1], name, stored[key]))
+    for unit, slots in units.items():
+        unit.register_forward_pre_hook(functools.partial(fill, slots, True))
+        unit.register_forward_hook(functools.partial(fill, slots, False))
+    return model
+
+
+def _offloaded(folder: Path, outline: Any, scratch: str) -> Any:
+    """For files that transformers rearranges as it loads, such as experts. Slower, and it maps them whole."""
     parts = {name: part for name, part in outline.named_modules() if name.count(".") == 1 or name == "lm_head"}
     is_small = {name: sum(weight.numel() for weight in part.parameters()) < 10**5 for name, part in parts.items()}
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
