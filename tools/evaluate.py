@@ -141,7 +141,7 @@ def _summary(run: Run, exam: Exam, sheets: dict[str, _scores.Sheet], options: Na
         verdict, explanation = _scores.verdict(changes)
         return {"verdict": verdict, "explanation": explanation, "differences": changes}
 
-    summary = {
+    summary: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "data": options.data,
         "rows": len(exam.keys),
@@ -152,6 +152,10 @@ def _summary(run: Run, exam: Exam, sheets: dict[str, _scores.Sheet], options: Na
         "precision": sheets["after"].results.precision,
         "cautions": _cautions(run, exam, sheets, options),
     }
+    moved = {name for name, change in summary["differences"].items() if change["verdict"] in ("better", "worse")}
+    summary["qualifier"] = " in loss, but not clearly in its answers" * (
+        bool(exam.questions) and moved == {"loss", "perplexity"}
+    )
     if "endpoint" in sheets:
         same = sum(map(Answer.says_the_same, sheets["after"].results.answers, sheets["endpoint"].results.answers))
         summary["deployment"] = {"same_answers": same, **judged("after", "endpoint")}
@@ -181,7 +185,10 @@ def _print(scores: dict[str, Any]) -> None:
         cells = "".join(f"{_scores.shown(name, scores[model][name]):>10}" for model in models)
         interval = " to ".join(_scores.shown(name, edge, "+") for edge in change["interval"] or [])
         print(f"{_scores.TITLES[name]:16}{cells}  {change['verdict']}" + f" ({interval})" * bool(interval))
-    print(f"\nVerdict on {count(scores['rows'], 'row')}: {scores['verdict']}.\n{scores['explanation']}", flush=True)
+    print(
+        f"\nVerdict on {count(scores['rows'], 'row')}: {scores['verdict']}{scores['qualifier']}.\n{scores['explanation']}",
+        flush=True,
+    )
     print("".join(f"{caution}\n" for caution in scores["cautions"]), end="", flush=True)
     if deployed := scores.get("deployment"):
         print(
