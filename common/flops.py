@@ -34,7 +34,8 @@ def model_flops(model: Any, fast: FastPath, counts: Mapping[str, int]) -> int | 
     first, last = model.model.layers[0].self_attn, model.model.layers[-1]
     total = computed * _for_each_token(model.model.layers)
     total += (read if fast.chunked_loss else computed) * _for_each_token(model.lm_head)
-    total -= (computed - read) * fast.packing * _for_each_token(last.self_attn.o_proj, last.mlp)
+    skipped = (computed - read) * (fast.packing and layers.can_skip_positions(last))
+    total -= skipped * _for_each_token(last.self_attn.o_proj, last.mlp)
     if not any(weight.requires_grad for weight in model.get_input_embeddings().parameters()):  # nor does its output
         total -= computed * sum(2 * p.in_features * p.out_features for p in (first.q_proj, first.k_proj, first.v_proj))
     # Two products forward and four backward, for each pair of a query and a key that it sees.

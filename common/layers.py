@@ -49,10 +49,18 @@ def _layer(layer: Any, is_last: bool, layout: Layout, angles: tuple[Tensor, Tens
     """The last layer returns only the positions that the loss reads."""
     x = hidden.squeeze(0)
     mixed = _attention(layer.self_attn, _norm(layer.input_layernorm, x), layout, *angles)
-    if is_last and layout.read is not None:
-        x, mixed = x.index_select(0, layout.read), mixed.index_select(0, layout.read)
+    read = layout.read if is_last else None
+    if read is not None and can_skip_positions(layer):
+        x, mixed, read = x.index_select(0, read), mixed.index_select(0, read), None
     x = x + project(mixed, layer.self_attn.o_proj)[0]
-    return (x + _mlp(layer.mlp, _norm(layer.post_attention_layernorm, x))).unsqueeze(0)
+    x = x + _mlp(layer.mlp, _norm(layer.post_attention_layernorm, x))
+    return (x if read is None else x.index_select(0, read)).unsqueeze(0)
+
+
+def can_skip_positions(layer: Any) -> bool:
+    """Dropout over fewer positions would draw other masks from then on, and a seed would no longer give its run."""
+    parts = (*layer.self_attn.o_proj.modules(), *layer.mlp.modules())
+    return not any(isinstance(part, torch.nn.Dropout) and part.p for part in parts)
 
 
 def _attention(attention: Any, x: Tensor, layout: Layout, cos: Tensor, sin: Tensor) -> Tensor:

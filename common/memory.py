@@ -189,7 +189,8 @@ def _activations(job: Job, setup: Setup) -> tuple[float, float]:
 
     inputs = setup.recompute * work.computed * hidden * stream
     kept = inputs + (shape.layers - setup.recompute) * layer
-    if is_lean and setup.recompute < shape.layers:  # the last layer's second half runs only where the loss reads
+    # The last layer's second half runs only where the loss reads.
+    if is_lean and setup.recompute < shape.layers and not (shape.dropout and feeds("o", "gate", "up", "down")):
         kept -= (work.computed - work.supervised) * mlp
     return kept, max(kept, inputs + layer) + spare
 

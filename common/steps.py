@@ -61,14 +61,13 @@ class StepBuilder:
     even: bool = False  # under ZeRO, each pass is a collective, so all ranks must make as many
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
-        """`pieces` pairs each forward pass with the number of tokens it trains. `counts` covers all ranks."""
+        """`pieces` pairs each forward pass with the number of tokens it trains. The rest covers all ranks."""
         sequences = [sequence for sample in samples for sequence in sample]
         dealt = [self._passes(hand) for hand in deal(sequences, self.ranks, self.fast.packing)]
         counts = {
             "samples": len(samples),
             "tokens": sum(map(len, sequences)),
             "computed_tokens": sum(len(one.input_ids) for passes in dealt for one in passes),
-            "attended_pairs": sum(_pairs(one) for passes in dealt for one in passes),
             "supervised_tokens": sum(sequence.supervised for sequence in sequences),
         }
         mine = [self._inputs(one) for one in dealt[self.rank]]
@@ -76,7 +75,8 @@ class StepBuilder:
         start = sequences[0].input_ids[:2]
         for _ in range(len(mine), max(map(len, dealt)) if self.even else 1):
             mine.append((self._inputs(self._passes([Sequence(start, start)])[0])[0], 0))
-        return {"pieces": mine, "counts": counts}
+        pairs = sum(_pairs(one) for passes in dealt for one in passes)
+        return {"pieces": mine, "counts": counts, "attended_pairs": pairs}
 
     def _passes(self, hand: list[Sequence]) -> list[Piece] | list[Sequence]:
         return pack(hand, self.max_tokens if self.fast.packing else 0) if self.fast.chunked_loss else hand

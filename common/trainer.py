@@ -91,7 +91,7 @@ class PackedTrainer(SafeTrainer):
         if held_back:
             model.set_gradient_accumulation_boundary(True)
             model.step()
-        self.meter.add(counts)
+        self.meter.add(counts | {"attended_pairs": inputs.get("attended_pairs", 0)})
         return loss
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:

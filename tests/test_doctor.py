@@ -144,8 +144,8 @@ def test_a_log_with_nothing_known_or_no_log(tmp_path, capsys):
 )
 def test_a_recipe_that_dies_of_a_known_error_adds_the_advice(where, model_folder, chats, tmp_path, monkeypatch):
     def die(*_, **__):
-        raise RuntimeError("NPU out of memory. Tried to allocate 2.00 GiB")
+        raise RuntimeError("Tensor self not implemented for DT_BFLOAT16")
 
     monkeypatch.setattr(*where, die)
-    with pytest.raises(SystemExit, match=r"Tried to allocate 2.00 GiB\s+Error: The card's memory ran out. Try --"):
+    with pytest.raises(SystemExit, match=r"for DT_BFLOAT16\s+Error: This chip has no bf16. Use --"):
         run_script(RECIPE / "train.py", *recipe_flags(model_folder, chats, tmp_path / "out"))

@@ -115,7 +115,8 @@ def test_a_machine_with_no_card(tmp_path, monkeypatch):
 def test_in_a_terminal_it_redraws_until_ctrl_c(tmp_path):
     env = {**os.environ, "PATH": install_smi(tmp_path, npu_table((11_111, 99, 60))), "TERM": "xterm"}
     ours, theirs = pty.openpty()
-    command = ["env", "--default-signal", sys.executable, MONITOR, "--interval", "0.1"]  # `pytest &` ignores SIGINT
+    # `pytest &` ignores SIGINT.
+    command = ["/usr/bin/env", "--default-signal", sys.executable, MONITOR, "--interval", "0.1"]
     with subprocess.Popen(command, stdout=theirs, env=env) as monitor:
         os.close(theirs)
         screen = b""

@@ -67,7 +67,8 @@ def test_lora_equals_the_cpu(lora, on_cpu, model_folder):
 
 def test_qlora_equals_bitsandbytes_on_the_cpu(qlora, on_cpu, qwen3):
     assert_same_training(qlora, on_cpu(qwen3, "--quantize", "nf4"))
-    assert losses(qlora.folder) != pytest.approx(losses(on_cpu(qwen3)), rel=1e-3)
+    with pytest.raises(AssertionError):
+        assert_close(adapter(qlora.folder), adapter(on_cpu(qwen3)), 0.05)  # it is not the unquantised run
     assert qlora.summary["fast_paths"] == [*PORTABLE, "npu_nf4", *FUSED]
     assert qlora.summary["computed_tokens"] < 0.9 * qlora.summary["tokens"]
 

@@ -11,8 +11,8 @@ from common import quantize
 from tests import support, tiny
 from tests.reference import stock_loss
 from tests.support import FULL, QLORA, read_jsonl, train
-from tests.test_loss import PeakBytes
 from tests.test_recipe import stock_sequences
+from tests.tracing import LiveBytes
 
 
 def test_qlora_defaults_and_its_adapter_in_stock_peft(chats, tmp_path):
@@ -37,7 +37,7 @@ def test_qlora_never_holds_the_unquantised_model(chats, tmp_path, monkeypatch):
     model = tiny.model("qwen3", hidden_size=128, intermediate_size=512, num_hidden_layers=24)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="2MB")
     (folder / "model.safetensors").unlink(missing_ok=True)
-    peak, load = PeakBytes(), AutoModelForCausalLM.from_pretrained
+    peak, load = LiveBytes(views_count=False), AutoModelForCausalLM.from_pretrained
 
     def watched(*args, **kwargs):
         assert kwargs["device_map"] == {"": torch.device("cpu")}
@@ -75,3 +75,10 @@ def test_full_tuning_starts_from_a_checkpoint_and_never_writes_over_its_base(cha
     again = support.recipe_flags(tmp_path / "out", chats, tmp_path / "out", "--num_train_epochs", 2)
     train(tmp_path / "out/checkpoint-3", chats, tmp_path / "next", "--max_steps", 1, recipe=FULL)
     assert "would write into or over" in support.refusal(FULL / "train.py", *again)
+
+
+def test_a_cpu_that_misreads_ragged_4_bit_layers_is_named(model_folder, monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    quantize.adapt(AutoModelForCausalLM.from_pretrained(model_folder, quantization_config=nf4))
+    assert "no multiple of 64" in capsys.readouterr().err

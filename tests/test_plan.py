@@ -275,14 +275,14 @@ def test_flops_equal_torchs_count_of_the_products(targets, plain, monkeypatch):
         for piece, _ in step["pieces"]:
             model(**piece).loss.backward()
     counted = sum(n for operator, n in counter.get_flop_counts()["Global"].items() if "mm" in str(operator))
-    assert flops.model_flops(model, fast, {**step["counts"], "attended_pairs": 0}) == pytest.approx(counted, rel=0.01)
+    assert flops.model_flops(model, fast, step["counts"]) == pytest.approx(counted, rel=0.01)
 
 
 def test_attention_counts_each_pair_that_is_computed_once():
     sequences = random_step(random.Random(4))
     prefixes = {tuple(s.input_ids[:end]) for s in sequences for end in range(1, len(s))}
     step = StepBuilder(fast_path.FastPath(True, True), 10**6)([sequences])
-    assert step["counts"]["attended_pairs"] == sum(map(len, prefixes))
+    assert step["attended_pairs"] == sum(map(len, prefixes))
 
 
 def test_the_summary_gives_utilisation_with_its_peak(model_folder, chats, tmp_path):

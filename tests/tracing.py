@@ -22,14 +22,16 @@ from common.workload import Pass, Workload
 class LiveBytes(TorchDispatchMode):
     """Counts each storage that an operator returns inside the block, and those of `tensors`, until it dies."""
 
-    def __init__(self, tensors=(), ignored=()):
+    def __init__(self, tensors=(), ignored=(), views_count=True):
         super().__init__()
+        self.views_count = views_count  # of tensors from outside the block, such as a mapped file
         self.sizes, self.now, self.peak = {id(tensor.untyped_storage()): 0 for tensor in ignored}, 0, 0
         self._add(tensors)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        self._add(tree_leaves(result))
+        given = {id(t.untyped_storage()) for t in tree_leaves(args) if not self.views_count and torch.is_tensor(t)}
+        self._add(t for t in tree_leaves(result) if torch.is_tensor(t) and id(t.untyped_storage()) not in given)
         return result
 
     def _add(self, tensors):

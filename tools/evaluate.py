@@ -185,10 +185,8 @@ def _print(scores: dict[str, Any]) -> None:
         cells = "".join(f"{_scores.shown(name, scores[model][name]):>10}" for model in models)
         interval = " to ".join(_scores.shown(name, edge, "+") for edge in change["interval"] or [])
         print(f"{_scores.TITLES[name]:16}{cells}  {change['verdict']}" + f" ({interval})" * bool(interval))
-    print(
-        f"\nVerdict on {count(scores['rows'], 'row')}: {scores['verdict']}{scores['qualifier']}.\n{scores['explanation']}",
-        flush=True,
-    )
+    print(f"\nVerdict on {count(scores['rows'], 'row')}: {scores['verdict']}{scores['qualifier']}.")
+    print(scores["explanation"])
     print("".join(f"{caution}\n" for caution in scores["cautions"]), end="", flush=True)
     if deployed := scores.get("deployment"):
         print(

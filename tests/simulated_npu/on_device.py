@@ -9,7 +9,6 @@ import torch
 import torch_npu
 from torch.nn.functional import scaled_dot_product_attention
 from torch_npu import chip, faults, ledger
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from common import attention, npu, quantize, selfcheck
 from common.console import UserError
@@ -133,7 +132,12 @@ def test_a_fault_that_stops_the_cards_queue_ends_the_run_with_the_way_past_it(mo
 def test_the_doctors_training_step_sees_samples_that_leak_into_each_other(monkeypatch, capsys):
     probe = runpy.run_path(str(ROOT / "tools/_probe.py"))
     monkeypatch.setenv("SKIP_OPERATORS", "npu_fusion_attention")
-    monkeypatch.setattr(attention, "_attend", lambda m, q, k, v, *_, **kw: sdpa_attention_forward(m, q, k, v, None))
+
+    def across_the_piece(module, query, key, value, _):
+        everything = attention.Layout([len(query)], [len(query)], torch.arange(1).to(query.device))
+        return attention.attend(module, query, key, value, everything)
+
+    monkeypatch.setattr("common.layers.attend", across_the_piece)
     probe["training_step"](Device("npu", "", "bf16"))
     assert json.loads(capsys.readouterr().out)["status"] == "fault"
 
