@@ -35,7 +35,9 @@ class LiveBytes(TorchDispatchMode):
         return result
 
     def _add(self, tensors):
-        for storage in (tensor.untyped_storage() for tensor in tensors if torch.is_tensor(tensor)):
+        for storage in (
+            tensor.untyped_storage() for tensor in tensors if torch.is_tensor(tensor) and not tensor.is_meta
+        ):
             if id(storage) not in self.sizes:
                 self.sizes[id(storage)] = storage.nbytes()
                 self.now += storage.nbytes()
