@@ -91,7 +91,7 @@ def test_the_parts_are_the_known_figures(plan):
     [
         (FULL, ["--chip", "910B2", "--deepspeed", "zero2"], "--deepspeed zero2_offload"),
         (RECIPE, ["--chip", "910B4", "--recompute", "none", "--max_length", 4096], "--recompute "),
-        (RECIPE, ["--chip", "910B4", "--recompute", 20, "--micro_batch_tokens", 16384], "--micro_batch_tokens "),
+        (RECIPE, ["--chip", "910B4", "--recompute", 16, "--micro_batch_tokens", 16384], "--micro_batch_tokens "),
         (RECIPE, ["--chip", "310P3"], "--quantize nf4"),
     ],
     ids=str,
