@@ -103,7 +103,7 @@ def test_torch_npu_has_what_we_call_on_it(wheel):
     source = "".join(
         path.read_text() for folder in ("common", "tools", "recipes") for path in (ROOT / folder).rglob("*.py")
     )
-    called = set(re.findall(r"(?:\bbackend|get_device_module\([\w.]+\)|getattr\(torch, \S+\))\.(\w+)", source))
+    called = set(re.findall(r"(?:\bbackend|get_device_module\([\w.]+\)|getattr\(torch, [^)]+\))\.(\w+)", source))
     called -= {"backend_tokenizer"}
     assert "set_compile_mode" in called
     assert [name for name in sorted(called) if f'"{name}"' not in exported] == []

@@ -87,7 +87,8 @@ def test_the_merged_demo_answers_alike_in_transformers_5_and_4_and_in_onnxruntim
     want = [results.greedy(adapted, tokenizer, messages, 40) for messages in chats]
     run_script(results.MERGE, run, merged)
 
-    older = ["transformers==4.57.6", "tokenizers==0.22.*", "huggingface-hub==0.36.*", "requests", "urllib3"]
+    older = ["transformers==4.57.6", "tokenizers==0.22.*", "huggingface-hub==0.36.*"]
+    older += ["requests", "urllib3", "certifi", "idna", "charset-normalizer"]  # that hub client's
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "4", *older], check=True
     )
