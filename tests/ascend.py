@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests import warm
 from tests.support import RECIPE, ROOT, launch, read_jsonl, recipe_flags
 
 SIMULATOR = ROOT / "tests/simulated_npu"
@@ -33,6 +34,10 @@ def machine(folder, cann=True, sourced=False, **settings):
     return env | {f"SIMULATED_NPU_{name.upper()}": str(value) for name, value in settings.items()}
 
 
+def warm_910b2():
+    return warm.variables(PYTHONPATH=str(SIMULATOR), ASCEND_HOME_PATH="anywhere")
+
+
 def python(*argv, **env):
     command = [sys.executable, *map(str, argv)]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **env}
@@ -53,10 +58,11 @@ class Run:
         return sum(line["count"] for line in self.lines(kind, step) if str(line["what"]).startswith(what))
 
 
-def train_on_npu(model, data, folder, *flags, recipe=RECIPE, cards=1, **settings):
-    """Through `run.sh`, which has to find CANN by itself."""
+def train_on_npu(model, data, folder, *flags, recipe=RECIPE, cards=1, fresh=False, **settings):
+    """Through `run.sh`, which has to find CANN by itself. A chip or a fault is read on import, so it starts afresh."""
     argv = [word for word in recipe_flags(model, data, folder / "out", *flags) if word != "--use_cpu"]
-    ended = launch(argv, recipe=recipe, NPROC=str(cards), **machine(folder, cards=cards, **settings))
+    env = machine(folder, cards=cards, **settings) | ({} if fresh or settings else warm_910b2())
+    ended = launch(argv, recipe=recipe, NPROC=str(cards), **env)
     assert ended.returncode == 0, ended.stderr
     summary = json.loads((folder / "out/summary.json").read_text())
     assert (summary["device"], summary["world_size"]) == ("npu", cards)

@@ -100,7 +100,9 @@ def test_a_trial_on_two_simulated_cards_meets_its_plan(recipe, config, tmp_path)
     rows = support.write_jsonl(tmp_path / "rows.jsonl", [{"text": f"{i} " + "late " * 124} for i in range(8)])
     flags = ["--model", model, "--data", rows, "--eval_fraction", 0, "--gradient_accumulation_steps", 2, "--trial"]
     flags += ["--micro_batch_tokens", 128, "--deepspeed", shrunk(config, tmp_path)]
-    ended = support.launch(flags, tmp_path, recipe, NPROC="2", **ascend.machine(tmp_path, cards=2))
+    ended = support.launch(
+        flags, tmp_path, recipe, NPROC="2", **ascend.machine(tmp_path, cards=2), **ascend.warm_910b2()
+    )
     assert ended.returncode == 0, ended.stderr
     ((real, planned),) = re.findall(r"Peak memory: ([\d.]+) MiB, and ([\d.]+) MiB by the plan", ended.stdout)
     assert float(planned) == pytest.approx(float(real), rel=0.1)

@@ -44,7 +44,7 @@ def on_cpu(rows, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lora(model_folder, rows, tmp_path_factory):
-    return train_on_npu(model_folder, rows, tmp_path_factory.mktemp("lora"), *FLAGS)
+    return train_on_npu(model_folder, rows, tmp_path_factory.mktemp("lora"), *FLAGS, fresh=True)
 
 
 @pytest.fixture(scope="module")

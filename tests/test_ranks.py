@@ -13,7 +13,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests import ascend, support, tiny
+from tests import ascend, support, tiny, warm
 from tests.reference import assert_close
 from tests.support import FULL, QLORA, RECIPE, ROOT, chat, free_port, launch, losses, recipe_flags, train
 
@@ -85,6 +85,7 @@ def test_two_ranks_equal_one_plain_process(recipe, config, argv, assert_equals_o
         recipe,
         NPROC="2",
         **no_compiler,
+        **warm.variables(),
     )
     assert ended.returncode == 0, ended.stderr
     assert_equals_one_process(tmp_path / "out", recipe)
@@ -111,13 +112,13 @@ def test_torchrun_itself_with_plain_zero3(argv, assert_equals_one_process, tmp_p
 
 
 def test_deepspeed_in_one_process_with_no_launcher(argv, assert_equals_one_process, tmp_path):
-    ended = launch(argv(FULL, *ONE, "--deepspeed", "zero2_offload"), recipe=FULL)
+    ended = launch(argv(FULL, *ONE, "--deepspeed", "zero2_offload"), recipe=FULL, **warm.variables())
     assert ended.returncode == 0, ended.stderr
     assert_equals_one_process(tmp_path / "out", FULL, ranks=1)
 
 
-def on_two_machines(flags_of):
-    env = {"NNODES": "2", "NPROC": "1", "MASTER_PORT": free_port(), "OMP_NUM_THREADS": "1"}
+def on_two_machines(flags_of, **env):
+    env |= {"NNODES": "2", "NPROC": "1", "MASTER_PORT": free_port(), "OMP_NUM_THREADS": "1"}
     with ThreadPoolExecutor() as pool:
         return list(pool.map(lambda rank: launch(flags_of(rank), NODE_RANK=str(rank), **env), range(2)))
 
@@ -129,7 +130,7 @@ def test_two_machines(argv, assert_equals_one_process, tmp_path):
 
 
 def test_two_machines_that_share_no_folder_are_refused(argv, tmp_path):
-    for ended in on_two_machines(lambda rank: argv(RECIPE, "--output_dir", tmp_path / str(rank))):
+    for ended in on_two_machines(lambda rank: argv(RECIPE, "--output_dir", tmp_path / str(rank)), **warm.variables()):
         assert ended.returncode == 1
         assert "not the same folder on every machine" in ended.stderr
 
@@ -138,7 +139,7 @@ def test_two_machines_that_share_no_folder_are_refused(argv, tmp_path):
 def test_qlora_on_two_ranks_equals_one(config, rows, assert_equals_one_process, tmp_path):
     model = tiny.save_model(tmp_path / "qwen3", "qwen3", "qwen3")
     flags = recipe_flags(model, rows, tmp_path / "out", *exact(QLORA), *TWO, "--deepspeed", config)
-    ended = launch(flags, recipe=QLORA)  # two is its default
+    ended = launch(flags, recipe=QLORA, **warm.variables())  # two is its default
     assert ended.returncode == 0, ended.stderr
     assert_equals_one_process(tmp_path / "out", QLORA, model=model)
 
@@ -165,11 +166,13 @@ def test_on_two_simulated_cards(recipe, config, model_folder, rows, assert_equal
 
 @pytest.mark.simulated_npu
 @pytest.mark.parametrize(
-    ("chip", "dtype", "config"), [("Ascend910B2", "bf16", "zero3"), ("Ascend910B", "fp16", "zero2")]
+    ("chip", "dtype", "config"),
+    [({}, "bf16", "zero3"), ({"chip": "Ascend910B"}, "fp16", "zero2")],
+    ids=["910B2", "910B"],
 )
 def test_deepspeed_takes_the_chips_precision_and_keeps_fp32_masters(chip, dtype, config, model_folder, rows, tmp_path):
     flags = ["--deepspeed", config, "--max_steps", 12, "--gradient_accumulation_steps", 2, "--learning_rate", 1e-3]
-    run = ascend.train_on_npu(model_folder, rows, tmp_path, *flags, "--save_steps", 12, recipe=FULL, cards=2, chip=chip)
+    run = ascend.train_on_npu(model_folder, rows, tmp_path, *flags, "--save_steps", 12, recipe=FULL, cards=2, **chip)
     assert run.summary["dtype"] == dtype
     assert run.summary["eval_loss_after"] < run.summary["eval_loss_before"]
     assert {w.dtype.itemsize for w in weights(run.folder).values()} == {2}
@@ -181,7 +184,8 @@ def launch_with_fault(fault, recipe, argv):
     """As `run.sh` does, with the recipe inside `planted.py`."""
     program = ["bash", "-c", 'source common/env.sh && launch tests/planted.py "$@"', "-", recipe / "train.py", *argv]
     env = {"PYTHON": sys.executable, "NPROC": "2", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-    env = {**os.environ, **env, "PLANTED": fault}
+    # Only a fresh process is the launcher's own child.
+    env = {**os.environ, **env, **({} if "launcher" in fault else warm.variables()), "PLANTED": fault}
     return subprocess.run(list(map(str, program)), env=env, cwd=ROOT, capture_output=True, text=True, timeout=300)
 
 
@@ -206,14 +210,14 @@ def launch_with_fault(fault, recipe, argv):
 def test_faults_end_every_rank_with_one_message_and_the_run_resumes(recipe, config, faults, argv, tmp_path):
     flags = ["--deepspeed", config, "--num_train_epochs", 4, "--load_best_model_at_end"]
     flags = argv(recipe, *flags, *["--lora_dropout", 0.3] * (recipe != FULL))
-    unbroken = launch(flags, recipe=recipe, NPROC="2")
+    unbroken = launch(flags, recipe=recipe, NPROC="2", **warm.variables())
     assert unbroken.returncode == 0, unbroken.stderr
     shutil.move(tmp_path / "out", tmp_path / "unbroken")
     for fault, status, said in faults:
         ended = launch_with_fault(fault, recipe, flags)
         assert (ended.returncode, ended.stderr.count(said)) == (status, 1), ended.stderr
         assert ended.stderr.count("Traceback") == fault.startswith("bug"), ended.stderr
-    resumed = launch(flags, recipe=recipe, NPROC="2")
+    resumed = launch(flags, recipe=recipe, NPROC="2", **warm.variables())
     assert resumed.returncode == 0, resumed.stderr
     assert f"Continuing from {tmp_path}/out/checkpoint-4" in resumed.stderr
     assert losses(tmp_path / "out") == losses(tmp_path / "unbroken")

@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-_FOLDER = os.environ.get("SIMULATED_NPU_LEDGER")
+_VARIABLE = "SIMULATED_NPU_LEDGER"
 _NOT_CALLERS = (str(Path(__file__).parent) + os.sep, str(Path(torch.__file__).parent) + os.sep)
 _counts = Counter()
 _step = 0
 
 
 def note(kind, what):
-    if _FOLDER:
+    if _VARIABLE in os.environ:
         _counts[_step, kind, what, "" if kind == "aten" else _caller()] += 1
 
 
@@ -39,9 +39,8 @@ def _next_step(*_):
 def _write():
     names = ("step", "kind", "what", "caller")
     lines = [json.dumps({**dict(zip(names, key, strict=True)), "count": count}) for key, count in _counts.items()]
-    Path(_FOLDER, f"{os.environ.get('RANK', 0)}.jsonl").write_text("\n".join(lines))
+    Path(os.environ[_VARIABLE], f"{os.environ.get('RANK', 0)}.jsonl").write_text("\n".join(lines))
 
 
 register_optimizer_step_post_hook(_next_step)
-if _FOLDER:
-    atexit.register(lambda: _counts and _write())
+atexit.register(lambda: _counts and _write())
