@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 
 # torch sends fp32 to MKL, which uses half of the width of AMD's recent CPUs. oneDNN is in torch too, and uses it all.
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# On Intel's it gains nothing, and small products take twice as long.
+_CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch may lack it
+_IS_RECENT_AMD = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))  # only AMD has SSE4a
+_HAS_ONEDNN = _IS_RECENT_AMD and torch.backends.mkldnn.is_available()
 
 
 def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:

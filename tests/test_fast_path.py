@@ -184,8 +184,9 @@ def test_other_kinds_of_layer(changes, options, tmp_path):
     check_step(model, random_step(random.Random(5)), tmp_path, 64)
 
 
-def test_without_onednn(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+def test_with_and_without_onednn(onednn, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.products._HAS_ONEDNN", onednn)
     check_step(with_lora(tiny.model()), random_step(random.Random(5)), tmp_path, 64)
 
 
