@@ -59,9 +59,10 @@ class Run:
 
 
 def train_on_npu(model, data, folder, *flags, recipe=RECIPE, cards=1, fresh=False, **settings):
-    """Through `run.sh`, which has to find CANN by itself. A chip or a fault is read on import, so it starts afresh."""
+    """Through `run.sh`, which has to find CANN by itself. Another chip or a fault needs a fresh import."""
     argv = [word for word in recipe_flags(model, data, folder / "out", *flags) if word != "--use_cpu"]
-    env = machine(folder, cards=cards, **settings) | ({} if fresh or settings else warm_910b2())
+    is_a_sound_910b2 = settings.items() <= {"chip": "Ascend910B2", "faults": ""}.items()
+    env = machine(folder, cards=cards, **settings) | ({} if fresh or not is_a_sound_910b2 else warm_910b2())
     ended = launch(argv, recipe=recipe, NPROC=str(cards), **env)
     assert ended.returncode == 0, ended.stderr
     summary = json.loads((folder / "out/summary.json").read_text())

@@ -184,9 +184,10 @@ def test_other_kinds_of_layer(changes, options, tmp_path):
     check_step(model, random_step(random.Random(5)), tmp_path, 64)
 
 
-@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize("onednn", [False, True])
 def test_with_and_without_onednn(onednn, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.products._HAS_ONEDNN", onednn)
+    monkeypatch.setattr("common.products._HAS_ONEDNN", torch.backends.mkldnn.is_available())  # whoever made the CPU
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     check_step(with_lora(tiny.model()), random_step(random.Random(5)), tmp_path, 64)
 
 

@@ -166,13 +166,11 @@ def test_on_two_simulated_cards(recipe, config, model_folder, rows, assert_equal
 
 @pytest.mark.simulated_npu
 @pytest.mark.parametrize(
-    ("chip", "dtype", "config"),
-    [({}, "bf16", "zero3"), ({"chip": "Ascend910B"}, "fp16", "zero2")],
-    ids=["910B2", "910B"],
+    ("chip", "dtype", "config"), [("Ascend910B2", "bf16", "zero3"), ("Ascend910B", "fp16", "zero2")]
 )
 def test_deepspeed_takes_the_chips_precision_and_keeps_fp32_masters(chip, dtype, config, model_folder, rows, tmp_path):
     flags = ["--deepspeed", config, "--max_steps", 12, "--gradient_accumulation_steps", 2, "--learning_rate", 1e-3]
-    run = ascend.train_on_npu(model_folder, rows, tmp_path, *flags, "--save_steps", 12, recipe=FULL, cards=2, **chip)
+    run = ascend.train_on_npu(model_folder, rows, tmp_path, *flags, "--save_steps", 12, recipe=FULL, cards=2, chip=chip)
     assert run.summary["dtype"] == dtype
     assert run.summary["eval_loss_after"] < run.summary["eval_loss_before"]
     assert {w.dtype.itemsize for w in weights(run.folder).values()} == {2}

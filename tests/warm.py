@@ -29,6 +29,8 @@ IMPORTED = "common.plan common.report common.trainer networkx torch._inductor.co
 @functools.cache
 def variables(**on_import):
     """Those with which `run.sh` and torchrun start such processes. `on_import` is added to the first one's."""
+    from tests.support import script  # not at the top: `ask` runs with the standard library alone
+
     folder = tempfile.TemporaryDirectory()
     address, python = Path(folder.name, "socket"), Path(folder.name, "python")
     env = {**os.environ, "OMP_NUM_THREADS": "1", **on_import}
@@ -37,8 +39,7 @@ def variables(**on_import):
     atexit.register(folder.cleanup)
     atexit.register(server.stdin.close)
     assert server.stdout.readline() == b"ready\n"
-    python.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", __file__, "ask", str(address)])} "$@"\n')
-    python.chmod(0o755)
+    script(python, f'exec {shlex.join([sys.executable, "-IS", __file__, "ask", str(address)])} "$@"')
     return {"PYTHON": str(python), "PYTHON_EXEC": str(python)}
 
 
