@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -93,11 +93,16 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layou
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary may have widened them
     if kernel := getattr(module, "packed_kernel", None):
         return kernel(query, key, value, layout, module.scaling)
-    keys, values = (layout.paths(tensor).split(layout.key_lengths) for tensor in (key, value))
+    keys, values = (layout.paths(tensor).split(layout.key_lengths) for tensor in (key, as_wide_as(key, value)))
     options = {"scale": module.scaling, "dropout_p": module.attention_dropout * module.training}
     masks = layout.biases(query.dtype) if query.is_cpu else layout.masks
     segments = zip(query.split(layout.query_lengths), keys, values, masks, strict=True)
-    return torch.cat([_segment(*segment, **options) for segment in segments])
+    return torch.cat([_segment(*segment, **options) for segment in segments])[..., : value.shape[-1]]
+
+
+def as_wide_as(key: Tensor, value: Tensor) -> Tensor:
+    """Latent heads have a smaller value. For those, torch's own kernels fall back to a square matrix, or refuse."""
+    return value if value.shape[-1] == key.shape[-1] else pad(value, (0, key.shape[-1] - value.shape[-1]))
 
 
 def _segment(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:

@@ -11,13 +11,16 @@ from common import attention
 from common.attention import Layout
 from common.selfcheck import Check
 
+_Pair = tuple[int, int]
+
 
 def checks(kernel: Callable[..., Tensor], model: PreTrainedModel) -> list[Check]:
     """At the model's own head sizes; none if it has no use for the kernel."""
     config, layer = model.config, model.model.layers[0].self_attn
     if not attention.is_packed(model) or config.attention_dropout:
         return []
-    heads, size = (config.num_attention_heads, config.num_key_value_heads), layer.head_dim
+    heads = config.num_attention_heads, config.num_key_value_heads
+    size = (layer.qk_head_dim, layer.v_head_dim) if hasattr(layer, "v_head_dim") else (layer.head_dim,) * 2
     branching = [range(40), [*range(25), *range(40, 60)], [60], [*range(10), *range(61, 77)]]
     return [
         _check(kernel, [40, 20, 1, 16], branching, heads, size, layer.scaling),
@@ -26,7 +29,9 @@ def checks(kernel: Callable[..., Tensor], model: PreTrainedModel) -> list[Check]
     ]
 
 
-def _check(kernel: Any, lengths: list[int], paths: list[Any], heads: tuple[int, int], size: int, scale: float) -> Check:
+def _check(kernel: Any, lengths: list[int], paths: list, heads: _Pair, size: _Pair, scale: float) -> Check:
+    """`heads` are those of queries and of keys, and `size` is that of keys and of values."""
+
     def fast(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         index = torch.tensor([token for path in paths for token in path], device=query.device)
         return kernel(query, key, value, Layout(lengths, [len(path) for path in paths], index), scale)
@@ -42,4 +47,4 @@ def _check(kernel: Any, lengths: list[int], paths: list[Any], heads: tuple[int, 
             results.append((scores.softmax(-1) @ values.transpose(0, 1)).transpose(0, 1))
         return torch.cat(results)
 
-    return Check(fast, plain, [(sum(lengths), count, size) for count in (*heads, heads[1])])
+    return Check(fast, plain, [(sum(lengths), heads[i], size[j]) for i, j in ((0, 0), (1, 0), (1, 1))])

@@ -6,6 +6,7 @@ import math
 import shutil
 import tempfile
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,11 @@ _IN_VERSION_1 = {"quantize": "none", "adapter": "", "ZeRO stage": 0}  # which ha
 
 
 class Guard(TrainerCallback):
-    """`resume_from` is the checkpoint to continue from, or None for a new run."""
+    """`resume_from` is the checkpoint to continue from, or None for a new run. For `total`, see `require_shared`."""
 
-    def __init__(self, flags: Namespace, args: TrainingArguments, data: Data) -> None:
+    def __init__(
+        self, flags: Namespace, args: TrainingArguments, data: Data, total: Callable[[int], int] | None = None
+    ) -> None:
         self._folder, self._flags, self._args = Path(args.output_dir), flags, args
         self._samples, self._has_heldout, self._limit = len(data.train), bool(data.heldout), args.save_total_limit
         self._model = Path(hub.fetch(flags.model, weights=False))
@@ -47,7 +50,7 @@ class Guard(TrainerCallback):
         if args.should_save:
             self._lock = run_folder.claim(self._folder, inputs(flags), FORMAT_VERSION)
         if args.world_size > 1 and args.save_strategy != "no":
-            run_folder.require_shared(self._folder, args)
+            run_folder.require_shared(self._folder, args, total)
         self.resume_from = self._choose(args.resume_from_checkpoint)
 
     def require_disk(self, trained: int, total: int) -> None:

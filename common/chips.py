@@ -35,7 +35,8 @@ ASCEND = {
         Chip("Ascend910PremiumA", 32, 320, False),
         Chip("Ascend910B", 32, 221, False),
         Chip("Ascend910ProB", 32, 283, False),
-        Chip("Ascend310P3", 21, 69, False),
+        *(Chip(f"Ascend310P{number}", 21, 69, False) for number in (1, 2, 3, 4, 5, 7)),
+        Chip("Ascend310P3-44GB", 42.6, 69, False),  # our name for the smaller chip of a 96 GB 300I Duo
     )
 }
 _NVIDIA_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989, "NVIDIA A100": 312}

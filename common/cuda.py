@@ -22,8 +22,10 @@ def fuse_operators(model: PreTrainedModel, device: torch.device, dtype: torch.dt
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
     """The operator behind `torch.nn.attention.varlen`, which torch 2.9 lacks. It is causal from the bottom right."""
-    tensors = (tensor.contiguous() for tensor in (query, layout.paths(key), layout.paths(value)))
+    tensors = (
+        tensor.contiguous() for tensor in (query, layout.paths(key), layout.paths(attention.as_wide_as(key, value)))
+    )
     longest = max(layout.query_lengths), max(layout.key_lengths)
     return torch.ops.aten._flash_attention_forward(
         *tensors, *layout.starts, *longest, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale
-    )[0]
+    )[0][..., : value.shape[-1]]

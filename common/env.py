@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from transformers import core_model_loading
 from transformers.utils import is_torch_npu_available
 
 from common import chips
@@ -94,7 +95,16 @@ def _card(kind: str, precision: str) -> Device:
         backend.set_compile_mode(jit_compile=False)  # or older chips would compile kernels anew for each length
     name = backend.get_device_name(index)
     has_bf16 = backend.is_bf16_supported() if kind == "npu" else backend.is_bf16_supported(including_emulation=False)
+    if kind == "npu" and not has_bf16:
+        _convert_weights_on_the_host()
     return Device(kind, name, _precision(precision, name, has_bf16))
+
+
+def _convert_weights_on_the_host() -> None:
+    """`from_pretrained` would send a file's bf16 to the card, and convert it there. This goes a tensor at a time."""
+    core_model_loading._materialize_copy = lambda tensor, device=None, dtype=None: (
+        tensor[...].to(dtype=dtype).to(device=device)
+    )
 
 
 def _precision(wanted: str, name: str, has_bf16: bool) -> str:

@@ -49,6 +49,16 @@ tune_for_a_cpu() {
   command -v nvidia-smi >/dev/null || export MALLOC_TRIM_THRESHOLD_=$((1 << 34)) MALLOC_MMAP_THRESHOLD_=$((1 << 25))
 }
 
+require_counts() {
+  if ! [[ ${NPROC:-1} =~ ^([1-9][0-9]*|auto|gpu|cpu)$ && ${NNODES:-1}/${NODE_RANK:-0} =~ ^[1-9][0-9]*/[0-9]+$ ]]; then
+    echo "Error: NPROC, NNODES and NODE_RANK must be whole numbers, as in NPROC=8 NNODES=2 NODE_RANK=0." >&2
+    exit 1
+  elif [ "${NNODES:-1}" != 1 ] && [ "${NODE_RANK:-0}" -ge "$NNODES" ]; then
+    echo "Error: NNODES=$NNODES needs a NODE_RANK from 0 to $((NNODES - 1)) on each machine, and machine 0's MASTER_ADDR." >&2
+    exit 1
+  fi
+}
+
 # launch SCRIPT ARGS...: one process, or NPROC of them on each of NNODES machines.
 launch() {
   local word python=${PYTHON:-$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/python}
@@ -57,13 +67,7 @@ launch() {
     echo "Error: $python lacks the packages that recipes need. Run \`make setup\`, or set PYTHON to one that has them." >&2
     exit 1
   fi
-  if ! [[ ${NPROC:-1} =~ ^([1-9][0-9]*|auto|gpu|cpu)$ && ${NNODES:-1}/${NODE_RANK:-0} =~ ^[1-9][0-9]*/[0-9]+$ ]]; then
-    echo "Error: NPROC, NNODES and NODE_RANK must be whole numbers, as in NPROC=8 NNODES=2 NODE_RANK=0." >&2
-    exit 1
-  elif [ "${NNODES:-1}" != 1 ] && [ "${NODE_RANK:-0}" -ge "$NNODES" ]; then
-    echo "Error: NNODES=$NNODES needs a NODE_RANK from 0 to $((NNODES - 1)) on each machine, and machine 0's MASTER_ADDR." >&2
-    exit 1
-  fi
+  require_counts
   source_cann
   tune_for_ascend
   tune_for_a_cpu

@@ -1,6 +1,7 @@
 """Deciding which fast paths serve a model exactly, and giving the model a forward that takes a piece."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from common.packing import Piece
 
 # A mistake here would train wrongly and look normal, so a family is listed only once the tests compare it with stock
 # transformers. In each, the logits are the head applied to the decoder's output, with no scale or cap.
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text")
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_moe", "deepseek_v2")
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,24 @@ class FastPath:
 
 
 def enable(
-    model: PreTrainedModel | PeftModel, longest: int, plain: bool = False, device: Device | None = None
+    model: PreTrainedModel | PeftModel,
+    longest: int,
+    plain: bool = False,
+    device: Device | None = None,
+    own: Mapping[str, npu.Operator] | None = None,
 ) -> FastPath:
-    """Switch on what is exact for this model on `device`, for sequences of up to `longest` tokens."""
+    """Switch on what is exact for this model on `device`, for sequences of up to `longest` tokens.
+
+    `own` are a recipe's operators for this device. On an NPU, they take the place of the usual ones.
+    """
     model = model.get_base_model() if isinstance(model, PeftModel) else model
     operators = quantize.adapt(model, plain)
+    if device and device.type == "npu" and model.config._experts_implementation in ("auto", "grouped_mm"):
+        model.set_experts_implementation("eager")  # torch's grouped product has no kernel there
     if plain:
         say("Fast path: off (--plain).")
         return FastPath(operators=operators)
-    if model.config.model_type not in _FAMILIES:
+    if not _is_known(model.config):
         say(f"Fast path: off, because it is not known to be exact for {model.config.model_type} models.")
         return FastPath(operators=operators)
     fused_lora = lora.fuse(model)
@@ -55,8 +65,10 @@ def enable(
     if not obstacle:
         use_packed_attention(model)
         layers.use_lean_layers(model)
-    if device and device.type != "cpu":
-        operators += (npu if device.type == "npu" else cuda).fuse_operators(model, device.own, device.dtype)
+    if device and device.type == "cuda":
+        operators += cuda.fuse_operators(model, device.own, device.dtype)
+    if device and (own or device.type == "npu"):
+        operators += npu.fuse_operators(model, device.own, device.dtype, own)
     fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=fused_lora, operators=operators)
     fallback = f" Samples are not packed, because {obstacle}." if obstacle else ""
     names = [name if name in operators else name.replace("_", " ") for name in fast.names]
@@ -66,7 +78,7 @@ def enable(
 
 def foresee(config: PreTrainedConfig, longest: int, plain: bool = False) -> FastPath:
     """How `enable` will run a step, as far as the config tells."""
-    is_known = config.model_type in _FAMILIES and not plain
+    is_known = _is_known(config) and not plain
     return FastPath(packing=is_known and not _obstacle_to_packing(config, longest), chunked_loss=is_known)
 
 
@@ -81,6 +93,11 @@ def model_inputs(piece: Piece, packed: bool) -> dict[str, Any]:
     if packed:
         inputs["segments"] = (piece.query_lengths, piece.key_lengths, torch.tensor(piece.key_index))
     return inputs
+
+
+def _is_known(config: PreTrainedConfig) -> bool:
+    """With router logits, the stock loss has a second term."""
+    return config.model_type in _FAMILIES and not getattr(config, "output_router_logits", False)
 
 
 def _obstacle_to_packing(config: PreTrainedConfig, longest: int) -> str | None:
@@ -108,8 +125,9 @@ def _accept_pieces(model: PreTrainedModel) -> None:
         if "targets" not in kwargs:
             return stock_forward(*args, **kwargs)
         packed = Layout(*kwargs["segments"], read=kwargs["sources"]).model_inputs() if "segments" in kwargs else {}
-        decoded = model.model(kwargs["input_ids"], position_ids=kwargs["position_ids"], use_cache=False, **packed)
-        hidden = decoded.last_hidden_state.squeeze(0)
+        masks = packed or {"attention_mask": kwargs.get("attention_mask")}
+        decoded = model.model(kwargs["input_ids"], position_ids=kwargs["position_ids"], use_cache=False, **masks)
+        hidden = decoded.last_hidden_state.flatten(0, 1)
         hidden = hidden if packed else hidden.index_select(0, kwargs["sources"])
         return CausalLMOutput(loss=head(hidden, targets=kwargs["targets"]))
 

@@ -36,8 +36,10 @@ class Fitter:
         return self.total // (self._cards_here(setup) if self.job.device.type == "cpu" else 1)
 
     def reserve(self, setup: Setup) -> int:
-        """A tenth for fragments, operators' workspace and our own error. An idle Ascend card already holds 3.4 GB."""
-        return self.card(setup) // 10 + (4 if self.job.device.type == "npu" else 1) * GIB
+        """A tenth for fragments, operators' workspace and our own error. An idle 910 holds 3.4 GB, and a 310P 1.5."""
+        device = self.job.device
+        idle = 1 if device.type != "npu" else 2 if device.name.startswith("Ascend310P") else 4
+        return self.card(setup) // 10 + idle * GIB
 
     def available(self, setup: Setup) -> int:
         return self.card(setup) - self.reserve(setup) if self.limit is None else self.limit
@@ -100,14 +102,14 @@ class Fitter:
     def _options(self, wish: Setup) -> dict[str, Any]:
         work, longest = self.job.largest_pass(self.settle(wish)), min(self.job.workload.longest, wish.max_length)
         sizes = [2**power for power in range(20, 7, -1)]
-        is_card = self.job.device.type != "cpu"
+        can_shard = self.job.device.type != "cpu" and self.job.takes_deepspeed
         return {
             "plain": [False] * wish.plain,
             "micro_batch_tokens": [size for size in sizes if size < work.computed and 2 * size > longest],
             "recompute": [AUTO] * (wish.recompute != AUTO),
             "quantize": ["nf4"] * bool(self.job.shape.quantizable and wish.quantize != "nf4"),
-            "deepspeed": [name for name in _CONFIGS if is_card and wish.deepspeed not in (name, "auto")],
-            "cards": [cards for cards in (2, 4, 8, 16, 32, 64) if is_card and cards > wish.cards],
+            "deepspeed": [name for name in _CONFIGS if can_shard and wish.deepspeed not in (name, "auto")],
+            "cards": [cards for cards in (2, 4, 8, 16, 32, 64) if can_shard and cards > wish.cards],
             "max_length": [size for size in sizes if size < longest],
         }
 

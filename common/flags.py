@@ -3,11 +3,11 @@
 import argparse
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from common import files, json_rows, plan_flags, samples, sources
+from common import adapter_config, files, json_rows, plan_flags, samples, sources
 from common.arguments import Parser, number
 from common.columns import PARTS
 from common.console import UserError, say
@@ -34,13 +34,18 @@ def add_model_flags(parser: Parser) -> None:
     )
 
 
-def parse(description: str | None = None, argv: Sequence[str] | None = None, **defaults: Any) -> argparse.Namespace:
+def parse(
+    description: str | None = None,
+    argv: Sequence[str] | None = None,
+    adjust: Callable[[Parser], object] | None = None,
+    **defaults: Any,
+) -> argparse.Namespace:
     """A recipe's flags: ours, and those of `TrainingArguments`.
 
     The flags for LoRA, quantisation, `--adapter` and the plan exist where `lora_rank`, `quantize`, `adapter` and
-    `plan` have a default.
+    `plan` have a default. `adjust` gets the parser once it has them all, to add the recipe's own.
     """
-    from common import adapters, stock_flags
+    from common import stock_flags
 
     parser = Parser(description)
     add = parser.add_argument_group("data").add_argument
@@ -67,12 +72,14 @@ def parse(description: str | None = None, argv: Sequence[str] | None = None, **d
     if "plan" in defaults:
         plan_flags.add(parser)
     stock_flags.add(parser)
+    if adjust:
+        adjust(parser)
     if unknown := defaults.keys() - {action.dest for action in parser._actions}:
         raise UserError(f"The recipe sets {min(unknown)}, which is no flag. Correct it in train.py.")
     parser.set_defaults(**defaults)
     flags = parser.read(argv)
     if getattr(flags, "adapter", None):
-        parser.set_defaults(**{name: value for name, value in adapters.settings(flags.adapter).items() if value})
+        parser.set_defaults(**{name: value for name, value in adapter_config.settings(flags.adapter).items() if value})
         flags = parser.read(argv)
     stock_flags.settle(flags)
     sources.require_existing(flags.data + (flags.eval_data or []))

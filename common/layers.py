@@ -27,7 +27,7 @@ def use_lean_layers(model: PreTrainedModel) -> None:
 def _forward(layer: Any, is_last: bool, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if "layout" not in kwargs:
         return type(layer).forward(layer, hidden, *args, **kwargs)
-    if not _is_stock(layer):
+    if layer.self_attn.config.model_type not in FAMILIES or not _is_stock(layer):
         hidden, read = type(layer).forward(layer, hidden, *args, **kwargs), kwargs["layout"].read
         return hidden.index_select(1, read) if is_last and read is not None else hidden
     run = functools.partial(_layer, layer, is_last, kwargs["layout"], kwargs["position_embeddings"])

@@ -1,7 +1,7 @@
 """The bytes of tensors that a run holds, by formula. The tests hold it against traced and real runs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from common import fast_path, loss, recompute, zero
 from common.env import Device
+from common.layers import FAMILIES
 from common.workload import Pass, Workload
 
 _WIDTHS = {"nf4": 0.5 + 4 / 64, "int8": 1.0}  # bytes a weight; NF4 has an fp32 scale for each block of 64
@@ -28,6 +29,7 @@ class Shape:
     has_trained_head: bool
     adapted: dict[str, tuple[int, int]]  # a layer's projections with LoRA: the width of the input, and the rank
     dropout: float
+    experts: int = 0  # weights of the routed ones, which are stacked and never quantised
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Shape":
@@ -48,6 +50,7 @@ class Shape:
             has_trained_head=any(weight.requires_grad for weight in model.get_output_embeddings().parameters()),
             adapted={name: (m.in_features, sum(m.r.values())) for name, m in adapted.items()},
             dropout=max(dropouts, default=0),
+            experts=sum(w.numel() for name, w in model.named_parameters() if ".experts." in name and w.dim() == 3),
         )
 
     @property
@@ -83,17 +86,40 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """Bytes of one layer's activations in the largest pass."""
+
+    input: float
+    kept: float  # for the backward pass, unless it is recomputed
+    spare: float  # more, at the worst moment of the backward pass
+    skipped: float = 0  # less, in the last layer
+
+
+@dataclass(frozen=True)
 class Job:
+    """A recipe whose layers or passes are of another kind overrides what differs."""
+
     shape: Shape
     workload: Workload
     device: Device
     optimizer: str = "adamw_torch_fused"
+    families: ClassVar[tuple[str, ...]] = FAMILIES  # those that `layer` describes
+    takes_deepspeed: ClassVar[bool] = True
 
     def path(self, setup: Setup) -> fast_path.FastPath:
         return fast_path.foresee(self.shape.config, min(self.workload.longest, setup.max_length), setup.plain)
 
     def largest_pass(self, setup: Setup) -> Pass:
         return self.workload.largest_pass(setup.micro_batch_tokens * self.path(setup).packing, setup.max_length)
+
+    def layer(self, setup: Setup) -> Layer:
+        return _layer(self, setup)
+
+    def score_bytes(self, setup: Setup) -> tuple[float, float]:
+        """Of attention's scores: those that a layer keeps, and those that come and go."""
+        keys = min(self.workload.longest, setup.max_length) * (not self.device.has_fused_attention)
+        scores = 4 * self.shape.config.num_attention_heads * self.largest_pass(setup).computed * keys  # in fp32
+        return scores, 2 * scores
 
     def estimate(self, setup: Setup) -> Estimate:
         state = _state(self, setup)
@@ -160,9 +186,17 @@ def _state(job: Job, setup: Setup) -> _State:
 
 def _activations(job: Job, setup: Setup) -> tuple[float, float]:
     """At the end of the forward pass, and at the worst moment of the backward one."""
+    layer, others = job.layer(setup), job.shape.layers - setup.recompute
+    inputs = setup.recompute * layer.input
+    kept = inputs + others * layer.kept - layer.skipped * bool(others)
+    return kept, max(kept, inputs + layer.kept) + layer.spare
+
+
+def _layer(job: Job, setup: Setup) -> Layer:
     shape, work, width = job.shape, job.largest_pass(setup), job.device.dtype.itemsize
     hidden, query, key, inner = shape.widths
-    is_lean, is_full, adapted = job.path(setup).packing, not shape.frozen, shape.adapted
+    is_lean = job.path(setup).packing and shape.config.model_type in FAMILIES
+    is_full, adapted = not shape.frozen, shape.adapted
     stream = 4 if is_full and not setup.deepspeed else width  # between layers, as wide as the weights
 
     def feeds(*projections: str) -> bool:
@@ -183,16 +217,11 @@ def _activations(job: Job, setup: Setup) -> tuple[float, float]:
     mlp += sum(inputs * mask + rank * width for inputs, rank in adapted.values())
     layer = work.computed * (attention + mlp) + work.keys * 2 * key * width
     spare = work.computed * (width * (2 * inner + inner * (not feeds("down")) + query) + 2 * stream * hidden)
-    if not job.device.has_fused_attention:  # scores in fp32, for each head
-        scores = 4 * shape.config.num_attention_heads * work.computed * min(job.workload.longest, setup.max_length)
-        layer, spare = layer + scores, spare + 2 * scores
-
-    inputs = setup.recompute * work.computed * hidden * stream
-    kept = inputs + (shape.layers - setup.recompute) * layer
+    kept_scores, spare_scores = job.score_bytes(setup)
     # The last layer's second half runs only where the loss reads.
-    if is_lean and setup.recompute < shape.layers and not (shape.dropout and feeds("o", "gate", "up", "down")):
-        kept -= (work.computed - work.supervised) * mlp
-    return kept, max(kept, inputs + layer) + spare
+    skips = is_lean and not (shape.dropout and feeds("o", "gate", "up", "down"))
+    skipped = (work.computed - work.supervised) * mlp * skips
+    return Layer(work.computed * hidden * stream, layer + kept_scores, spare + spare_scores, skipped)
 
 
 def _loss(job: Job, setup: Setup) -> float:

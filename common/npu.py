@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from types import ModuleType
@@ -19,7 +19,7 @@ from common.attention import Layout
 from common.layers import FAMILIES
 from common.selfcheck import Check, proves_itself
 
-_TOKENS = 77  # in a check; odd, so that no tile of a kernel divides it
+TOKENS = 77  # in a check; odd, so that no tile of a kernel divides it
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,14 @@ class Operator:
     install: Callable[[PreTrainedModel], None]
 
 
-def fuse_operators(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
-    """The names of those that proved themselves, and are now in the model."""
+def fuse_operators(
+    model: PreTrainedModel, device: torch.device, dtype: torch.dtype, operators: Mapping[str, Operator] | None = None
+) -> tuple[str, ...]:
+    """The names of those that proved themselves, and are now in the model. A recipe may bring its own `operators`."""
+    if operators is None:
+        operators = OPERATORS if model.config.model_type in FAMILIES else {}
     fused = []
-    for name, operator in OPERATORS.items() if model.config.model_type in FAMILIES else ():
+    for name, operator in operators.items():
         if (checks := operator.checks(model)) and proves_itself(name, checks, device, dtype):
             operator.install(model)
             fused.append(name)
@@ -64,7 +68,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale:
     )[0]
 
 
-def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return _torch_npu().npu_rms_norm(x, weight.to(x.dtype), epsilon)[0]
 
 
@@ -74,28 +78,28 @@ def _rms_norm_checks(model: PreTrainedModel) -> list[Check]:
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon) * weight
 
-    shapes: list[tuple[int, ...]] = [(1, _TOKENS, config.hidden_size)]
-    shapes += [(1, _TOKENS, config.num_attention_heads, layer.head_dim)] * hasattr(layer, "q_norm")
-    return [Check(functools.partial(_rms_norm, epsilon=epsilon), plain, [shape, shape[-1:]]) for shape in shapes]
+    shapes: list[tuple[int, ...]] = [(1, TOKENS, config.hidden_size)]
+    shapes += [(1, TOKENS, config.num_attention_heads, layer.head_dim)] if hasattr(layer, "q_norm") else []
+    return [Check(functools.partial(rms_norm, epsilon=epsilon), plain, [shape, shape[-1:]]) for shape in shapes]
 
 
 def _install_rms_norm(model: PreTrainedModel) -> None:
     for norm in (module for module in model.modules() if type(module).__name__.endswith("RMSNorm")):
-        norm.normalize = _rms_norm
-        norm.forward = functools.partial(lambda norm, x: _rms_norm(x, norm.weight, norm.variance_epsilon), norm)
+        norm.normalize = rms_norm
+        norm.forward = functools.partial(lambda norm, x: rms_norm(x, norm.weight, norm.variance_epsilon), norm)
 
 
-def _rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x` is [batch, heads, tokens, size], and the angles have no axis for heads."""
     return _torch_npu().npu_rotary_mul(x, cos.unsqueeze(1).to(x.dtype), sin.unsqueeze(1).to(x.dtype))
 
 
 def _rotary_checks(model: PreTrainedModel) -> list[Check]:
     size = model.model.layers[0].self_attn.head_dim
-    angles = torch.arange(_TOKENS * size).view(1, _TOKENS, size)
+    angles = torch.arange(TOKENS * size).view(1, TOKENS, size)
 
     def fast(x: Tensor) -> Tensor:
-        return _rotary(x.transpose(1, 2), angles.cos().to(x.device), angles.sin().to(x.device))
+        return rotary(x.transpose(1, 2), angles.cos().to(x.device), angles.sin().to(x.device))
 
     def plain(x: Tensor) -> Tensor:
         first, second = x.transpose(1, 2).chunk(2, -1)
@@ -104,7 +108,7 @@ def _rotary_checks(model: PreTrainedModel) -> list[Check]:
         )
 
     heads = sorted({model.config.num_attention_heads, model.config.num_key_value_heads})
-    return [Check(fast, plain, [(1, _TOKENS, count, size)]) for count in heads]
+    return [Check(fast, plain, [(1, TOKENS, count, size)]) for count in heads]
 
 
 def _install_rotary(model: PreTrainedModel) -> None:
@@ -115,11 +119,11 @@ def _install_rotary(model: PreTrainedModel) -> None:
     def apply(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         if query.device.type != "npu":
             return stock(query, key, cos, sin)
-        return _rotary(query, cos, sin), _rotary(key, cos, sin)
+        return rotary(query, cos, sin), rotary(key, cos, sin)
 
     def rotate(*tensors: Tensor) -> Tensor:
         x, cos, sin = (tensor.transpose(0, 1) for tensor in tensors)
-        return _rotary(x.unsqueeze(0), cos, sin).squeeze(0).transpose(0, 1)
+        return rotary(x.unsqueeze(0), cos, sin).squeeze(0).transpose(0, 1)
 
     source.apply_rotary_pos_emb = apply
     for layer in model.model.layers:
@@ -131,12 +135,12 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _swiglu_checks(model: PreTrainedModel) -> list[Check]:
-    check = Check(_swiglu, lambda gate, up: silu(gate) * up, [(1, _TOKENS, model.config.intermediate_size)] * 2)
+    check = Check(_swiglu, lambda gate, up: silu(gate) * up, [(1, TOKENS, model.config.intermediate_size)] * 2)
     return [check] * (model.config.hidden_act == "silu")
 
 
 def _install_swiglu(model: PreTrainedModel) -> None:
-    for mlp in (layer.mlp for layer in model.model.layers):
+    for mlp in (module for module in model.modules() if hasattr(module, "gate_proj")):
         mlp.swiglu = _swiglu
         mlp.forward = functools.partial(lambda mlp, x: mlp.down_proj(_swiglu(mlp.gate_proj(x), mlp.up_proj(x))), mlp)
 
@@ -160,6 +164,6 @@ OPERATORS = {
 FUSED_ADAMW = Check(  # in fp32, as trained weights are
     functools.partial(_adamw_update, fused=True),
     functools.partial(_adamw_update, fused=False),
-    [(16, _TOKENS)] * 4,
+    [(16, TOKENS)] * 4,
     differentiable=False,
 )

@@ -43,6 +43,10 @@ class Piece:
     sources: list[int] = field(default_factory=list)  # the token at sources[i] predicts targets[i]
     targets: list[int] = field(default_factory=list)
 
+    @property
+    def supervised(self) -> int:
+        return len(self.targets)
+
     def has_room(self, length: int, shared: int, max_tokens: int) -> bool:
         tokens, keys = len(self.input_ids) + length - shared, len(self.key_index) + length
         fits = tokens <= max_tokens and keys <= KEYS_FOR_EACH_TOKEN * max_tokens

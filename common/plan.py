@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel, TrainingArguments
 
-from common import advice, checkpoint, chips, env, hub, layers, recompute, run_folder, workload, zero
+from common import advice, checkpoint, chips, env, hub, recompute, run_folder, workload, zero
 from common.console import UserError, count, say, size
 from common.data import Data
 from common.env import Device
@@ -87,7 +87,9 @@ class Plan:
     def table(self) -> str:
         fitter, setup, job = self.fitter, self.setup, self.fitter.job
         parts = job.estimate(setup).parts
-        rows = [(title, parts[name], "") for name, title in _PARTS.items()] + [
+        experts = job.shape.experts / (job.shape.frozen + job.shape.trained)
+        notes = {"weights": f"routed experts are {experts:.0%} of them; 4-bit loading leaves those unquantised"}
+        rows = [(title, parts[name], notes.get(name, "") * bool(experts)) for name, title in _PARTS.items()] + [
             ("Peak", self.peak_bytes, "the parts don't all peak together"),
             ("Reserve", fitter.reserve(setup), "the runtime, fragments and this estimate's error"),
             ("Available", fitter.available(setup), f"of {size(fitter.card(setup))}"),
@@ -105,9 +107,8 @@ class Plan:
 
     def verdict(self) -> str:
         fitter, setup = self.fitter, self.setup
-        rough = " For this family of models, that is rough." * (
-            fitter.job.shape.config.model_type not in layers.FAMILIES
-        )
+        is_rough = fitter.job.shape.config.model_type not in fitter.job.families
+        rough = " For this family of models, that is rough." * is_rough
         use = f"about {size(self.peak_bytes)} of the {size(fitter.available(setup))} available"
         if fitter.fits(setup):
             return f"The run fits {self._where()}: it takes {use}.{rough}"
@@ -148,7 +149,7 @@ class Plan:
         return f"{_flags(remedy, True)}  ({'; '.join(notes)})"
 
 
-def make(flags: Namespace, device: Device, data: Data, weightless: PreTrainedModel) -> Plan:
+def make(flags: Namespace, device: Device, data: Data, weightless: PreTrainedModel, job: type[Job] = Job) -> Plan:
     """For the model as it will be trained, adapter included. Under `--plan`, the program ends here.
 
     It settles `flags.deepspeed` and `flags.micro_batch_tokens`.
@@ -165,7 +166,13 @@ def make(flags: Namespace, device: Device, data: Data, weightless: PreTrainedMod
     )
     if wish.deepspeed not in (None, "auto"):
         zero.require_shardable(flags.deepspeed, wish.quantize)
-    fitter = _fitter(flags, device, data, Shape.of(weightless))
+    fitter = _fitter(flags, device, data, Shape.of(weightless), job)
+    if wish.quantize != "none" and (experts := fitter.job.shape.experts):
+        say(
+            f"--quantize {wish.quantize} leaves the routed experts unquantised: they are "
+            f"{experts / fitter.job.shape.frozen:.0%} of the weights, and still take "
+            f"{size(experts * device.dtype.itemsize)}. --quantize none --deepspeed zero3 spreads them over the cards."
+        )
     setup = fitter.settle(wish)
     flags.deepspeed, flags.micro_batch_tokens = setup.deepspeed, setup.micro_batch_tokens
     fits = fitter.fits(setup)
@@ -211,12 +218,12 @@ def _asked(name: str) -> int:
     return max(1, int(word) if word.isdecimal() else torch.accelerator.device_count())
 
 
-def _fitter(flags: Namespace, device: Device, data: Data, shape: Shape) -> Fitter:
+def _fitter(flags: Namespace, device: Device, data: Data, shape: Shape, kind: type[Job]) -> Fitter:
     is_unfused = device.type == "npu" and device.precision != "bf16"
     is_ours = flags.optim is None or (device.type == "npu" and "bit" in flags.optim)
     optimizer = ("adamw_torch" if is_unfused else "adamw_torch_fused") if is_ours else flags.optim
     each = flags.per_device_train_batch_size * flags.gradient_accumulation_steps
-    job = Job(shape, workload.survey(data, each), device, optimizer)
+    job = kind(shape, workload.survey(data, each), device, optimizer)
     if flags.chip:
         total, host = int(chips.ASCEND[flags.chip].gib * GIB), None
     elif device.type == "cpu":

@@ -1,10 +1,10 @@
 """Counting a run's work and time, and showing them while it trains."""
 
+import sys
 import time
 from collections import Counter
 from typing import Any
 
-import torch
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
@@ -39,7 +39,8 @@ class Meter(TrainerCallback, ExportableState):
         self._restart_clock()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        torch.get_device_module(args.device).synchronize()
+        if torch := sys.modules.get("torch"):  # a loop without it waits for its own device
+            torch.get_device_module(args.device).synchronize()
         self.seconds += time.perf_counter() - self._clock
         self._restart_clock()
 

@@ -1,126 +1,41 @@
-"""What a run leaves in its output folder, beside the weights."""
+"""Finishing a Trainer's run: what torch knows of it goes into the output folder."""
 
-import json
-import math
 import resource
 import sys
-import textwrap
 from argparse import Namespace
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 import torch
-from matplotlib.figure import Figure
-from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedTokenizerBase
 
-from common import flops, hub, run_folder, stock_flags
-from common.console import count, say
+from common import flops, outputs
 from common.data import Data
 from common.env import Device
-from common.tokens import stop_ids
+from common.outputs import FORMAT_VERSION, Metrics, say_where
 from common.trainer import PackedTrainer
 
-FORMAT_VERSION = 1  # of summary.json, and of the JSONL files beside it
-_OVERFITTED = 1.02  # the last held-out loss, over the lowest
-
-
-class Metrics(TrainerCallback):
-    """Writes the run's rows when it starts, and a line of `metrics.jsonl` for each logged step."""
-
-    def __init__(self, data: Data) -> None:
-        self._data = data
-
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if args.should_save:
-            self._data.write_rows(Path(args.output_dir))
-            self._write(args, state.log_history, "w")  # a resumed run forgets the steps after its checkpoint
-
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if args.should_save:
-            self._write(args, state.log_history[-1:], "a")
-
-    def _write(self, args: TrainingArguments, entries: list[dict[str, float]], mode: str) -> None:
-        with Path(args.output_dir, "metrics.jsonl").open(mode, encoding="utf-8") as out:
-            for entry in (entry for entry in entries if "loss" in entry):
-                finite = {name: value if math.isfinite(value) else None for name, value in entry.items()}
-                print(json.dumps({"step": entry["step"], **finite}), file=out)
+__all__ = ["FORMAT_VERSION", "Metrics", "finish", "peak_memory", "say_where"]
 
 
 def finish(
     trainer: PackedTrainer, tokenizer: PreTrainedTokenizerBase, flags: Namespace, device: Device, data: Data
 ) -> None:
     """Call it once the weights are saved: `summary.json` comes last, and marks the run as finished."""
-    peak = peak_memory(trainer, device)
-    if not trainer.args.should_save:
+    args, meter, peak = trainer.args, trainer.meter, peak_memory(trainer, device)
+    if not args.should_save:
         return
-    folder, history, meter = Path(trainer.args.output_dir), trainer.state.log_history, trainer.meter
-    evaluations = [{"step": entry["step"], "loss": entry["eval_loss"]} for entry in history if "eval_loss" in entry]
-    settings = {name: value for name, value in vars(flags).items() if name not in stock_flags.REFUSED}
-    checked_adamw = device.type == "npu" and trainer.args.optim == "adamw_torch_fused"
-    summary = {
-        "format_version": FORMAT_VERSION,
+    checked_adamw = device.type == "npu" and args.optim == "adamw_torch_fused"
+    facts = {
         "device": device.type,
         "device_name": device.name,
         "dtype": device.precision,
-        "world_size": trainer.args.world_size,
-        "steps": trainer.state.global_step,
-        **meter.counts,
-        "train_seconds": meter.seconds,
-        "tokens_per_second": meter.counts["tokens"] / meter.seconds,
         **flops.summary(trainer, meter.counts, meter.seconds, flags, device),
         "peak_memory_bytes": peak,
-        "eval_loss_before": evaluations[0]["loss"] if evaluations else None,
-        "eval_loss_after": evaluations[-1]["loss"] if evaluations else None,
-        "evaluations": evaluations,
-        "best_checkpoint": Path(best).name if (best := trainer.state.best_model_checkpoint) else None,
-        "overfitted": _has_overfitted(evaluations),
         "fast_paths": trainer.builder.fast.names + ["fused_adamw"] * checked_adamw,
-        "base_model": _base_model(flags.model),
-        "training_rows": data.traits(),
-        "settings": {**settings, **data.settings, "optim": trainer.args.optim.value},
         "versions": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate", "datasets")},
     }
-    tokenizer.save_pretrained(folder)
-    generation = {**trainer.model.generation_config.to_diff_dict(), "eos_token_id": stop_ids(tokenizer)}
-    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2), encoding="utf-8")
-    _name_base_model(folder, flags.model)
-    _plot(folder / "loss.png", [entry for entry in history if "loss" in entry], evaluations)
-    written = [path for path in folder.iterdir() if path.is_file()]
-    run_folder.write_last(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n", written)
-
-    counts = meter.counts
-    say(
-        f"\nTrained on {counts['tokens']:,} tokens, of which {counts['computed_tokens']:,} were computed, in "
-        f"{meter.seconds:,.0f} s: {summary['tokens_per_second']:,.0f} tokens/s, peak memory {peak / 2**30:.1f} GiB."
-    )
-    if evaluations:
-        say(f"Held-out loss: {summary['eval_loss_before']:.4f} before, {summary['eval_loss_after']:.4f} after.")
-    if evaluations and evaluations[-1]["loss"] > evaluations[0]["loss"]:
-        say(
-            "On the held-out rows, the result is worse than the start. Try a lower --learning_rate, and check the data."
-        )
-    if counts["skipped_steps"]:
-        say(f"Skipped {count(counts['skipped_steps'], 'step')} whose loss or gradient was not a number.")
-    if summary["overfitted"] and not trainer.args.load_best_model_at_end:
-        lowest = min(evaluations, key=lambda evaluation: evaluation["loss"])
-        kept = f" The best weights that were saved are in {best}." * bool(best)
-        say(
-            f"The run has overfitted: the held-out loss was lowest, {lowest['loss']:.4f}, at step {lowest['step']}."
-            f"{kept} Next time, use --patience 2, fewer epochs or a lower --learning_rate."
-        )
-
-
-def _has_overfitted(evaluations: list[dict[str, float]]) -> bool:
-    """At the last step. A later evaluation with the same step is of the best weights, loaded again."""
-    by_step = {evaluation["step"]: evaluation["loss"] for evaluation in reversed(evaluations)}
-    return bool(by_step) and by_step[max(by_step)] > _OVERFITTED * min(by_step.values())
-
-
-def say_where(folder: str) -> None:
-    names = sorted(path.name + "/" * path.is_dir() for path in Path(folder).iterdir())
-    listing = textwrap.fill("  ".join(names), 100, break_on_hyphens=False)
-    say(f"\nThe files are in {folder}:\n{textwrap.indent(listing, '  ')}")
+    generation = trainer.model.generation_config.to_diff_dict()
+    outputs.finish(flags, args, trainer.state, meter, data, tokenizer, generation, facts)
 
 
 def peak_memory(trainer: PackedTrainer, device: Device) -> int:
@@ -130,32 +45,3 @@ def peak_memory(trainer: PackedTrainer, device: Device) -> int:
     else:
         own = getattr(torch, device.type).max_memory_allocated()
     return int(trainer.accelerator.gather(torch.tensor([own], device=trainer.args.device)).max())
-
-
-def _base_model(model: str) -> dict[str, str]:
-    """For the tools, which may start in another folder, and after its files were replaced."""
-    folder = hub.fetch(model, weights=False)
-    return {
-        "name": folder if Path(model).expanduser().is_dir() else model,
-        "weights": hub.sample_of_weights(Path(folder)),
-    }
-
-
-def _name_base_model(folder: Path, model: str) -> None:
-    """A hub id works on any machine, unlike the cache's path. Given it earlier, PEFT would ask the hub at each save."""
-    path = folder / "adapter_config.json"
-    if path.exists() and not Path(model).expanduser().is_dir():
-        config = {**json.loads(path.read_bytes()), "base_model_name_or_path": model}
-        path.write_text(json.dumps(config, indent=2), encoding="utf-8")
-
-
-def _plot(path: Path, steps: list[dict[str, float]], evaluations: list[dict[str, float]]) -> None:
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.add_subplot(xlabel="Step", ylabel="Loss")
-    for points, label, style in ((steps, "Training", ".-"), (evaluations, "Held out", "o-")):
-        if points:
-            axes.plot([point["step"] for point in points], [point["loss"] for point in points], style, label=label)
-            axes.legend()
-    axes.locator_params(axis="x", integer=True)
-    axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=120)

@@ -2,16 +2,16 @@
 
 import errno
 import fcntl
+import functools
 import json
 import os
 import secrets
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-import torch
-import torch.distributed as dist
 from transformers import TrainingArguments
 
 from common.console import UserError, say
@@ -44,17 +44,17 @@ def claim(folder: Path, inputs: list[Path], format_version: int) -> IO[str]:
     return marker
 
 
-def require_shared(folder: Path, args: TrainingArguments) -> None:
-    """Each rank writes its part of a checkpoint, and reads the others'. All ranks must call this."""
-    token = torch.tensor([secrets.randbelow(2**31)], dtype=torch.int32, device=args.device)
-    dist.broadcast(token, 0)
-    probe = folder / f".probe-{token.item()}"
+def require_shared(folder: Path, args: TrainingArguments, total: Callable[[int], int] | None = None) -> None:
+    """Each rank writes its part of a checkpoint, and reads the others'. All ranks must call this.
+
+    `total` sums a number over the ranks, where torch does not.
+    """
+    total = total or functools.partial(_total_in_torch, args)
+    probe = folder / f".probe-{total(secrets.randbelow(2**24) * args.should_save)}"  # exact in fp32
     if args.should_save:
         probe.touch()
     args.distributed_state.wait_for_everyone()
-    blind = torch.tensor([float(not probe.exists())], device=args.device)
-    dist.all_reduce(blind)
-    is_shared = not blind.item()
+    is_shared = not total(not probe.exists())
     if args.should_save:
         probe.unlink()
     if not is_shared:
@@ -62,6 +62,13 @@ def require_shared(folder: Path, args: TrainingArguments) -> None:
             f"{folder} is not the same folder on every machine, so no checkpoint would be whole. Put --output_dir on "
             "storage that they share, or pass --save_strategy no."
         )
+
+
+def _total_in_torch(args: TrainingArguments, number: int) -> int:
+    import torch
+
+    torch.distributed.all_reduce(numbers := torch.tensor([float(number)], device=args.device))
+    return int(numbers.item())
 
 
 def require_room(needs: dict[Path, int], remedy: str) -> None:

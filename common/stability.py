@@ -31,7 +31,10 @@ class Skips:
 
 def likely_cause(args: TrainingArguments, never_trained: bool) -> str:
     if args.fp16:
-        return "This model's numbers are probably too large for fp16. Use --dtype bf16 or fp32, in a new --output_dir."
+        return (
+            "This model's numbers are probably too large for fp16. Use --dtype bf16 or fp32, in a new --output_dir. On "
+            "a card without bf16, that may take a smaller --model."
+        )
     if never_trained:
         return (
             "It was so from the start, so a weight file or the card's software is probably at fault. Run "

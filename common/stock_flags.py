@@ -1,21 +1,23 @@
 """The flags of `TrainingArguments`. Each is honoured, or refused by name: none is silently ignored."""
 
+from __future__ import annotations
+
 import argparse
 import dataclasses
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from transformers import HfArgumentParser, Trainer, TrainingArguments, get_scheduler
+from transformers import HfArgumentParser, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
-from common import npu, zero
+from common import zero
 from common.console import UserError, first_line, say
 from common.data import Data
-from common.env import Device
-from common.selfcheck import proves_itself
+
+if TYPE_CHECKING:
+    from common.env import Device
 
 _REFUSED_BECAUSE = {
     "several cards run under DDP (NPROC=N bash run.sh) or --deepspeed": "fsdp fsdp_config parallelism_config",
@@ -116,6 +118,12 @@ def settle(flags: argparse.Namespace) -> None:
 
 def training_arguments(flags: argparse.Namespace, device: Device, data: Data) -> TrainingArguments:
     """This starts the process group, so it comes after the data is prepared: no rank waits on a device for that."""
+    import torch  # here, because the flags also serve an environment without it
+    from transformers import Trainer, get_scheduler
+
+    from common import npu
+    from common.selfcheck import proves_itself
+
     values: dict[str, Any] = {f.name: getattr(flags, f.name) for f in dataclasses.fields(TrainingArguments) if f.init}
     values.update(
         use_cpu=device.type == "cpu",

@@ -12,11 +12,12 @@ from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from common.console import UserError, say
+from common.dealing import StepSampler
 from common.fast_path import FastPath
 from common.progress import Progress, bar
 from common.safe_trainer import SafeTrainer
 from common.stability import likely_cause
-from common.steps import StepBuilder, StepLoader, StepSampler
+from common.steps import StepBuilder, StepLoader
 
 
 class PackedTrainer(SafeTrainer):
@@ -25,9 +26,17 @@ class PackedTrainer(SafeTrainer):
     The data sets are lists of samples. `fast` is what `fast_path.enable` returned for this model.
     """
 
-    def __init__(self, *, args: TrainingArguments, fast: FastPath, micro_batch_tokens: int, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        args: TrainingArguments,
+        fast: FastPath,
+        micro_batch_tokens: int,
+        builder: type[StepBuilder] = StepBuilder,
+        **kwargs: Any,
+    ) -> None:
         self.step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-        self.builder = StepBuilder(fast, micro_batch_tokens, args.process_index, args.world_size, bool(args.deepspeed))
+        self.builder = builder(fast, micro_batch_tokens, args.process_index, args.world_size, bool(args.deepspeed))
         args = copy.copy(args)
         args.gradient_accumulation_steps = 1  # one item of our loader is a whole step
         args.use_cache = getattr(kwargs["model"].config, "use_cache", False)  # Trainer writes it into the saved config

@@ -6,8 +6,8 @@ from itertools import islice, pairwise
 import numpy as np
 
 from common.data import Data, Samples
+from common.dealing import StepSampler
 from common.packing import KEYS_FOR_EACH_TOKEN, Sample, shared_length
-from common.steps import StepSampler
 
 _SURVEYED = 512  # samples, beside the longest ones
 

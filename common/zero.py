@@ -10,12 +10,14 @@ from argparse import Namespace
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from common import files, json_rows
 from common.console import UserError, first_line, say, some
-from common.env import Device
 from common.rows import BadRow
+
+if TYPE_CHECKING:
+    from common.env import Device
 
 CONFIGS = Path(__file__).resolve().parent.parent / "ds_configs"
 _BATCH = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
@@ -74,7 +76,7 @@ def require_shardable(name: str, quantize: str) -> None:
         raise UserError("ZeRO-3 can't spread a quantised model over cards. Pass --quantize none, or no --deepspeed.")
 
 
-def start(flags: Namespace, device: Device) -> dict[str, Any]:
+def start(flags: Namespace, device: "Device") -> dict[str, Any]:
     """The config for `TrainingArguments`. All ranks must call this."""
     if not importlib.util.find_spec("deepspeed"):
         raise UserError("--deepspeed needs DeepSpeed. Run `make setup`, or `pip install deepspeed`.")
