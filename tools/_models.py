@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationCon
 from common import adapters, env, fast_path, hub, models, quantize
 from common.arguments import Parser
 from common.console import UserError, say, size
+from common.memory import Shape
 from common.tokens import stop_ids
 
 from _run import Run
@@ -37,6 +38,20 @@ def with_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
     return adapted.eval()
 
 
+def require_room(weightless: PreTrainedModel, device: env.Device, quantization: str) -> None:
+    kind, width, experts = device.type, device.dtype.itemsize, Shape.of(weightless).experts  # those are never quantised
+    needed = (weightless.num_parameters() - experts) * {"nf4": 0.6, "int8": 1}.get(
+        quantization, width
+    ) + experts * width
+    total = env.host_memory() if kind == "cpu" else getattr(torch, kind).get_device_properties(0).total_memory
+    if needed > 0.9 * total:
+        served = "Merge it, serve it on several cards and give evaluate.py its --endpoint"
+        raise UserError(
+            f"The weights take {size(needed)}, too much for this {kind.upper()}'s {size(total)}. "
+            f"{served if experts else 'Pass --quantize nf4'}, or use a larger machine."
+        )
+
+
 class Models:
     """An adapter is switched on and off. Two whole models take turns, so that only one has to fit."""
 
@@ -45,6 +60,8 @@ class Models:
         self._quantize = options.quantize or run.settings.get("quantize") or "none"
         self._device = env.choose_device(options.dtype, options.use_cpu)
         self.precision = self._device.precision + f", on {self._quantize} weights" * (self._quantize != "none")
+        if self._device.precision == "fp16" and not self._device.has_fused_attention:
+            say("Warning: this chip hides fp16's overflows. If the answers are odd, compare with --use_cpu.")
         self.tokenizer = run.tokenizer()
         self.stops = stop_ids(self.tokenizer)
         self._model: Any = None
@@ -72,7 +89,7 @@ class Models:
 
     def _load(self, folder: Path) -> None:
         device = self._device
-        self._require_room(models.outline(str(folder), self.tokenizer, self._longest))
+        require_room(models.outline(str(folder), self.tokenizer, self._longest), device, self._quantize)
         quantize.prepare(self._quantize, device.own, device.dtype, self._plain)
         quantization = {
             "nf4": BitsAndBytesConfig(
@@ -94,16 +111,6 @@ class Models:
         if self._run.is_adapter:
             self._adapted = with_adapter(self._model, self._run.weights)
         self.fast = fast_path.enable(self._model, self._longest, self._plain, device)
-
-    def _require_room(self, weightless: PreTrainedModel) -> None:
-        kind = self._device.type
-        needed = weightless.num_parameters() * {"nf4": 0.6, "int8": 1}.get(self._quantize, self._device.dtype.itemsize)
-        total = env.host_memory() if kind == "cpu" else getattr(torch, kind).get_device_properties(0).total_memory
-        if needed > 0.9 * total:
-            raise UserError(
-                f"The weights take {size(needed)}, too much for this {kind.upper()}'s {size(total)}. Pass --quantize "
-                "nf4, or use a larger machine."
-            )
 
     @torch.no_grad()
     def loss(self, piece: dict[str, Any]) -> float:

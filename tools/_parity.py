@@ -33,7 +33,7 @@ def check(run: Run, base: Path, merged: Path) -> None:
         got = _from_disk(merged, scratch)(ids, use_cache=False).logits[0]
         if run.is_adapter:
             model = _with_adapter(_from_disk(base, scratch), run.weights)
-            want, untuned = model(ids.repeat(2, 1), use_cache=False, adapter_names=["default", "__base__"]).logits
+            want, untuned = _with_and_without(model, ids)
         else:
             want, untuned = _from_disk(run.weights, scratch)(ids, use_cache=False).logits[0], None
     gap, same = _divergence(want, got), int((want.argmax(-1) == got.argmax(-1)).sum())
@@ -52,6 +52,15 @@ def check(run: Run, base: Path, merged: Path) -> None:
     )
     if effect and gap > max(effect / 10, 1e-6):
         say("Warning: the update is so small that rounding loses much of it. Serve the adapter unmerged.")
+
+
+def _with_and_without(model: Any, ids: torch.Tensor) -> Any:
+    """The logits. In one pass over the disk, which PEFT can't do for an adapter on routed experts."""
+    if not model.peft_config["default"].target_parameters:
+        return model(ids.repeat(2, 1), use_cache=False, adapter_names=["default", "__base__"]).logits
+    with model.disable_adapter():
+        untuned = model(ids, use_cache=False).logits[0]
+    return model(ids, use_cache=False).logits[0], untuned
 
 
 def _divergence(want: torch.Tensor, got: torch.Tensor) -> float:
@@ -76,12 +85,13 @@ def _from_disk(folder: Path, scratch: str) -> Any:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32).eval()
     files, is_tied = Weights(folder), getattr(model.config, "tie_word_embeddings", False)
     stored = {name: files.find(EMBEDDING if name == HEAD and is_tied else name) for name in model.state_dict()}
-    if not all(stored.values()):
+    if not all(key or files.experts(name) for name, key in stored.items()):
         return _offloaded(folder, model, scratch)
 
     def fill(slots: list[tuple[Any, str, Any]], is_needed: bool, *_: Any) -> None:
         for owner, name, key in slots:
-            weight = files[key].float() if is_needed else getattr(owner, name).to("meta")
+            read = files.stacked if files.experts(key) else files.__getitem__
+            weight = read(key).float() if is_needed else getattr(owner, name).to("meta")
             setattr(owner, name, torch.nn.Parameter(weight, requires_grad=False))
 
     layers, units = set(recompute.layers(model)), dict[Any, list[Any]]()
@@ -89,7 +99,7 @@ def _from_disk(folder: Path, scratch: str) -> Any:
         *path, name = key.split(".")
         owners = [model.get_submodule(".".join(path[: depth + 1])) for depth in range(len(path))]
         unit = next((owner for owner in owners if owner in layers), owners[-1])
-        units.setdefault(unit, []).append((owners[-1], name, stored[key]))
+        units.setdefault(unit, []).append((owners[-1], name, stored[key] or key))
     for unit, slots in units.items():
         unit.register_forward_pre_hook(functools.partial(fill, slots, True))
         unit.register_forward_hook(functools.partial(fill, slots, False))
@@ -97,7 +107,7 @@ def _from_disk(folder: Path, scratch: str) -> Any:
 
 
 def _offloaded(folder: Path, outline: Any, scratch: str) -> Any:
-    """For files that transformers rearranges as it loads, such as experts. Slower, and it maps them whole."""
+    """For files that transformers rearranges as it loads, such as Mixtral's. Slower, and it maps them whole."""
     parts = {name: part for name, part in outline.named_modules() if name.count(".") == 1 or name == "lm_head"}
     is_small = {name: sum(weight.numel() for weight in part.parameters()) < 10**5 for name, part in parts.items()}
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
@@ -117,7 +127,7 @@ def _with_adapter(model: Any, folder: Path) -> Any:
     config = PeftConfig.from_pretrained(str(folder))
     config.base_model_name_or_path = None
     adapted = get_peft_model(model, config, low_cpu_mem_usage=True).eval()
-    saved = {key: weight.float() for key, weight in adapters.weights(str(folder)).items() if ".lora_" in key}
+    saved = {key: weight.float() for key, weight in adapters.weights(str(folder), model).items() if ".lora_" in key}
     named = {
         key.removesuffix(".weight") + ".default" + ".weight" * key.endswith(".weight"): saved[key] for key in saved
     }

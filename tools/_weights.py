@@ -1,7 +1,9 @@
 """A model's weight files, read and written one tensor at a time, and LoRA's update to each."""
 
+import itertools
 import json
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,10 +13,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from common import adapters, hub
+from common.adapter_config import ROUTED_EXPERTS
 from common.console import UserError
 
 SHARD_BYTES = 2 * 2**30
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Weights:
@@ -38,27 +42,54 @@ class Weights:
         spellings = (name, name.replace("model.", "model.language_model.", 1), name.partition(".")[2])
         return next((spelling for spelling in spellings if spelling in self._files), None)
 
+    def experts(self, name: str) -> list[list[str]]:
+        """transformers stacks the routed experts in one weight. Most files hold each one's matrices apart."""
+        block, _, weight = name.rpartition(".")
+        parts = _EXPERT_PARTS.get(weight, ()) if block.endswith(".experts") else ()
+        each = ([f"{block}.{number}.{part}.weight" for part in parts] for number in itertools.count())
+        return list(itertools.takewhile(lambda names: names and names[0] in self._files, each))
+
+    def stacked(self, name: str) -> Tensor:
+        return torch.stack([torch.cat([self[part] for part in parts]) for parts in self.experts(name)])
+
 
 class Adapter:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, base: Weights) -> None:
         config, tensors = json.loads((folder / "adapter_config.json").read_bytes()), adapters.weights(str(folder))
         if unusual := adapters.unusual(config):
             raise UserError(f"This adapter uses {unusual}, so it is not plain LoRA. Use PEFT's merge_and_unload.")
         self._scaling, self._factors = config["lora_alpha"] / config["r"], dict[str, tuple[Tensor, Tensor]]()
+        routed = [name for name in ROUTED_EXPERTS if name in (config.get("target_parameters") or ())]
         for key, down in tensors.items():
             layer, _, part = key.removeprefix("base_model.model.").partition(".lora_")
-            if part in ("A.weight", "embedding_A"):
-                up = tensors[key.removesuffix(part) + part.replace("A", "B")]
+            if part not in ("A.weight", "embedding_A"):
+                continue
+            up = tensors[key.removesuffix(part) + part.replace("A", "B")]
+            if routed and (wrapped := re.fullmatch(r"(.*\.)experts(\.base_layer)?", layer)):
+                self._add_experts(wrapped[1] + routed[0 if wrapped[2] else -1], up, down, config["r"], base)
+            else:
                 is_turned = part == "embedding_A" or (config.get("fan_in_fan_out") and layer != "lm_head")
                 self._factors[f"{layer}.weight"] = (down.T, up.T) if is_turned else (up, down)
         self.targets = list(self._factors)
 
+    def _add_experts(self, name: str, up: Tensor, down: Tensor, rank: int, base: Weights) -> None:
+        """PEFT lays the experts' A matrices end to end, and interleaves the columns of their B matrices."""
+        ups, downs = up.unflatten(1, (rank, -1)).permute(2, 0, 1), down.unflatten(0, (-1, rank))
+        if len(experts := base.experts(name)) != len(ups):
+            self._factors[name] = ups, downs
+            return
+        for parts, one_up, one_down in zip(experts, ups, downs, strict=True):
+            self._factors |= {
+                part: (rows, one_down) for part, rows in zip(parts, one_up.chunk(len(parts)), strict=True)
+            }
+
     def merged(self, target: str, weight: Tensor) -> Tensor:
         """In fp32, so that the sum is rounded once."""
         left, right = self._factors[target]
-        if weight.shape != (len(left), right.shape[1]):
+        if weight.shape != (*left.shape[:-1], right.shape[-1]):
             raise UserError(f"The adapter does not fit the base model's {target}. Give the run's own base as --model.")
-        return weight.float().addmm_(left.float(), right.float(), alpha=self._scaling)
+        add_product = Tensor.addmm_ if weight.dim() == 2 else Tensor.baddbmm_
+        return add_product(weight.float(), left.float(), right.float(), alpha=self._scaling)
 
 
 def write(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:

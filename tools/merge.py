@@ -48,7 +48,7 @@ def main() -> None:
     models.outline(str(run.base_folder(weights=False)), run.tokenizer(), 1)  # refuses a quantised base
     base = run.base_folder(weights=run.is_adapter)
     weights = Weights(base if run.is_adapter else Path(hub.fetch(str(run.weights))))
-    adapter = Adapter(run.weights) if run.is_adapter else None
+    adapter = Adapter(run.weights, weights) if run.is_adapter else None
     if run.settings.get("quantize", "none") != "none":
         say(
             f"The adapter was trained on {run.settings['quantize']} weights, and goes into the original ones, since "
@@ -57,7 +57,7 @@ def main() -> None:
 
     count = sum(weights.sizes.values())
     with _output.draft(out, (count * dtype.itemsize if dtype else weights.bytes) + 2**25) as draft:
-        unties = adapter is not None and bool({HEAD, EMBEDDING} & set(adapter.targets))
+        unties = adapter is not None and bool({HEAD, EMBEDDING, weights.find(EMBEDDING)} & set(adapter.targets))
         _carry_over(run, base, draft, dtype, unties)
         _weights.write(draft, _merged(weights, adapter, dtype, unties))
         _parity.check(run, base, draft)
@@ -90,10 +90,7 @@ def _carry_over(run: Run, base: Path, out: Path, dtype: torch.dtype | None, unti
     ):
         shutil.copyfile(run.weights / "config.json", out / "config.json")  # only the text model was trained and saved
     config, generation = _read(out / "config.json"), out / "generation_config.json"
-    changes: dict[str, Any] = {"tie_word_embeddings": False} if unties else {}
-    if dtype:
-        changes |= {key: str(dtype).removeprefix("torch.") for key in ("torch_dtype", "dtype") if key in config}
-    _change(out / "config.json", changes)
+    _change(out / "config.json", _config_changes(config, dtype, unties))
     listed = _read(generation if generation.exists() else out / "config.json").get("eos_token_id")
     listed = listed if isinstance(listed, list) else [] if listed is None else [listed]
     _change(
@@ -107,6 +104,15 @@ def _carry_over(run: Run, base: Path, out: Path, dtype: torch.dtype | None, unti
         )
 
 
+def _config_changes(config: dict[str, Any], dtype: torch.dtype | None, unties: bool) -> dict[str, Any]:
+    changes: dict[str, Any] = {"tie_word_embeddings": False} if unties else {}
+    if dtype:
+        changes |= {key: str(dtype).removeprefix("torch.") for key in ("torch_dtype", "dtype") if key in config}
+    if text := config.get("text_config"):  # beside a vision tower
+        changes["text_config"] = text | _config_changes(text, dtype, unties)
+    return changes
+
+
 def _read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
@@ -115,7 +121,8 @@ def _change(path: Path, changes: dict[str, Any]) -> None:
     old = _read(path)
     if changes := {key: value for key, value in changes.items() if old.get(key) != value}:
         path.write_text(json.dumps(old | changes, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-        say(f"In {path.name}: {', '.join(f'{key} is now {json.dumps(value)}' for key, value in changes.items())}.")
+        told = (f"{k} is updated" if isinstance(v, dict) else f"{k} is now {json.dumps(v)}" for k, v in changes.items())
+        say(f"In {path.name}: {', '.join(told)}.")
 
 
 if __name__ == "__main__":
