@@ -34,8 +34,8 @@ def machine(folder, cann=True, sourced=False, **settings):
     return env | {f"SIMULATED_NPU_{name.upper()}": str(value) for name, value in settings.items()}
 
 
-def warm_910b2():
-    return warm.variables(PYTHONPATH=str(SIMULATOR), ASCEND_HOME_PATH="anywhere")
+def warm_simulator():
+    return warm.variables(PYTHONPATH=str(SIMULATOR), ASCEND_HOME_PATH="anywhere", DS_ACCELERATOR="npu")
 
 
 def python(*argv, **env):
@@ -59,10 +59,9 @@ class Run:
 
 
 def train_on_npu(model, data, folder, *flags, recipe=RECIPE, cards=1, fresh=False, **settings):
-    """Through `run.sh`, which has to find CANN by itself. Another chip or a fault needs a fresh import."""
+    """Through `run.sh`, which has to find CANN by itself."""
     argv = [word for word in recipe_flags(model, data, folder / "out", *flags) if word != "--use_cpu"]
-    is_a_sound_910b2 = settings.items() <= {"chip": "Ascend910B2", "faults": ""}.items()
-    env = machine(folder, cards=cards, **settings) | ({} if fresh or not is_a_sound_910b2 else warm_910b2())
+    env = machine(folder, cards=cards, **settings) | ({} if fresh else warm_simulator())
     ended = launch(argv, recipe=recipe, NPROC=str(cards), **env)
     assert ended.returncode == 0, ended.stderr
     summary = json.loads((folder / "out/summary.json").read_text())

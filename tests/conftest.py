@@ -10,6 +10,13 @@ CACHE = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="ascend-recipe
 for name in ("NPROC", "NNODES", "NO_COLOR", "FORCE_COLOR"):
     os.environ.pop(name, None)
 
+# A worker takes a whole file. With the longest first, neither is left waiting for the other at the end.
+LONGEST = ["test_ranks.py", "test_real_model.py", "test_mindspore.py", "test_npu.py", "test_plan.py", "test_resume.py"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*LONGEST, item.path.name].index(item.path.name))
+
 
 def pytest_unconfigure():
     shutil.rmtree(CACHE, ignore_errors=True)

@@ -1,5 +1,6 @@
 """A recipe with a fault planted in it: PLANTED="FAULT STEP RANK" python planted.py TRAIN_PY FLAGS..."""
 
+import contextlib
 import os
 import runpy
 import signal
@@ -14,6 +15,20 @@ import common.preflight  # noqa: F401
 import torch
 
 from common.trainer import PackedTrainer
+
+
+def saturating(model, fault):
+    """The second layer's result, or its gradient, passes through numbers that are too large for fp16, and back."""
+
+    def there_and_back(tensor):
+        return tensor * 2**15 * 2**-15
+
+    def strike(_, __, result):
+        if fault.endswith("forward"):
+            return there_and_back(result)
+        result.register_hook(there_and_back)
+
+    return model.get_base_model().model.layers[1].register_forward_hook(strike)
 
 
 def plant(patch, fault, step):
@@ -34,7 +49,9 @@ def plant(patch, fault, step):
         return training_step(trainer, *args, **kwargs)
 
     def faulty_loss(trainer, *args, **kwargs):
-        loss, now = compute_loss(trainer, *args, **kwargs), trainer.state.global_step + 1
+        now = trainer.state.global_step + 1
+        with saturating(trainer.model, fault) if now == step and "saturated" in fault else contextlib.nullcontext():
+            loss = compute_loss(trainer, *args, **kwargs)
         if fault.endswith("gradient") and (now == step or (now > step and fault.startswith("lasting"))):
             loss.register_hook(lambda gradient: gradient * (torch.inf if "infinite" in fault else torch.nan))
         return loss

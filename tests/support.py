@@ -20,6 +20,10 @@ SHARED = ROOT.parent / "shared"
 RECIPE = ROOT / "recipes/qwen2.5-7b-lora"
 QLORA = ROOT / "recipes/qwen3-32b-qlora-2card"
 FULL = ROOT / "recipes/qwen2-7b-full"
+HYBRID = ROOT / "recipes/qwen3.5-0.8b-lora"
+MOE = ROOT / "recipes/deepseek-v2-lite-lora"
+OLD_CHIPS = ROOT / "recipes/qwen2.5-7b-lora-310p"
+MINDSPORE = ROOT / "recipes/qwen3-32b-mindspore"
 WORDS = [
     "order",
     "refund",
@@ -114,9 +118,9 @@ def run_script(script, *argv):
         runpy.run_path(str(script), run_name="__main__")
 
 
-def tool_module(name):
-    """A module of `tools/`, under the name by which the scripts there import it."""
-    with mock.patch.object(sys, "path", [str(ROOT / "tools"), *sys.path]):
+def tool_module(name, folder=ROOT / "tools"):
+    """A module of `tools/` or of a recipe, under the name by which the scripts there import it."""
+    with mock.patch.object(sys, "path", [str(folder), *sys.path]):
         return importlib.import_module(name)
 
 
@@ -143,8 +147,18 @@ def free_port():
         return str(free.getsockname()[1])
 
 
+def launch_with_fault(fault, recipe, argv, ranks, **env):
+    """As `run.sh` does, with the recipe inside `planted.py`."""
+    program = ["-c", 'source common/env.sh && launch tests/planted.py "$@"', "-", recipe / "train.py"]
+    return _bash([*program, *argv], ROOT, NPROC=str(ranks), PLANTED=fault, **env)
+
+
 def launch(argv, cwd=None, recipe=RECIPE, **env):
     """`run.sh` as a real process, or several."""
+    return _bash([recipe / "run.sh", *argv], cwd, **env)
+
+
+def _bash(argv, cwd, **env):
     env = {**os.environ, "PYTHON": sys.executable, "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo", **env}
-    command = ["bash", recipe / "run.sh", *map(str, argv)]
+    command = ["bash", *map(str, argv)]
     return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=600, check=False)

@@ -65,9 +65,7 @@ def test_qlora_is_scored_as_it_was_trained_or_as_it_will_be_merged(runs, tmp_pat
 
 @pytest.mark.parametrize(("family", "template"), [("qwen3", "qwen3"), ("qwen3_5_text", "qwen3_5_think")])
 def test_padding_changes_no_answer_in_other_families(family, template, tmp_path):
-    from tests.test_fast_path import QWEN3_5
-
-    model = tiny.save_model(tmp_path / "model", family, template, **QWEN3_5 if "3_5" in family else {})
+    model = tiny.save_model(tmp_path / "model", family, template, **tiny.LINEAR_ATTENTION if "3_5" in family else {})
     run = results.finished(model, tmp_path)
     batched, alone = (evaluate(run, tmp_path / str(size), "--batch_size", size) for size in (16, 1))
     assert answers(tmp_path / "16", "after") == answers(tmp_path / "1", "after")

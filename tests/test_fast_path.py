@@ -16,13 +16,6 @@ from tests import tiny
 from tests.reference import assert_close, gradients, random_step, sequence, stock_loss, with_lora
 from tests.support import needs_shared
 
-QWEN3_5 = {
-    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
-    "head_dim": 32,
-    **{f"linear_{name}": 2 for name in ("num_key_heads", "num_value_heads")},
-    **{f"linear_{name}_head_dim": 8 for name in ("key", "value")},
-}
-
 
 def check_step(model, sequences, folder, piece=2048, recomputed=0, plain=False, tolerance=1e-4):
     """Through the trainer's own step and its own evaluation."""
@@ -93,7 +86,7 @@ def test_other_kinds_of_adapter(options, tmp_path):
     [
         ("mistral", {"sliding_window": 6}, "sliding window"),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}, "sliding window"),
-        ("qwen3_5_text", QWEN3_5, "linear_attention layers"),
+        ("qwen3_5_text", tiny.LINEAR_ATTENTION, "linear_attention layers"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "position encoding"),
         ("gemma2", {"final_logit_softcapping": 2.0}, "gemma2 models"),
     ],

@@ -101,7 +101,7 @@ def test_a_trial_on_two_simulated_cards_meets_its_plan(recipe, config, tmp_path)
     flags = ["--model", model, "--data", rows, "--eval_fraction", 0, "--gradient_accumulation_steps", 2, "--trial"]
     flags += ["--micro_batch_tokens", 128, "--deepspeed", shrunk(config, tmp_path)]
     ended = support.launch(
-        flags, tmp_path, recipe, NPROC="2", **ascend.machine(tmp_path, cards=2), **ascend.warm_910b2()
+        flags, tmp_path, recipe, NPROC="2", **ascend.machine(tmp_path, cards=2), **ascend.warm_simulator()
     )
     assert ended.returncode == 0, ended.stderr
     ((real, planned),) = re.findall(r"Peak memory: ([\d.]+) MiB, and ([\d.]+) MiB by the plan", ended.stdout)

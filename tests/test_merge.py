@@ -87,9 +87,7 @@ def test_tied_embeddings(targets, tmp_path):
 
 
 def test_a_checkpoint_with_a_vision_tower_keeps_its_layout(tmp_path):
-    from tests.test_fast_path import QWEN3_5
-
-    base, text = tmp_path / "base", {**tiny.SIZES, **QWEN3_5, "vocab_size": tiny.VOCABULARY}
+    base, text = tmp_path / "base", {**tiny.SIZES, **tiny.LINEAR_ATTENTION, "vocab_size": tiny.VOCABULARY}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
     AutoModelForImageTextToText.from_config(config).save_pretrained(base)
@@ -101,10 +99,9 @@ def test_a_checkpoint_with_a_vision_tower_keeps_its_layout(tmp_path):
     assert {"qwen3_coder", "qwen3"} <= set(served_with(tmp_path / "out"))
 
 
-def test_a_model_with_experts(tmp_path):
-    base = tiny.save_model(
-        tmp_path / "base", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16
-    )
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_a_model_with_experts(family, tmp_path):
+    base = tiny.save_model(tmp_path / "base", family, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
     run = results.finished(base, tmp_path, "lora", "--lora_targets", "q_proj", rows=support.conversations(3))
     run_script(MERGE, run, tmp_path / "out")
     assert_same_logits(tmp_path / "out", run)

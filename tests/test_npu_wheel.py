@@ -84,6 +84,16 @@ def test_each_of_our_calls_fits_its_schema(runs, schemas):
         assert all(argument.has_default_value() for argument in real.values()), call
 
 
+def test_the_grouped_product_takes_the_keywords_and_defaults_of_its_double(tables):
+    source = ast.parse((SIMULATOR / "torch_npu/operators.py").read_text())
+    (ours,) = (node.args for node in source.body if getattr(node, "name", "") == "npu_grouped_matmul")
+    (line,) = (line for line in tables["custom"] if line.startswith("npu_grouped_matmul("))
+    real = {argument.name: argument for argument in torch._C.parse_schema(line).arguments}
+    assert [argument.arg for argument in ours.args] == [name for name in real if not real[name].has_default_value()]
+    assert [real[one.arg].default_value for one in ours.kwonlyargs] == [node.value for node in ours.kw_defaults]
+    assert str(real["group_list"].type) == "Optional[Tensor]"
+
+
 def test_each_has_a_backward(wheel):
     classes = wheel.read("torch_npu/include/torch_npu/csrc/aten/Functions.h").decode()
     assert all(f"{name.title().replace('_', '')}Backward0" in classes for name in FUSED)

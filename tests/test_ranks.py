@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from tests import ascend, support, tiny, warm
 from tests.reference import assert_close
-from tests.support import FULL, QLORA, RECIPE, ROOT, chat, free_port, launch, losses, recipe_flags, train
+from tests.support import FULL, QLORA, RECIPE, chat, free_port, launch, losses, recipe_flags, train
 
 pytestmark = pytest.mark.slow
 CONFIGS = ["zero2", "zero2_offload", "zero3", "zero3_offload"]
@@ -178,15 +177,6 @@ def test_deepspeed_takes_the_chips_precision_and_keeps_fp32_masters(chip, dtype,
     assert stored / sum(w.numel() for w in weights(run.folder).values()) == pytest.approx(12, rel=0.05)
 
 
-def launch_with_fault(fault, recipe, argv):
-    """As `run.sh` does, with the recipe inside `planted.py`."""
-    program = ["bash", "-c", 'source common/env.sh && launch tests/planted.py "$@"', "-", recipe / "train.py", *argv]
-    env = {"PYTHON": sys.executable, "NPROC": "2", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-    # Only a fresh process is the launcher's own child.
-    env = {**os.environ, **env, **({} if "launcher" in fault else warm.variables()), "PLANTED": fault}
-    return subprocess.run(list(map(str, program)), env=env, cwd=ROOT, capture_output=True, text=True, timeout=300)
-
-
 @pytest.mark.parametrize(
     ("recipe", "config", "faults"),
     [
@@ -212,7 +202,8 @@ def test_faults_end_every_rank_with_one_message_and_the_run_resumes(recipe, conf
     assert unbroken.returncode == 0, unbroken.stderr
     shutil.move(tmp_path / "out", tmp_path / "unbroken")
     for fault, status, said in faults:
-        ended = launch_with_fault(fault, recipe, flags)
+        # Only a fresh process is the launcher's own child.
+        ended = support.launch_with_fault(fault, recipe, flags, 2, **({} if "launcher" in fault else warm.variables()))
         assert (ended.returncode, ended.stderr.count(said)) == (status, 1), ended.stderr
         assert ended.stderr.count("Traceback") == fault.startswith("bug"), ended.stderr
     resumed = launch(flags, recipe=recipe, NPROC="2", **warm.variables())

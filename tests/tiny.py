@@ -8,7 +8,13 @@ from pathlib import Path
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Tokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+    Qwen2Tokenizer,
+)
 
 from tests.support import SHARED, WORDS
 
@@ -75,6 +81,50 @@ def save_model(folder, family="qwen2", template="qwen2_5", stop="<|im_end|>", **
     made = tokenizer(template)
     made.save_pretrained(folder)
     model(family, eos_token_id=made.convert_tokens_to_ids(stop), **changes).save_pretrained(folder)
+    return folder
+
+
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 32,
+    **{f"linear_{name}": 2 for name in ("num_key_heads", "num_value_heads")},
+    **{f"linear_{name}_head_dim": 8 for name in ("key", "value")},
+}
+_EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+# For each published config: its chat template, and what is made small beside `SIZES`.
+_SHRUNK = {
+    "Qwen2.5-7B-Instruct": ("qwen2_5", {"head_dim": 128}),  # the only size at which the older chips have rotary
+    "Qwen3-32B": ("qwen3", {}),
+    "Qwen3-30B-A3B": ("qwen3", _EXPERTS | {"num_experts": 8}),
+    "Qwen3.5-0.8B": ("qwen3_5_nothink", LINEAR_ATTENTION | {"linear_num_value_heads": 4}),
+    "DeepSeek-V2-Lite": (
+        "deepseekv3",
+        _EXPERTS
+        | {"n_routed_experts": 8, "num_key_value_heads": 4, "kv_lora_rank": 16}
+        | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16},
+    ),
+}
+
+
+def save_published(folder, published, **changes):
+    """A published config with small sizes and a small vocabulary, and random weights in bf16, laid out as published."""
+    template, sizes = _SHRUNK[published]
+    made, config = tokenizer(template), json.loads((SHARED / "models" / published / "config.json").read_text())
+    made.save_pretrained(folder)
+    stop = "<|endoftext|>" if "text_config" in config else made.eos_token  # Qwen3.5's config has the other EOS
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": made.convert_tokens_to_ids(stop)}
+    config.get("text_config", config).update(SIZES | sizes | ids | changes)
+    if has_a_tower := "vision_config" in config:
+        config["vision_config"] |= {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(0)
+    kind = AutoModelForImageTextToText if has_a_tower else AutoModelForCausalLM
+    built = kind.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
+    for name, weight in built.named_parameters():
+        weight.data += 0.2 * torch.randn_like(weight) * ("norm" in name)  # or ignoring a norm's weight would pass
+    built.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

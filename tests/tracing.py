@@ -4,12 +4,13 @@ import contextlib
 import copy
 import weakref
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from peft import LoraConfig, get_peft_model
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AutoModelForCausalLM
 
 from common import fast_path, quantize, recompute
@@ -48,6 +49,46 @@ class LiveBytes(TorchDispatchMode):
         self.now -= self.sizes.pop(key)
 
 
+class Hollow(TorchDispatchMode):
+    """Operators compute nothing. They return untouched memory, which costs none, in the shapes that fake tensors give.
+
+    Asking those once for each kind of call is several times quicker than running on them.
+    """
+
+    known: ClassVar = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs, schema = kwargs or {}, operator._schema
+        if (
+            operator.is_view
+            or torch.Tag.inplace_view in operator.tags
+            or operator is torch.ops.aten._unsafe_view.default
+        ):
+            return operator(*args, **kwargs)
+        if operator.namespace == "profiler":
+            return operator(*args, **kwargs)
+        if schema.is_mutable:
+            return kwargs.get("out", args[0]) if schema.returns else None
+        key = operator, _described(args), _described([*kwargs.items()])
+        if key not in self.known:
+            with FakeTensorMode():
+                args, kwargs = tree_map_only(torch.Tensor, _like, (args, kwargs))
+                self.known[key] = operator(*args, **kwargs)
+        return _like(self.known[key])
+
+
+def _described(value):
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else (type(value), value)
+
+
+def _like(value):
+    if isinstance(value, list | tuple):
+        return type(value)(map(_like, value))
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype) if torch.is_tensor(value) else value
+
+
 @dataclass
 class Case:
     config: object
@@ -58,10 +99,19 @@ class Case:
     dropout: float = 0.05
     quantize: str = "none"
     plain: bool = False
+    # For a recipe with a fast path of its own.
+    job: type = Job
+    builder: type = StepBuilder
+    enable: object = fast_path.enable
+    routed: object = None
 
     @property
     def device(self):
         return Device("cpu", "", self.precision)
+
+    @property
+    def tokens(self):
+        return sum(map(len, self.sequences))
 
     def _outline(self, quantized=False):
         quantize.import_without_the_hub()
@@ -72,27 +122,31 @@ class Case:
                 _use_4bit_layers(model, dtype)
             recompute.enable(model, self.recomputed)
             lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=self.dropout, target_modules=self.targets)
+            lora.target_parameters = self.routed
             return get_peft_model(model, lora) if self.targets else model
+
+    def frozen_bytes(self):
+        return Shape.of(self._outline()).frozen * self.device.dtype.itemsize
 
     def planned(self):
         shape, longest = Shape.of(self._outline()), max(map(len, self.sequences))
-        job = Job(shape, Workload(longest, Pass.of([self.sequences])), self.device)
-        return job.estimate(Setup(1, None, self.quantize, self.plain, longest, 10**6, self.recomputed)).peak
+        job = self.job(shape, Workload(longest, Pass.of([self.sequences])), self.device)
+        return job.estimate(Setup(1, None, self.quantize, self.plain, longest, self.tokens, self.recomputed)).peak
 
     def traced(self, fake=True):
         """Of a step's later pieces, which meet the gradients of the first, and of the update."""
         model = self._outline(self.quantize == "nf4").train()
-        with FakeTensorMode(allow_non_fake_inputs=True) if fake else contextlib.nullcontext():
+        with Hollow() if fake else contextlib.nullcontext():
             tensors = _materialize(model)
-            fast = fast_path.enable(model, max(map(len, self.sequences)), self.plain)
+            fast = self.enable(model, max(map(len, self.sequences)), self.plain)
             trained = [weight for weight in model.parameters() if weight.requires_grad]
             optimizer = torch.optim.AdamW(trained, fused=True)
             with LiveBytes(tensors) as live:
                 for weight in trained:
                     weight.grad = torch.zeros_like(weight)
                 optimizer.step()
-                for piece, _ in StepBuilder(fast, 10**6)([self.sequences])["pieces"]:
-                    with torch.autocast("cpu", enabled=self.precision == "bf16"):
+                for piece, _ in self.builder(fast, 10**6)([self.sequences])["pieces"]:
+                    with torch.autocast("cpu", self.device.dtype, enabled=self.precision != "fp32"):
                         loss = model(**piece).loss
                     loss.backward()
                 optimizer.step()

@@ -22,8 +22,9 @@ import tempfile
 import threading
 from pathlib import Path
 
-# Not DeepSpeed or bitsandbytes: a run sets variables that they read on import.
-IMPORTED = "common.plan common.report common.trainer networkx torch._inductor.compile_fx torch.utils.tensorboard"
+# Not bitsandbytes: a run decides how that is imported.
+IMPORTED = """common.plan common.report common.trainer deepspeed networkx torch._inductor.compile_fx
+    torch.utils.tensorboard"""
 
 
 @functools.cache
@@ -33,7 +34,7 @@ def variables(**on_import):
 
     folder = tempfile.TemporaryDirectory()
     address, python = Path(folder.name, "socket"), Path(folder.name, "python")
-    env = {**os.environ, "OMP_NUM_THREADS": "1", **on_import}
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", **on_import}
     command = [sys.executable, "-uP", __file__, "serve", address]
     server = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     atexit.register(folder.cleanup)
@@ -89,6 +90,8 @@ def serve(address):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(set_on_import | env)
+    if simulator := sys.modules.get("torch_npu"):
+        simulator.read_settings()
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -7,10 +7,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tests import support
-from tests.support import FULL, QLORA, RECIPE, SHARED
+from tests import support, tiny
+from tests.support import FULL, HYBRID, MOE, OLD_CHIPS, QLORA, RECIPE, SHARED
 
 CHIPS = {"Ascend910B2": "910B1 to B3, 64 GB", "Ascend910B4": "910B4, 32 GB"}
+OLDER = {"Ascend310P3": "310P, 21 GB", "Ascend310P3-44GB": "310P, 44 GB", "Ascend910B": "First 910, 32 GB"}
 CASES = {
     RECIPE: ("Qwen2.5-7B-Instruct", [(1, 2048, ""), (1, 8192, ""), (1, 32768, ""), (1, 8192, "--quantize nf4")]),
     QLORA: (
@@ -18,6 +19,12 @@ CASES = {
         [(2, 2048, ""), (2, 8192, ""), *((n, 2048, "--quantize none --deepspeed zero3") for n in (2, 8))],
     ),
     FULL: ("Qwen2-7B-Instruct", [(1, 2048, ""), (2, 2048, ""), (4, 2048, ""), (8, 2048, ""), (8, 8192, "")]),
+    HYBRID: ("Qwen3.5-0.8B", [(1, 2048, ""), (1, 8192, ""), (1, 32768, "")]),
+    MOE: (
+        "DeepSeek-V2-Lite",
+        [(8, 2048, ""), (8, 8192, "--lora_routed_experts"), (2, 2048, ""), (1, 2048, "--deepspeed none")],
+    ),
+    OLD_CHIPS: ("Qwen2.5-7B-Instruct", [(1, 2048, ""), (1, 4096, ""), (1, 8192, ""), (1, 8192, "--quantize nf4")]),
 }
 
 
@@ -39,16 +46,21 @@ def cell(recipe, scratch, *flags):
 
 
 def table(recipe):
-    lines = [f"| Cards | `--max_length` | Other flags | {' | '.join(CHIPS.values())} |", "|---" * 5 + "|"]
+    chips = OLDER if recipe == OLD_CHIPS else CHIPS
+    lines = [
+        f"| Cards | `--max_length` | Other flags | {' | '.join(chips.values())} |",
+        "|---" * (3 + len(chips)) + "|",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         scratch, (model, cases) = Path(folder), CASES[recipe]
         (scratch / "model").mkdir()
-        for source in (*(SHARED / "models" / model).iterdir(), *(SHARED / "models/tokenizer-qwen2.5").iterdir()):
+        tiny.tokenizer().save_pretrained(scratch / "model")  # any will do, since the rows fill --max_length
+        for source in (SHARED / "models" / model).iterdir():
             shutil.copyfile(source, scratch / "model" / source.name)
         for cards, length, more in cases:
             support.write_jsonl(scratch / "rows.jsonl", [{"text": f"{i}" + " late" * (length - 2)} for i in range(8)])
             flags = ["--cards", cards, "--max_length", length, *more.split()]
-            cells = [cell(recipe, scratch, "--chip", chip, *flags) for chip in CHIPS]
+            cells = [cell(recipe, scratch, "--chip", chip, *flags) for chip in chips]
             lines.append(f"| {cards} | {length:,} | {more and f'`{more}`'} | {' | '.join(cells)} |")
     return "\n".join(lines)
 

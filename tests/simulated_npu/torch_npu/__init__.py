@@ -28,6 +28,15 @@ from . import npu  # noqa: E402
 _setup_privateuseone_for_python_backend("npu", npu)
 torch.autograd.set_multithreading_enabled(False)  # the engine's device threads need streams
 
-from . import autocast, faults, hccl, kernels, operators  # noqa: E402, F401
+from . import autocast, chip, faults, hccl, kernels, operators  # noqa: E402, F401
 
-globals().update(faults.planted_in(operators.EXPOSED))
+
+def read_settings():
+    """On import, and again in a fork that has other variables."""
+    chip.choose()
+    for name in operators.EXPOSED:
+        globals().pop(name, None)
+    globals().update(faults.planted_in(operators.EXPOSED))
+
+
+read_settings()

@@ -1,10 +1,10 @@
 """The chip that is being played."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chip:
     name: str
     megabytes: int
@@ -17,8 +17,12 @@ _CHIPS = [
     Chip("Ascend910B", 32_768, is_a2=False, has_swiglu=False),
     Chip("Ascend310P3", 21_534, is_a2=False, has_swiglu=True),
 ]
-CHIP = {chip.name: chip for chip in _CHIPS}[os.environ.get("SIMULATED_NPU_CHIP", "Ascend910B2")]
+CHIP = replace(_CHIPS[0])
 STOPPED = []
+
+
+def choose():
+    vars(CHIP).update({chip.name: vars(chip) for chip in _CHIPS}[os.environ.get("SIMULATED_NPU_CHIP", "Ascend910B2")])
 
 
 def require(condition, complaint):

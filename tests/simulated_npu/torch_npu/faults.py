@@ -7,11 +7,6 @@ import torch
 from .chip import require
 
 PLANTED = {}
-for _entry in filter(None, os.environ.get("SIMULATED_NPU_FAULTS", "").split(",")):
-    _name, _fault, *_rank = _entry.replace("@", "=").split("=")
-    if _rank in ([], [os.environ.get("RANK", "0")]):
-        PLANTED[_name] = _fault
-
 _SPOIL = {
     "scale": lambda result: result * 1.1,
     "gradient": lambda result: result.detach() + (result - result.detach()) * 1.1,
@@ -21,6 +16,10 @@ _SPOIL = {
 
 
 def planted_in(operators):
+    for entry in filter(None, os.environ.get("SIMULATED_NPU_FAULTS", "").split(",")):
+        name, fault, *rank = entry.replace("@", "=").split("=")
+        if rank in ([], [os.environ.get("RANK", "0")]):
+            PLANTED[name] = fault
     return {name: _faulty(name, operator) for name, operator in operators.items() if PLANTED.get(name) != "missing"}
 
 
@@ -39,7 +38,7 @@ def _faulty(name, operator):
         elif fault == "scale" and "scale" in kwargs:
             return operator(*args, **{**kwargs, "scale": 1.0})
         result, spoil = operator(*args, **kwargs), _SPOIL.get(fault, lambda result: result)
-        return (spoil(result[0]), *result[1:]) if isinstance(result, tuple) else spoil(result)
+        return (spoil(result[0]), *result[1:]) if isinstance(result, tuple | list) else spoil(result)
 
     return call
 
@@ -48,3 +47,8 @@ def in_adamw(options):
     fault = PLANTED.get("fused_adamw")
     require(fault != "exception", "ACL_ERROR_RT_FEATURE_NOT_SUPPORT")
     return {**options, "lr": options["lr"] * {"scale": 1.1, "nan": torch.nan}.get(fault, 1)}
+
+
+def in_aten(name, result):
+    require(PLANTED[name] != "exception", "ACL_ERROR_RT_FEATURE_NOT_SUPPORT")
+    return result.mul_(2)

@@ -1,5 +1,7 @@
 """Every ATen operator on the NPU: checked, counted, and then run by the host's kernel on the same bytes."""
 
+import functools
+
 import torch
 
 from . import faults, ledger
@@ -9,11 +11,12 @@ from .memory import describe_as, to_card, to_host
 _ANSWERS_ON_HOST = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _AI_CPU_ALWAYS = {"rshift", "irshift", "lshift", "ilshift", "bitwise_right_shift", "bitwise_left_shift"}
-_AI_CPU_ALWAYS |= {"bucketize", "searchsorted"}
+_AI_CPU_ALWAYS |= {"bucketize", "searchsorted", "linalg_solve_triangular"}
 _AI_CPU_FOR = {
     "bitwise_and": (torch.uint8, torch.int8),
     "bitwise_or": (torch.uint8, torch.int8),
     "floor_divide": (torch.int64,),
+    "sort": (torch.int32, torch.int64),
 }
 
 
@@ -57,6 +60,7 @@ def run(operator, *args, **kwargs):
     if name not in _INDEXING and any(tensor.dim() and not _is_on_card(tensor) for tensor in tensors):
         raise RuntimeError(f"{name}: Expected NPU tensor, please check whether the input tensor device is correct")
     _account(name, args, tensors)
+    require(name != "_grouped_mm", "the real torch-npu has no kernel for _grouped_mm")
     if name == "_fused_adamw_":
         require(CHIP.is_a2, "aclnnApplyAdamWV2 does not support this chip")
         kwargs = faults.in_adamw({k: v for k, v in kwargs.items() if k not in ("grad_scale", "found_inf")})
@@ -78,6 +82,7 @@ def run(operator, *args, **kwargs):
         return pairs[id(value)][1] if id(value) in pairs else to_card(value)
 
     result = operator(*_mapped(lower, args), **{key: _mapped(lower, value) for key, value in kwargs.items()})
+    result = faults.in_aten(name, result) if name in faults.PLANTED else result
     if schema.is_mutable:  # `out=` and `resize_` may have changed the shape or the bytes
         for host, tensor in pairs.values():
             describe_as(tensor, host)
@@ -88,6 +93,7 @@ def _copy(source, target, non_blocking=False):
     if not _is_on_card(target):
         ledger.note("host read", f"copy of {source.numel()}")
         return target.copy_(to_host(source))
+    _require_dtypes([source])  # a copy converts on the card
     _saturate(to_host(target).copy_(to_host(source) if _is_on_card(source) else source))
     return target
 
@@ -96,3 +102,5 @@ _everything = torch.library.Library("_", "IMPL")
 _everything.fallback(run, "PrivateUse1")
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_copy_from", _copy, "PrivateUse1")
+for _name in ("convolution", "convolution_backward"):  # torch would not hand these to the fallback
+    _library.impl(_name, functools.partial(run, getattr(torch.ops.aten, _name).default), "PrivateUse1")

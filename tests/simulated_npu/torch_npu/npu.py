@@ -13,7 +13,6 @@ from .allocated import Allocated
 from .chip import CHIP
 
 _initialized = True
-_BYTES = CHIP.megabytes * 2**20
 
 
 def _nothing(*_, **__):
@@ -57,11 +56,11 @@ def get_device_name(device_name=None):
 
 
 def get_device_properties(device_name=None):
-    return SimpleNamespace(name=CHIP.name, total_memory=_BYTES)
+    return SimpleNamespace(name=CHIP.name, total_memory=CHIP.megabytes * 2**20)
 
 
 def mem_get_info(device=None):
-    return _BYTES, _BYTES
+    return (CHIP.megabytes * 2**20,) * 2
 
 
 def memory_stats(device=None):

@@ -118,6 +118,29 @@ def npu_fusion_attention(
     return torch.cat(results).to(query.dtype), *[query.new_empty(0)] * 3, 0, 0, 0
 
 
+def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+    """One tensor each way, and no autograd. The real one has more keywords, for quantised inputs."""
+    ledger.note("fused", "npu_grouped_matmul")
+    require(CHIP.is_a2, "training through it is simulated only on A2")
+    require(all(t.device.type == "npu" for t in (*x, *weight, group_list)), "Expected NPU tensor")
+    (left,), (right,), counts = map(to_host, x), map(to_host, weight), to_host(group_list)
+    require(left.dtype == right.dtype and counts.dtype == torch.int64, "the dtypes do not fit")
+    require(split_item in (2, 3) and group_type in (0, 2) and 1 < len(counts) <= 1024, "the groups do not fit")
+    counts = (counts if group_list_type == 1 else counts.diff(prepend=counts.new_zeros(1))).tolist()
+    if group_type == 0:
+        require(left.is_contiguous(), "x can't be transposed")
+        require(right.is_contiguous() or right.mT.is_contiguous(), "weight is neither plain nor transposed")
+        result = torch.cat([rows.float() @ one.float() for rows, one in zip(left.split(counts), right, strict=True)])
+    else:
+        require(left.T.is_contiguous() and right.is_contiguous(), "x must be transposed, and weight must not")
+        pairs = zip(left.split(counts, 1), right.split(counts), strict=True)
+        result = torch.stack([columns.float() @ rows.float() for columns, rows in pairs])
+    return [result.to(left.dtype).to("npu")]
+
+
+EXPOSED["npu_grouped_matmul"] = npu_grouped_matmul
+
+
 def _lengths(ends, tensor):
     if not isinstance(ends, list | tuple) or not all(type(end) is int for end in ends):
         raise TypeError("TND needs the sequences' ends as a list of integers on the host")
