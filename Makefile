@@ -1,26 +1,34 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo lora qlora full evaluate chat merge export-onnx doctor monitor test test-slow lint bench bench-gpu bench-shares bench-data bench-dealing
+.PHONY: help setup setup-mindspore demo lora qlora full qwen3.5 deepseek 310p mindspore evaluate chat merge export-onnx doctor monitor test test-slow lint bench bench-gpu bench-shares bench-data bench-dealing
 
 BIN := .venv/bin
 READY := .venv/ready
+MINDSPORE_READY := .venv-mindspore/ready
 RUN ?= output/qwen2.5-7b-lora
 # With CANN sourced. RUN and OUT go by way of the environment, so that any character in them stays as it is.
 TOOL := PYTHON=$(BIN)/python NPROC=1 NNODES=1 bash -c 'source common/env.sh && launch "$$@"' -
 export RUN OUT
 # One thread each: threads that wait for a busy core slow torch down tenfold.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 15
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder --durations 15
 DOCTOR := $(or $(wildcard $(BIN)/python),python3)
 WORKLOADS ?= $(or $(wildcard ../shared/bench/*.jsonl),data_samples/tickets_en.jsonl)
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
 
 setup: ## Build .venv, with the right torch for this machine
 	bash scripts/setup.sh
 	@touch $(READY)
 
-$(READY): $(wildcard requirements*.txt) pyproject.toml
+$(READY): $(filter-out requirements-mindspore.txt,$(wildcard requirements*.txt)) pyproject.toml
 	@$(MAKE) --no-print-directory setup
+
+setup-mindspore: ## Build .venv-mindspore, for the MindSpore recipe
+	bash scripts/setup-mindspore.sh
+	@touch $(MINDSPORE_READY)
+
+$(MINDSPORE_READY): requirements-mindspore.txt
+	@$(MAKE) --no-print-directory setup-mindspore
 
 demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU cores
 	@rm -rf output/demo
@@ -36,6 +44,18 @@ qlora: $(READY) ## QLoRA on Qwen3-32B, on two cards: make qlora ARGS="--data cha
 
 full: $(READY) ## Every weight of Qwen2-7B: make full NPROC=8 ARGS="--data handbook.txt"
 	PYTHON=$(BIN)/python bash recipes/qwen2-7b-full/run.sh $(ARGS)
+
+qwen3.5: $(READY) ## LoRA on Qwen3.5-0.8B, on one card: make qwen3.5 ARGS="--data chats.xlsx"
+	PYTHON=$(BIN)/python bash recipes/qwen3.5-0.8b-lora/run.sh $(ARGS)
+
+deepseek: $(READY) ## LoRA on DeepSeek-V2-Lite, on eight cards: make deepseek ARGS="--data chats.xlsx"
+	PYTHON=$(BIN)/python bash recipes/deepseek-v2-lite-lora/run.sh $(ARGS)
+
+310p: $(READY) ## Experimental, LoRA on a 310P or an old 910: make 310p ARGS=--probe
+	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora-310p/run.sh $(ARGS)
+
+mindspore: $(MINDSPORE_READY) ## LoRA on Qwen3-32B in MindSpore, on two cards: make mindspore ARGS="--data chats.xlsx"
+	PYTHON=.venv-mindspore/bin/python bash recipes/qwen3-32b-mindspore/run.sh $(ARGS)
 
 evaluate: $(READY) ## Did it help? make evaluate RUN=output/demo
 	@$(TOOL) tools/evaluate.py "$$RUN" $(ARGS)
@@ -60,7 +80,7 @@ monitor: $(READY) ## Watch the cards' memory, utilisation and temperature
 test: $(READY) ## Run the tests that need no download, in about ten minutes
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow"
 
-test-slow: $(READY) ## Run the other tests, the demo among them
+test-slow: $(READY) $(MINDSPORE_READY) ## Run the other tests, the demo and MindSpore's among them
 	$(PYTEST) -m slow
 
 lint: $(READY) ## Run ruff, mypy and shellcheck

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Builds .venv-mindspore. MindSpore needs an older NumPy than the torch recipes get, and no torch.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# shellcheck source=common/env.sh
+source common/env.sh
+# shellcheck source=scripts/venv.sh
+source scripts/venv.sh
+
+source_cann
+create_venv .venv-mindspore
+echo "Installing MindSpore, which takes 3 GB"
+# CANN's compiler imports the last three.
+.venv-mindspore/bin/python -m pip install --quiet -r requirements-mindspore.txt ${ASCEND_HOME_PATH:+attrs decorator sympy}
