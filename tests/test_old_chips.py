@@ -129,7 +129,7 @@ def test_a_planted_overflow_skips_the_step_on_every_chip(fault, cards, first_ste
 @on_a_simulated_chip
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [("_softmax=exception", "raised RuntimeError"), ("_softmax_backward_data=scale", "from the host's")],
+    [("_softmax_backward_data=exception", "raised RuntimeError"), ("_softmax_backward_data=scale", "from the host's")],
 )
 def test_a_chip_that_cannot_train_is_named_before_any_download(fault, said, chats, tmp_path):
     env = ascend.machine(tmp_path, chip="Ascend310P3", faults=fault) | ascend.warm_simulator()

@@ -31,6 +31,7 @@ import blocks
 from overflow import Scaler
 
 _SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
+_SCALE = 1024  # of the loss
 _ROWS = [[*range(20), *range(start, start + 30)] for start in (100, 200)]
 
 
@@ -75,35 +76,36 @@ def _fault(device: Device, dropout: float, plain: bool, stage: list[str]) -> str
     pieces = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device.own), pieces)
     optimizer, scaler = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], 1e-3), Scaler()
 
-    def differentiate(factor: float = 1) -> float:
+    def differentiate(factor: float) -> float:
         optimizer.zero_grad()
-        with scaler.watch:
-            with torch.autocast(device.type, device.dtype, enabled=device.precision != "fp32"):
-                loss = torch.stack([model(**piece).loss for piece in pieces]).mean()
-            (scaler.scale(loss * factor) if _is_half(device) else loss).backward()
-        if _is_half(device):
-            scaler.unscale_(optimizer)
+        with torch.autocast(device.type, device.dtype, enabled=device.precision != "fp32"):
+            loss = torch.stack([model(**piece).loss for piece in pieces]).mean()
+        (loss * factor).backward()
         return loss.item()
 
+    def overflows(factor: float) -> bool:
+        with scaler.watch:
+            differentiate(factor)
+        scaler.unscale_(optimizer)
+        return scaler.has_overflowed
+
     stage.append("the forward or the backward pass")
-    before = differentiate()
+    before = differentiate(_SCALE)
     got, want = (torch.cat([w.grad.flatten().cpu() for w in m.parameters() if w.requires_grad]) for m in (model, stock))
-    if not (error := float((got - want).norm() / want.norm())) < 0.05 or scaler.has_overflowed:
-        return f"gave a gradient that is {error:.0%} from the host's" + ", with an overflow" * scaler.has_overflowed
+    if not (error := float((got / _SCALE - want).norm() / want.norm())) < 0.05:
+        return f"gave a gradient that is {error:.0%} from the host's"
     stage.append("the optimizer's update")
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
     optimizer.step()
-    if not differentiate() < before:
+    if not differentiate(_SCALE) < before:
         return "did not lower the loss"
     if dropout:
         stage.append("--lora_dropout")
         kept, mask = torch.native_dropout(ones := torch.ones(64, 64, dtype=device.dtype).to(device.own), dropout, True)
         if not torch.allclose(torch.ops.aten.native_dropout_backward(ones, mask, 1 / (1 - dropout)), kept, rtol=0.01):
             return "dropped other numbers on the way back"
-    if _is_half(device):
-        stage.append("an overflow that was made on purpose")
-        differentiate(1e6)
-    return "went unseen" * (_is_half(device) and not scaler.has_overflowed)
+    stage.append("the test for overflows")
+    return "gave a wrong answer" * (_is_half(device) and (overflows(_SCALE) or not overflows(1e9)))
 
 
 def main() -> None:
