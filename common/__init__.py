@@ -1,1 +1,7 @@
 """The mechanisms that recipes and tools share. Importing the package itself imports nothing heavy."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).resolve().parent
+# Where the recipes, tools, configs and samples are: in a checkout beside this package, and once installed inside it.
+HOME = FOLDER / "bundled" if (FOLDER / "bundled").is_dir() else FOLDER.parent

@@ -12,14 +12,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common import files, json_rows
+from common import HOME, files, json_rows
 from common.console import UserError, first_line, say, some
 from common.rows import BadRow
 
 if TYPE_CHECKING:
     from common.env import Device
 
-CONFIGS = Path(__file__).resolve().parent.parent / "ds_configs"
+CONFIGS = HOME / "ds_configs"
 _BATCH = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
 
 

@@ -17,13 +17,13 @@ fi
 
 create_venv .venv
 if [ -n "${TORCH_NPU:-}" ]; then
-  # torch-npu refuses a torch that was built for CUDA. CANN's compiler imports the other packages.
+  # torch-npu refuses a torch that was built for CUDA.
   install_cpu_torch .venv "${TORCH:-${TORCH_NPU%%.post*}}"
-  .venv/bin/python -m pip install --quiet "torch-npu==$TORCH_NPU" attrs decorator scipy
+  .venv/bin/python -m pip install --quiet "torch-npu==$TORCH_NPU" -r requirements-npu.txt
 elif [ "$(uname -s)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then
   .venv/bin/python -m pip install "torch==${TORCH:-$TESTED_TORCH}"
 else
   install_cpu_torch .venv "${TORCH:-$TESTED_TORCH}"
 fi
 echo "Installing the other packages"
-.venv/bin/python -m pip install --quiet --editable '.[dev,quantize,onnx,deepspeed]'
+.venv/bin/python -m pip install --quiet --editable ".[${EXTRAS:-dev,quantize,onnx,deepspeed}]"

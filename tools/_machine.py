@@ -14,14 +14,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from common import advice
+from common import FOLDER, HOME, advice
 from common.console import UserError
 
 import _smi
 
-_ROOT = Path(__file__).resolve().parent.parent
 _DRIVER = Path("/usr/local/Ascend/driver/version.info")
-_SETUP = "Run `make setup`."
+_SETUP = "Run `make setup`." if FOLDER.parent == HOME else f"Install as {HOME / 'docs/setup.md'} says."
 _ROOMY_GIB = 20  # a 7B model's weights, and some checkpoints of its adapter
 
 
@@ -69,7 +68,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 def _packages() -> Iterator[Finding]:
     for suffix, purpose in (("", "packages"), ("-quantize", "for --quantize"), ("-deepspeed", "for --deepspeed")):
-        wanted = (_ROOT / f"requirements{suffix}.txt").read_text(encoding="utf-8")
+        wanted = (HOME / f"requirements{suffix}.txt").read_text(encoding="utf-8")
         versions, wrong = {}, []
         for name, lowest, beyond in re.findall(r"^([\w-]+)>=([\d.]+),<([\d.]+)", wanted, re.MULTILINE):
             versions[name] = version = _version(name)
@@ -106,13 +105,13 @@ def _cann() -> Iterator[Finding]:
         cann = _field(Path(home, f"{platform.machine()}-linux", "ascend_toolkit_install.info"), "version")
         yield Finding("CANN", "ok", f"{cann or 'unknown version'} in {home}", facts={"version": cann})
     else:
-        find = ["bash", "-c", 'source "$0" && ASCEND_HOME_PATH= find_cann', str(_ROOT / "common/env.sh")]
+        find = ["bash", "-c", 'source "$0" && ASCEND_HOME_PATH= find_cann', str(FOLDER / "env.sh")]
         script = subprocess.run(find, capture_output=True, text=True, check=False).stdout.strip()
         remedy = f"Run `source {script}`, or use `make doctor` and run.sh, which do." if script else advice.SOURCE_CANN
         yield Finding("CANN", "fault", f"{home} does not exist." if home else "ASCEND_HOME_PATH is not set.", remedy)
 
     torch, npu = _version("torch"), _version("torch_npu")
-    lines = (_ROOT / "scripts/cann-pairs.txt").read_text(encoding="utf-8").splitlines()
+    lines = (HOME / "scripts/cann-pairs.txt").read_text(encoding="utf-8").splitlines()
     listed = next((line.split()[1:] for line in lines if cann.startswith(f"{line.split()[0]}.")), [])
     detail = f"torch {torch or 'missing'}, torch-npu {npu or 'missing'}, CANN {cann or 'unknown'}"
     if not npu or _release(npu)[:2] != _release(torch)[:2]:
