@@ -122,7 +122,8 @@ class Guard(TrainerCallback):
         )
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._run["model weights"] = hub.sample_of_weights(self._model)  # by now they are downloaded
+        self._model = Path(hub.fetch(self._flags.model, weights=False))  # by now the weights have come, from either hub
+        self._run["model weights"] = hub.sample_of_weights(self._model)
         args.save_total_limit = None  # Trainer would remove an old checkpoint before the new one is whole
         args.distributed_state.wait_for_everyone()  # every rank has chosen, and has read its part
         if args.should_save:

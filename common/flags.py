@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from common import adapter_config, files, json_rows, plan_flags, samples, sources
+from common import adapter_config, files, hubs, json_rows, plan_flags, samples, sources
 from common.arguments import Parser, number
 from common.columns import PARTS
 from common.console import UserError, say
@@ -15,6 +15,7 @@ from common.rows import BadRow
 
 
 def add_reading_flags(parser: Parser) -> None:
+    hubs.add_flag(parser)
     add = parser.add_argument_group("reading data").add_argument
     add("--columns", type=_columns, metavar="prompt=A,response=B", help=f"name columns: {', '.join(PARTS)}")
     add("--encoding", type=_encoding, help="of text files (default: UTF-8, UTF-16, GB18030 or cp1252, as found)")
@@ -25,7 +26,7 @@ def add_reading_flags(parser: Parser) -> None:
 
 def add_model_flags(parser: Parser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--model", default="Qwen/Qwen2.5-7B-Instruct", help="folder or Hugging Face id (%(default)s)")
+    add("--model", default="Qwen/Qwen2.5-7B-Instruct", help="folder, or Hugging Face or ModelScope id (%(default)s)")
     add("--max_length", type=number(int, 2), default=2048, help="longest sequence, in tokens (%(default)s)")
     add(
         "--micro_batch_tokens",

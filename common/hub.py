@@ -1,18 +1,18 @@
-"""Finding a model or a data set: a local folder, then the cache, then Hugging Face."""
+"""Finding a model or a data set: a local folder, then the hubs' caches, then a hub."""
 
 import contextlib
 import hashlib
 import json
+import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from filelock import FileLock
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from common import advice
+from common import advice, hubs
 from common.console import UserError, first_line, some
 
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -59,13 +59,31 @@ def _find(model: str, weights: bool) -> Path:
         return folder.resolve()
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII):
         raise UserError(f"There is no model folder {model}. Give a folder, or an id such as Qwen/Qwen2.5-7B-Instruct.")
-    wanted: dict[str, Any] = {"allow_patterns": _METADATA + ["*.safetensors"] * weights, "ignore_patterns": ["*/*"]}
-    with contextlib.suppress(OSError, ValueError):  # the cache first: with no route to the hub, asking it takes long
-        cached = Path(huggingface_hub.snapshot_download(model, local_files_only=True, **wanted))
-        if _has_tokenizer(cached) and not (weights and _missing_weights(cached)):
+    if cached := _cached(model, weights):  # first: with no route to a hub, asking it takes long
+        return cached
+    with _one_at_a_time(model):
+        if cached := _cached(model, weights):  # another process has just fetched it
             return cached
-    with _downloading("model", model):
-        return Path(huggingface_hub.snapshot_download(model, **wanted))
+        with hubs.downloading(model, "model", hubs.that_answers(model, "model")) as source:
+            return source.snapshot(model, _METADATA + ["*.safetensors"] * weights)
+
+
+def _cached(model: str, weights: bool) -> Path | None:
+    """A folder that has the weights too is preferred, so that the config and the weights are of one copy."""
+    partial = None
+    for source in hubs.allowed():
+        with contextlib.suppress(Exception):  # each client has its own errors for what it lacks
+            folder = source.snapshot(model, _METADATA, cached=True)
+            if _has_tokenizer(folder) and (folder / "config.json").is_file():
+                if not _missing_weights(folder):
+                    return folder
+                partial = partial or folder
+    return None if weights else partial
+
+
+def _one_at_a_time(name: str) -> FileLock:
+    """On each machine. The others wait on a file: a device barrier would time out."""
+    return FileLock(Path(tempfile.gettempdir(), f"ascend-recipes-{os.getuid()}-{name.replace('/', '--')}.lock"))
 
 
 def load_tokenizer(folder: str) -> PreTrainedTokenizerBase:
@@ -113,42 +131,26 @@ def loading(folder: str) -> Iterator[None]:
 
 
 def dataset_files(repository: str) -> list[str]:
-    with _downloading("data set", repository):
-        try:
-            return sorted(huggingface_hub.list_repo_files(repository, repo_type="dataset"))
-        except RepositoryNotFoundError:
-            raise
-        except Exception:  # with no route to the hub, what an earlier run fetched will do
-            snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, f"datasets--{repository.replace('/', '--')}")
-            if not (snapshots / "refs/main").is_file():
-                raise
-            cached = snapshots / "snapshots" / (snapshots / "refs/main").read_text().strip()
-            return sorted(str(path.relative_to(cached)) for path in cached.rglob("*") if path.is_file())
+    """With no route to a hub, what an earlier run fetched will do."""
+    if not (source := hubs.that_answers(repository, "dataset")) and (cached := _cached_data(repository)):
+        return sorted(str(path.relative_to(cached)) for path in cached.rglob("*") if path.is_file())
+    with hubs.downloading(repository, "dataset", source) as source:
+        return sorted(source.data_files(repository))
 
 
 def fetch_dataset(repository: str, files: list[str]) -> list[Path]:
-    with _downloading("data set", repository):
-        return [Path(huggingface_hub.hf_hub_download(repository, file, repo_type="dataset")) for file in files]
+    if not (source := hubs.that_answers(repository, "dataset")) and (cached := _cached_data(repository)):
+        return [cached / file for file in files]
+    with _one_at_a_time(repository), hubs.downloading(repository, "dataset", source) as source:
+        return [source.data_file(repository, file) for file in files]
+
+
+def _cached_data(repository: str) -> Path | None:
+    for source in hubs.allowed():
+        with contextlib.suppress(Exception):
+            return source.cached_data(repository)
+    return None
 
 
 def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
-
-
-@contextlib.contextmanager
-def _downloading(kind: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except GatedRepoError:
-        raise UserError(f"The {kind} {name} is gated. Accept its terms on Hugging Face, and set HF_TOKEN.") from None
-    except RepositoryNotFoundError:
-        raise UserError(
-            f"There is no folder {name}, and Hugging Face has no such {kind}. Check the spelling; a private one needs "
-            "HF_TOKEN."
-        ) from None
-    except Exception as error:  # the hub's own errors, its HTTP client's, and the disk's
-        raise UserError(
-            f"There is no folder {name}, and the {kind} could not be downloaded ({first_line(error)}). Check the "
-            "spelling. With no route to Hugging Face, set HF_ENDPOINT to a mirror, or download it elsewhere and give "
-            "its folder."
-        ) from None

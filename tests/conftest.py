@@ -7,6 +7,8 @@ import pytest
 
 # Before anything imports the libraries that read these. Tests never touch the user's cache of prepared data.
 CACHE = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="ascend-recipes-tests-")
+os.environ["MODELSCOPE_CACHE"], os.environ["MODELSCOPE_ENDPOINT"] = CACHE, "http://127.0.0.1:9"  # nor the real hub
+os.environ["MODELSCOPE_DOWNLOAD_INTRA_CLOUD"] = "false"  # or its client would ask which cloud this is
 for name in ("NPROC", "NNODES", "NO_COLOR", "FORCE_COLOR"):
     os.environ.pop(name, None)
 

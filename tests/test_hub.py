@@ -1,15 +1,18 @@
-"""The real hub client against a stand-in server on this machine."""
+"""The real clients of both hubs against stand-in servers on this machine."""
 
 import hashlib
 import json
+import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import huggingface_hub
 import pytest
 
-from common import hub, sources
+from common import hub, hubs, sources
 from common.console import UserError
 from tests.support import RECIPE, chat, read, recipe_flags, refusal, train
 
@@ -25,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         if files is None:
             status, body, headers = 404, b"{}", {"X-Error-Code": "RepoNotFound"}
         elif rest[:1] == ["resolve"]:
-            body = files[rest[2]]
+            status, body = (200, files[rest[2]]) if rest[2] in files else (404, b"")
             headers["ETag"] = hashlib.sha1(body).hexdigest()
         elif rest[:1] == ["tree"]:
             tree = [
@@ -47,10 +50,61 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class ModelScopeHandler(Handler):
+    """`server.breaks` downloads of the weights end halfway."""
+
+    def do_GET(self):
+        url = urlsplit(self.path)
+        _, owner, name, *rest = url.path.removeprefix("/api/v1/").split("/")
+        files, file = self.server.repositories.get(f"{owner}/{name}"), parse_qs(url.query).get("FilePath", [""])[0]
+        start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+        self.server.asked.append((file, start))
+        status, body, headers = 200, b"{}", {}
+        if files is None:
+            status = 404
+        elif file:
+            status, body, whole = 206 if start else 200, files[file][start:], len(files[file])
+            headers = {"Content-Range": f"bytes {start}-{whole - 1}/{whole}"} if start else {}
+        elif rest:
+            listed = [{"Path": p, "Size": len(b), "Sha256": hashlib.sha256(b).hexdigest()} for p, b in files.items()]
+            body = json.dumps({"Code": 200, "Data": {"Files": listed}}).encode()
+        self.send_response(status)
+        for header, value in {**headers, "Content-Length": len(body), "ETag": f'"{file}"'}.items():
+            self.send_header(header, value)
+        self.end_headers()
+        if file.endswith("safetensors") and self.server.breaks:
+            self.server.breaks, body = self.server.breaks - 1, body[: len(body) // 2]
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def modelscope(server, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), ModelScopeHandler) as other:
+        other.asked, other.breaks, other.repositories = [], 0, dict(server.repositories)
+        monkeypatch.setenv("MODELSCOPE_ENDPOINT", f"http://127.0.0.1:{other.server_port}")
+        monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope"))
+        threading.Thread(target=other.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        yield other
+        other.shutdown()
+
+
+@pytest.fixture
+def blocked(server, monkeypatch):
+    """Hugging Face takes the request, and never answers."""
+    released = threading.Event()
+    monkeypatch.setattr(Handler, "do_HEAD", lambda _: released.wait())
+    monkeypatch.setattr(hubs, "PATIENCE", 1)
+    yield
+    released.set()
+
+
 @pytest.fixture
 def server(model_folder, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked = []
+        monkeypatch.setattr(hubs, "wanted", "auto")
         server.repositories = {"acme/tiny": {path.name: path.read_bytes() for path in model_folder.iterdir()}}
         endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -99,3 +153,51 @@ def test_subsets_are_not_mixed_unasked(server):
     assert [path.read_bytes() for path in sources.find(["acme/sums:main/"])] == [b"main"]
     with pytest.raises(UserError, match="no such data set"):
         sources.find(["acme/nothing"])
+
+
+def test_with_hugging_face_blocked_a_run_takes_modelscope_and_resumes_offline(
+    modelscope, blocked, chats, tmp_path, capsys, monkeypatch
+):
+    train("acme/tiny", chats, tmp_path / "out", "--max_steps", 1)
+    assert "Fetching acme/tiny from ModelScope." in capsys.readouterr().err
+    assert hub.fetch("acme/tiny").startswith(str(tmp_path / "modelscope"))
+    modelscope.asked.clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert train("acme/tiny", chats, tmp_path / "out", "--max_steps", 2)["steps"] == 2
+    assert "OFFLINE is set" in refusal(RECIPE / "train.py", *recipe_flags("acme/other", chats, tmp_path / "new"))
+    assert modelscope.asked == []
+
+
+def test_a_config_from_one_hub_and_weights_from_the_other_still_resume(modelscope, chats, tmp_path, request):
+    hub.fetch("acme/tiny", weights=False)
+    assert modelscope.asked == []
+    request.getfixturevalue("blocked")
+    train("acme/tiny", chats, tmp_path / "out", "--max_steps", 1)
+    assert train("acme/tiny", chats, tmp_path / "out", "--max_steps", 2)["steps"] == 2
+
+
+def test_the_flag_names_the_hub(server, modelscope, chats, tmp_path):
+    flags = recipe_flags("acme/tinny", chats, tmp_path / "out", "--hub", "modelscope")
+    assert "ModelScope has no such model. Check the spelling, or try --hub huggingface" in refusal(
+        RECIPE / "train.py", *flags
+    )
+    assert server.asked == []
+
+
+def test_one_of_many_downloads_and_goes_on_after_a_break(modelscope, monkeypatch):
+    monkeypatch.setattr(hubs, "wanted", "modelscope")
+    weights = modelscope.repositories["acme/tiny"]["model.safetensors"] = random.Random(0).randbytes(2**23)
+    modelscope.breaks = 1
+    with ThreadPoolExecutor() as pool:
+        (folder,) = set(pool.map(hub.fetch, ["acme/tiny"] * 3))
+    assert Path(folder, "model.safetensors").read_bytes() == weights
+    first, again = (start for file, start in modelscope.asked if file == "model.safetensors")
+    assert 0 == first < again <= len(weights) // 2
+
+
+def test_a_data_set_from_modelscope_works_offline_later(modelscope, blocked, monkeypatch):
+    modelscope.repositories["acme/faq"] = {"README.md": b"# FAQ", "train.csv": b"question,answer\nPad 7,007\n"}
+    (path,) = sources.find(["acme/faq"])
+    assert read(path)[0] == [chat("Pad 7", "007")]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert sources.find(["acme/faq"]) == [path]

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from common import hub, report
+from common import hub, hubs, outputs
 from common.arguments import Parser
 from common.console import UserError, first_line, say
 from common.data import shared_prompt
@@ -20,6 +20,7 @@ _GIVE = "Give the --output_dir of a finished run, or one of its checkpoint-N fol
 def add_flags(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="a finished run's output folder, or one of its checkpoints")
     parser.add_argument("--model", help="where the base model is now, if it has moved")
+    hubs.add_flag(parser)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def open_run(options: Namespace) -> Run:
         raise UserError(f"{weights} is only half written. {_GIVE}")
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
-        if summary["format_version"] > report.FORMAT_VERSION:
+        if summary["format_version"] > outputs.FORMAT_VERSION:
             raise UserError(f"{folder} was written by a newer Ascend Recipes. Upgrade.")
         base = summary.get("base_model", {}).get("name") or _base_of_an_older_run(folder, summary)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -22,7 +22,7 @@ import common.host_only  # noqa: F401
 import torch
 from transformers import AutoModelForCausalLM
 
-from common import chips, console, env, fast_path, flags, hub, layers, models
+from common import chips, console, env, fast_path, flags, hub, hubs, layers, models
 from common.console import UserError, say, size
 from common.fitting import GIB
 from common.sources import RUN_MARKER
@@ -54,6 +54,7 @@ def main() -> None:
     add("run", metavar="MODEL", help="a run's output folder, a merged model, or any model's folder or id")
     add("out", type=Path, metavar="OUT", help="a new or empty folder")
     add("--model", help="where a run's base model is now, if it has moved")
+    hubs.add_flag(parser)
     add("--soc_version", help="the chip that will run it (the run's, or else Ascend910B2)")
     add("--max_length", type=flags.number(int, 2), default=2048, help="of prompt and answer, for atc (%(default)s)")
     add("--dtype", choices=list(_TOLERANCE), default="fp32", help="fp16 halves the file and the memory (%(default)s)")

@@ -12,7 +12,7 @@ from common.flags import piece_size
 
 from cluster import Cluster
 
-_TAKEN = """help model data eval_data eval_fraction columns encoding system tools max_bad_fraction max_length
+_TAKEN = """help model hub data eval_data eval_fraction columns encoding system tools max_bad_fraction max_length
     dtype bf16 fp16 use_cpu plain recompute quantize lora_rank lora_alpha lora_dropout lora_targets adapter
     per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps micro_batch_tokens
     train_sampling_strategy num_train_epochs max_steps seed data_seed learning_rate lr_scheduler_type warmup_steps
