@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore demo lora qlora full qwen3.5 deepseek 310p mindspore evaluate chat merge export-onnx doctor monitor test test-slow lint bench bench-gpu bench-shares bench-data bench-dealing
+.PHONY: help setup setup-mindspore docker demo lora qlora full qwen3.5 deepseek 310p mindspore evaluate chat merge export-onnx doctor monitor test test-slow lint bench bench-gpu bench-shares bench-data bench-dealing
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -27,8 +27,11 @@ setup-mindspore: ## Build .venv-mindspore, for the MindSpore recipe
 	bash scripts/setup-mindspore.sh
 	@touch $(MINDSPORE_READY)
 
-$(MINDSPORE_READY): requirements-mindspore.txt
+$(MINDSPORE_READY): requirements-mindspore.txt requirements.txt
 	@$(MAKE) --no-print-directory setup-mindspore
+
+docker: ## Build the image, and open a shell in it with the cards: make docker CHIP=910b
+	bash scripts/docker.sh $(ARGS)
 
 demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU cores
 	@rm -rf output/demo

@@ -1,7 +1,8 @@
-"""Which torch `make setup` asks for, with a stand-in for pip that only records."""
+"""What `make setup` asks of pip, and `make docker` of Docker, with stand-ins that only record."""
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 
@@ -46,3 +47,25 @@ def test_an_unknown_cann_is_not_guessed_at(tmp_path):
     ended = run_setup(tmp_path, cann="8.2.RC1")
     assert (ended.returncode, ended.stdout) == (1, "")
     assert "CANN 8.2.RC1" in ended.stderr
+
+
+def run_docker(folder, *present, **env):
+    for name in present:
+        script(folder / name, "")
+    script(folder / "bin/docker", 'echo "$@"')
+    env = {"HOME": str(folder), "HOST_ROOT": str(folder), "PATH": f"{folder / 'bin'}:{os.environ['PATH']}", **env}
+    return subprocess.run(["make", "-s", "docker"], env=env, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def test_the_container_gets_each_card_and_only_the_files_that_exist(tmp_path):
+    devices = ["dev/davinci2", "dev/davinci7", "dev/davinci_manager", "dev/devmm_svm", "dev/hisi_hdc"]
+    build, run = run_docker(tmp_path, *devices, "usr/local/sbin/npu-smi", CHIP="a3").stdout.splitlines()
+    assert "--build-arg CHIP=a3" in build
+    assert re.findall(rf"--device {tmp_path}/(\S+)", run) == devices
+    assert re.findall(r"--volume \S+:(\S+):ro", run) == ["/usr/local/sbin/npu-smi"]
+
+
+@pytest.mark.parametrize(("env", "said"), [({}, "no /dev/davinci0"), ({"CHIP": "910B2"}, "CHIP is 910b")])
+def test_no_image_is_built_for_a_machine_that_cannot_run_it(env, said, tmp_path):
+    ended = run_docker(tmp_path, **env)
+    assert (ended.stdout, said in ended.stderr) == ("", True)
