@@ -54,11 +54,8 @@ def _start(here: int, machine: int, logs: str) -> None:
     command = [str(programs / "msrun"), *(f"--{name}={value}" for name, value in options.items())]
     command += [f"--master_addr={address}", f"--master_port={port}", f"--log_dir={logs}"]
     command += ["--cluster_time_out=7200"]  # the workers prepare the data before they meet
-    env = os.environ | {
-        "PATH": f"{programs}:{os.environ['PATH']}",
-        "LAUNCHER_PID": str(os.getpid()),
-    }  # it runs `python`
-    env |= {"PYTHONUNBUFFERED": "1"}
+    env = os.environ | {"LAUNCHER_PID": str(os.getpid()), "PYTHONUNBUFFERED": "1"}
+    env["PATH"] = f"{programs}:{env['PATH']}"  # msrun runs a bare `python`
     ended = subprocess.run([*command, *sys.argv[1:]], env=env, capture_output=True, text=True, start_new_session=True)
     if ended.returncode:
         raise UserError(f"msrun could not start the processes: {ended.stderr.strip().splitlines()[-1]}")
