@@ -36,6 +36,12 @@ class SafeTrainer(Trainer):
         with contextlib.nullcontext() if self.args.save_strategy == "no" else self._stop.listening():
             return super().train(resume_from_checkpoint, **kwargs)
 
+    def end(self) -> None:
+        """All ranks must call this. Under gloo, one that left straight after a collective could hang as it exits."""
+        if dist.is_initialized() and self.args.world_size > 1:
+            self.accelerator.wait_for_everyone()  # meanwhile gloo's thread gets the GIL, to free that one's tensors
+        super().end()
+
     def _continue_tensorboard(self, checkpoint: Path) -> None:
         """In the same folder, and with the steps after the checkpoint struck out."""
         earlier, step = sorted(Path(self.args.output_dir).glob("runs/*/")), checkpoint.name.rpartition("-")[2]
