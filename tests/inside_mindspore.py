@@ -70,5 +70,6 @@ for fault in ("gradient", "top_left", ""):
     put_in_doubles(fault)
     found[fault] = (operators := fused.checked(config, ranks)).names
 fused.Operators = lambda: operators  # so that the run below has them, though it is on a CPU
+cluster.start = lambda *_: ranks  # MindSpore takes its settings once
 runpy.run_path(str(RECIPE / "train.py"), run_name="__main__")
 print(json.dumps(found | {"has_torch": bool(importlib.util.find_spec("torch"))}))
