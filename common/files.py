@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 import charset_normalizer
 
-from common import excel, json_rows, tables
+from common import json_rows, tables
 from common.columns import Columns
 from common.console import UserError, first_line, printable
 from common.rows import BadRow, Row
@@ -127,6 +127,8 @@ def _passages(name: str, stream: TextIO) -> Iterator[Row]:
 
 
 def _workbook(name: str, data: bytes, columns: Columns, notify: Notify) -> Iterator[Row]:
+    from common import excel
+
     sheets = list(excel.sheets(io.BytesIO(data)))
     refusals, used = [], False
     for title, hidden, lines in sheets:

@@ -33,6 +33,14 @@ def test_help_and_list_import_nothing_heavy():
     assert [line.split()[0] for line in said[1].splitlines()[:-1]] == RECIPES
 
 
+@pytest.mark.parametrize("tool", sorted(ROOT.glob("tools/[a-z]*.py")), ids=lambda path: path.stem)
+def test_a_tools_help_imports_nothing_heavy(tool):
+    ended = subprocess.run([sys.executable, "-X", "importtime", tool, "--help"], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
+    assert (ended.returncode, ended.stdout[:6]) == (0, "usage:")
+    assert "argparse" in imported and not imported & {"torch", "transformers", "datasets", "openpyxl"}
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_copy_has_no_tie_to_the_checkouts_layout(recipe, tmp_path):
     command("copy", recipe, tmp_path)

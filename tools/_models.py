@@ -10,20 +10,11 @@ from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, LogitsProcessor, PreTrainedModel
 
 from common import adapters, env, fast_path, hub, models, quantize
-from common.arguments import Parser
 from common.console import UserError, say, size
 from common.memory import Shape
 from common.tokens import stop_ids
 
 from _run import Run
-
-
-def add_flags(parser: Parser) -> None:
-    add = parser.add_argument
-    add("--dtype", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="precision (%(default)s)")
-    add("--quantize", choices=["none", "nf4", "int8"], help="how the base is held (as in training)")
-    add("--use_cpu", action="store_true", help="even if there is a card")
-    add("--plain", action="store_true", help="stock attention, loss and operators")
 
 
 def with_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:

@@ -8,19 +8,12 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from common import hub, hubs, outputs
-from common.arguments import Parser
+from common import hub, outputs
 from common.console import UserError, first_line, say
 from common.data import shared_prompt
 from common.sources import RUN_MARKER
 
 _GIVE = "Give the --output_dir of a finished run, or one of its checkpoint-N folders."
-
-
-def add_flags(parser: Parser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a finished run's output folder, or one of its checkpoints")
-    parser.add_argument("--model", help="where the base model is now, if it has moved")
-    hubs.add_flag(parser)
 
 
 @dataclass(frozen=True)

@@ -3,41 +3,22 @@
 python tools/evaluate.py output/qwen2.5-7b-lora
 """
 
-import contextlib
-import dataclasses
-import json
 import sys
-from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
 
 import common.preflight  # noqa: F401
 
 # isort: split
-import numpy as np
+from common import console, flags
 
-from common import console, flags, hub, sources
-from common.console import UserError, count, say
-from common.data import Data, Samples, usable
-
-import _models
-import _output
-import _page
-import _run
-import _scores
-from _answers import Answer
-from _endpoint import Endpoint
-from _exam import Exam, Results
-from _run import Run
-
-FORMAT_VERSION = 1  # of scores.json and answers.json
+import _flags
 
 
 def main() -> None:
     parser = flags.Parser(__doc__)
-    _run.add_flags(parser)
+    _flags.add_run(parser)
     add, whole = parser.add_argument, flags.number(int, 1)
     add("--data", nargs="+", action="extend", help="rows to evaluate on, in place of the held-out ones")
     add("--max_rows", type=whole, metavar="N", help="only N of the rows, the same on every run (all)")
@@ -47,152 +28,13 @@ def main() -> None:
     add("--endpoint", metavar="URL", help="also score this OpenAI-style server, such as http://127.0.0.1:8000/v1")
     add("--endpoint_model", metavar="NAME", help="if it serves several")
     add("--output_dir", type=Path, help="(RUN/evaluation)")
-    _models.add_flags(parser)
+    _flags.add_device(parser)
     flags.add_reading_flags(parser)
     options = parser.read()
-    run = _run.open_run(options)
-    folder = (options.output_dir or run.weights / "evaluation").expanduser()
-    if not all((folder / name).is_file() for name in ("scores.json", "answers.json", "report.html")):  # or it is ours
-        _output.require_empty(folder)
-    endpoint = Endpoint(options.endpoint, options.endpoint_model) if options.endpoint else None
-    exam = Exam(_samples(run, options))
-    if endpoint and not exam.questions:
-        raise UserError("These rows are plain text, and a server is scored on its answers. Give chats as --data.")
-    options.max_new_tokens = options.max_new_tokens or exam.enough_tokens()
 
-    with _output.draft(folder, 2**20 + 1000 * len(exam.questions)) as draft:
-        served = (
-            {"endpoint": endpoint.sit(exam.questions, options.batch_size, options.max_new_tokens)} if endpoint else {}
-        )
-        conditions = _conditions(run, exam, options)
-        results = (_earlier(folder, conditions) if endpoint else None) or _before_and_after(run, exam, options)
-        kept = {name: dataclasses.asdict(one) for name, one in results.items()}
-        (draft / "answers.json").write_text(json.dumps({"conditions": conditions, "results": kept}), encoding="utf-8")
-        sheets = {name: _scores.Sheet(exam, one) for name, one in (results | served).items()}
-        scores, entries = _summary(run, exam, sheets, options), _page.entries(exam, sheets)
-        (draft / "scores.json").write_text(json.dumps(scores, indent=2) + "\n", encoding="utf-8")
-        _page.write_page(draft / "report.html", run, scores, entries)
-        _page.write_table(draft / "rows.csv", scores, entries)
-    _print(scores)
-    say(f"\nOpen {folder / 'report.html'}. rows.csv and scores.json are beside it.")
+    import _evaluation  # only now, so that --help and a mistyped flag don't wait for torch
 
-
-def _samples(run: Run, options: Namespace) -> Samples:
-    """Rows are read as the run read its own."""
-    tokenizer, is_heldout = run.tokenizer(), not options.data
-    if is_heldout:
-        heldout = run.folder / "heldout.jsonl"
-        if not heldout.is_file() or not heldout.stat().st_size:
-            raise UserError(
-                f"The run in {run.folder} has no held-out rows. Give rows that it has not seen: --data FILE."
-            )
-        options.data = [str(heldout)]
-    sources.require_existing(options.data)
-    known = {name: getattr(options, name) or run.settings.get(name) for name in ("system", "tools", "max_length")}
-    for name in () if is_heldout else ("system", "tools"):
-        if not known[name] and run.prompt[name]:
-            known[name] = run.prompt[name]
-            say(f"Rows that bring none get the {'system prompt' if name == 'system' else name} of the training rows.")
-    reading = {**vars(options), **known, "model": run.base}
-    samples = None
-    if not is_heldout and not options.columns and run.settings.get("columns"):
-        with contextlib.suppress(UserError):  # this file may have the usual names
-            samples = usable(options.data, Namespace(**reading | {"columns": run.settings["columns"]}), tokenizer)[0]
-    samples = samples or usable(options.data, Namespace(**reading), tokenizer)[0]
-    if options.max_rows and options.max_rows < len(samples.rows()):
-        keys = np.sort(samples.rows().column("key"))[: options.max_rows]
-        samples = samples.where(np.isin(samples.column("key"), keys))
-        say(f"Evaluating on {count(len(samples.rows()), 'row')} of them.")
-    return samples
-
-
-def _before_and_after(run: Run, exam: Exam, options: Namespace) -> dict[str, Results]:
-    models, results = _models.Models(run, options, int(exam.samples.column("length").max())), {}
-    for name in ("before", "after"):
-        models.use(tuned=name == "after")
-        results[name] = exam.sit(models, name.capitalize(), options.batch_size, options.max_new_tokens)
-    return results
-
-
-def _conditions(run: Run, exam: Exam, options: Namespace) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "rows": Data(exam.samples, exam.samples, []).fingerprint(),
-        "weights": hub.sample_of_weights(run.weights, "*model*.safetensors"),
-        **{name: getattr(options, name) for name in ("max_new_tokens", "quantize", "dtype", "model")},
-    }
-
-
-def _earlier(folder: Path, conditions: dict[str, Any]) -> dict[str, Results] | None:
-    """The server probably holds the card, so the local answers are not made again."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        saved = json.loads((folder / "answers.json").read_bytes())
-        if saved["conditions"] == conditions:
-            say(f"The answers before and after tuning are those of the earlier evaluation in {folder}.")
-            return {
-                n: Results(**r | {"answers": [Answer(**a) for a in r["answers"]]}) for n, r in saved["results"].items()
-            }
-    return None
-
-
-def _summary(run: Run, exam: Exam, sheets: dict[str, _scores.Sheet], options: Namespace) -> dict[str, Any]:
-    def judged(first: str, second: str) -> dict[str, Any]:
-        changes = _scores.compare(sheets[first], sheets[second])
-        verdict, explanation = _scores.verdict(changes)
-        return {"verdict": verdict, "explanation": explanation, "differences": changes}
-
-    summary: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "data": options.data,
-        "rows": len(exam.keys),
-        "answers": len(exam.questions),
-        "max_new_tokens": options.max_new_tokens,
-        **{name: sheet.scores for name, sheet in sheets.items()},
-        **judged("before", "after"),
-        "precision": sheets["after"].results.precision,
-        "cautions": _cautions(run, exam, sheets, options),
-    }
-    moved = {name for name, change in summary["differences"].items() if change["verdict"] in ("better", "worse")}
-    summary["qualifier"] = " in loss, but not clearly in its answers" * (
-        bool(exam.questions) and moved == {"loss", "perplexity"}
-    )
-    if "endpoint" in sheets:
-        same = sum(map(Answer.says_the_same, sheets["after"].results.answers, sheets["endpoint"].results.answers))
-        summary["deployment"] = {"same_answers": same, **judged("after", "endpoint")}
-    return summary
-
-
-def _cautions(run: Run, exam: Exam, sheets: dict[str, _scores.Sheet], options: Namespace) -> list[str]:
-    """What a reader of the verdict should know."""
-    cautions, trained = [], np.frombuffer(bytes.fromhex(run.trait("lowest_keys", "")), "<i8")
-    if np.isin(trained, exam.keys).any() or set(options.data) & set(run.settings["data"]):
-        cautions.append("The model was trained on some of these rows, so the scores look better than they are.")
-    if run.settings.get("adapter"):
-        cautions.append("This run started from an earlier adapter. Before is the base model, without either.")
-    for name, sheet in sheets.items():
-        if (stopped := sheet.scores["stopped"]) is not None and stopped < 0.8:
-            cautions.append(
-                f"{name.capitalize()}: {1 - stopped:.0%} of the answers were cut at {options.max_new_tokens:,} tokens, "
-                "and are scored as they stand. A higher --max_new_tokens may change that."
-            )
-    return cautions
-
-
-def _print(scores: dict[str, Any]) -> None:
-    models = [name for name in ("before", "after", "endpoint") if name in scores]
-    print(f"\n{'':16}" + "".join(f"{name.capitalize():>10}" for name in models) + "  After, against before")
-    for name, change in scores["differences"].items():
-        cells = "".join(f"{_scores.shown(name, scores[model][name]):>10}" for model in models)
-        interval = " to ".join(_scores.shown(name, edge, "+") for edge in change["interval"] or [])
-        print(f"{_scores.TITLES[name]:16}{cells}  {change['verdict']}" + f" ({interval})" * bool(interval))
-    print(f"\nVerdict on {count(scores['rows'], 'row')}: {scores['verdict']}{scores['qualifier']}.")
-    print(scores["explanation"])
-    print("".join(f"{caution}\n" for caution in scores["cautions"]), end="", flush=True)
-    if deployed := scores.get("deployment"):
-        print(
-            f"\nThe server gave the tuned model's answer {deployed['same_answers']:,} times of {scores['answers']:,}."
-        )
-        print(deployed["explanation"], flush=True)
+    _evaluation.evaluate(options)
 
 
 if __name__ == "__main__":

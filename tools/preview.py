@@ -3,12 +3,7 @@
 python tools/preview.py faq.xlsx --model Qwen/Qwen2.5-7B-Instruct
 """
 
-import json
-import os
-import random
-import shutil
 import sys
-from itertools import groupby
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
@@ -16,17 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in 
 import common.host_only  # noqa: F401
 
 # isort: split
-import numpy as np
-from transformers import PreTrainedTokenizerBase
-
-from common import console, flags, hub, reading, sources
-from common.console import UserError, printable, say
-from common.data import Samples, usable
-from common.packing import IGNORE, Sequence, pack
-from common.reading import Entry
-
-_STEPS_SAMPLED = 200
-_LONGEST_STRETCH = 1_200  # characters shown of one trained or untrained stretch
+from common import console, flags
 
 
 def main() -> None:
@@ -39,90 +24,10 @@ def main() -> None:
     flags.add_model_flags(parser)
     flags.add_reading_flags(parser)
     options = parser.read()
-    sources.require_existing(options.data)
-    if options.save and options.save.exists() and (options.save.is_file() or any(options.save.iterdir())):
-        raise UserError(f"--save {options.save} is not empty. Name a new folder.")
 
-    tokenizer = hub.load_tokenizer(hub.fetch(options.model, weights=False))
-    samples, rejected = usable(options.data, options, tokenizer)
-    if options.save:
-        _save(samples, rejected, options.save)
-    if options.json:
-        _print_json(samples)
-        return
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a GBK console has no emoji
-    _print_samples(samples, options.samples, tokenizer)
-    _print_histogram(samples.column("length"))
-    _print_savings(samples, options.step_size, options.micro_batch_tokens or flags.piece_size(1, options.max_length))
+    import _preview  # only now, so that --help and a mistyped flag don't wait for torch
 
-
-def _save(samples: Samples, rejected: list[Entry], folder: Path) -> None:
-    source = samples.source
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if rejected:
-            reading.write_rejected(folder / "rejected.jsonl", rejected)
-        for name in (*source.manifest["shards"], sources.MANIFEST):
-            shutil.copyfile(source.folder / name, folder / name)
-    except OSError as error:
-        raise UserError(f"{folder} can't be written: {error.strerror}. Give --save another folder.") from None
-    say(f"Saved. Train on it with --data {folder}")
-
-
-def _print_json(samples: Samples) -> None:
-    for line, sample in zip(samples.column("line").tolist(), samples, strict=True):
-        for sequence in sample:
-            print(json.dumps({"line": line, "input_ids": list(sequence.input_ids), "labels": list(sequence.labels)}))
-
-
-def _print_samples(samples: Samples, wanted: int, tokenizer: PreTrainedTokenizerBase) -> None:
-    colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
-    # The brackets are ASCII, and are there with colour too, so that a copied or logged preview still tells.
-    before, after = ("\033[32m[[", "]]\033[0m") if colour else ("[[", "]]")
-    if wanted:
-        print(f"\nTrained tokens are {before}marked like this{after}. The model only reads the rest.")
-    for index in np.unique(np.linspace(0, len(samples) - 1, min(wanted, len(samples)), dtype=int)):
-        entry, sample = next(samples.source.entries(samples.lines[[index]])), samples[index]
-        for number, sequence in enumerate(sample, 1):
-            part = f", sequence {number} of {len(sample)}" * (len(sample) > 1)
-            place = printable(f"{entry.file}:{entry.line}{part}")
-            print(f"\n--- {place}: {len(sequence):,} tokens, {sequence.supervised:,} trained")
-            print(
-                "".join(before + text + after if trained else text for trained, text in _stretches(sequence, tokenizer))
-            )
-
-
-def _stretches(sequence: Sequence, tokenizer: PreTrainedTokenizerBase) -> list[tuple[bool, str]]:
-    stretches, half = [], _LONGEST_STRETCH // 2
-    for trained, pairs in groupby(zip(sequence.input_ids, sequence.labels, strict=True), lambda p: p[1] != IGNORE):
-        text = printable(tokenizer.decode([token for token, _ in pairs]))
-        if len(text) > _LONGEST_STRETCH + 100:
-            text = f"{text[:half]} (... {len(text) - 2 * half:,} characters not shown ...) {text[-half:]}"
-        stretches.append((trained, text))
-    return stretches
-
-
-def _print_histogram(lengths: np.ndarray) -> None:
-    shortest, longest = int(lengths.min()), int(lengths.max())
-    print(f"\nLengths in tokens: shortest {shortest:,}, median {np.median(lengths):,.0f}, longest {longest:,}")
-    width = (longest - shortest) // 10 + 1
-    counts = np.bincount((lengths - shortest) // width)
-    for number, samples in enumerate(counts):
-        low, bar = shortest + number * width, "#" * -(-40 * samples // counts.max())
-        print(f"{low:>8,} - {min(low + width - 1, longest):<8,}{samples:>8,} {bar}")
-
-
-def _print_savings(samples: Samples, step_size: int, piece: int) -> None:
-    drawn = random.Random(0).sample(range(len(samples)), min(len(samples), _STEPS_SAMPLED * step_size))
-    alone = shared = 0
-    for start in range(0, len(drawn), step_size):
-        sequences = [sequence for index in drawn[start : start + step_size] for sequence in samples[index]]
-        alone += sum(len(sequence) - 1 for sequence in sequences)
-        shared += sum(len(packed.input_ids) for packed in pack(sequences, piece))
-    print(
-        f"\nSharing prefixes will save about {1 - shared / alone:.0%} of the tokens, with {step_size} samples a step "
-        f"and pieces of {piece:,} tokens."
-    )
+    _preview.preview(options)
 
 
 if __name__ == "__main__":

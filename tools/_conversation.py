@@ -1,0 +1,140 @@
+"""What `chat.py` does: keep the turns, and stream each answer."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from transformers import TextStreamer
+
+from common import console
+from common.chat import Encoder
+from common.console import UserError, printable, say
+from common.rows import BadRow
+from common.samples import Message
+
+import _models
+import _run
+from _answers import Answer
+
+_COMMANDS = """/switch  between the tuned model and the base, which answers the last question again
+/clear   forget the conversation
+/exit    or Ctrl-D. Ctrl-C stops an answer. End a line with \\ to go on in the next"""
+
+
+class _Screen(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        print(printable(text), end="\n" * stream_end, flush=True)
+
+
+class Conversation:
+    def __init__(self, run: _run.Run, options: Namespace) -> None:
+        self._options, self._models = options, _models.Models(run, options)
+        self._encoder = Encoder(self._models.tokenizer, sys.maxsize)
+        self._is_raw = options.raw or not self._models.tokenizer.chat_template
+        self._is_thinking = run.trait("has_reasoning", False)
+        if not self._is_raw and not run.trait("has_chats", True):
+            say("This run was trained on plain text. To have the model continue a text, pass --raw.")
+        system, self._tools = options.system or run.prompt["system"], options.tools or run.prompt["tools"]
+        self._start = [{"role": "system", "content": system}] if system else []
+        self._turns: list[Message] = []
+        self._is_tuned = not options.base
+        self._models.use(self._is_tuned)
+        if system and not self._is_raw:
+            say(f"System prompt: {system[:300]}{' ...' * (len(system) > 300)}")
+        if self._tools and not self._is_raw:
+            say(f"Tools: {console.some((tool['function']['name'] for tool in self._tools), 20)}.")
+
+    @property
+    def name(self) -> str:
+        return "tuned" if self._is_tuned else "base"
+
+    @property
+    def awaits_a_result(self) -> bool:
+        answered = next((i for i, turn in enumerate(reversed(self._turns)) if turn["role"] != "tool"), None)
+        return answered is not None and len(self._turns[-1 - answered].get("tool_calls", [])) > answered
+
+    def tell(self, text: str) -> None:
+        turns = [*self._turns, {"role": "tool" if self.awaits_a_result else "user", "content": text}]
+        earlier, self._turns = self._turns, turns
+        try:
+            if not self.awaits_a_result:
+                self._turns.append(self._answer(turns))
+        except BaseException:
+            self._turns = earlier
+            raise
+
+    def switch(self) -> None:
+        self._models.use(not self._is_tuned)
+        self._is_tuned = not self._is_tuned
+        say(f"Now talking to the {self.name} model.")
+        if self._turns and self._turns[-1]["role"] == "assistant":
+            self._turns[-1] = self._answer(self._turns[:-1])
+
+    def clear(self) -> None:
+        self._turns = []
+
+    def _answer(self, turns: list[Message]) -> Message:
+        self._models.use(self._is_tuned)  # a switch may have been interrupted
+        record = (
+            {"text": turns[-1]["content"]} if self._is_raw else {"messages": self._start + turns, "tools": self._tools}
+        )
+        try:
+            prompt = self._encoder.prompt(record, self._is_thinking)
+        except BadRow as fault:
+            raise UserError(f"This conversation can't be sent: {fault.reason}. /clear starts a new one.") from None
+        if len(prompt) >= self._models.positions:
+            raise UserError(
+                f"The model reads {self._models.positions:,} tokens, and this is more. Shorten it, or /clear."
+            )
+        tokenizer, temperature = self._models.tokenizer, self._options.temperature
+        sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {}
+        screen = _Screen(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        ((ids, stopped),) = self._models.generate([prompt], self._options.max_new_tokens, streamer=screen, **sampling)
+        if not stopped:
+            say(f"(Cut after {console.count(len(ids), 'token')}: --max_new_tokens.)")
+        answer = Answer.of({"content": tokenizer.decode(ids)}, self._tools)
+        calls = [{"type": "function", "function": call} for call in answer.calls if isinstance(call["arguments"], dict)]
+        message = {
+            "role": "assistant",
+            "content": answer.text,
+            "tool_calls": calls,
+            "reasoning_content": answer.reasoning,
+        }
+        return {key: value for key, value in message.items() if value or key == "content"}
+
+
+def talk(options: Namespace) -> None:
+    if options.prompt is None:
+        raise UserError("--prompt is empty. Give a question, or leave the flag out for a conversation.")
+    conversation = Conversation(_run.open_run(options), options)
+    if options.prompt:
+        conversation.tell(options.prompt)
+    else:
+        _converse(conversation)
+
+
+def _converse(conversation: Conversation) -> None:
+    if sys.stdin.isatty():
+        import readline  # noqa: F401  # without it, Backspace removes a third of a Chinese character
+    say(f"\n{_COMMANDS}")
+    commands = {"/switch": conversation.switch, "/clear": conversation.clear, "/help": lambda: say(_COMMANDS)}
+    while True:
+        try:
+            text = input(
+                "\nthe tool's result> " if conversation.awaits_a_result else f"\nyou, to {conversation.name}> "
+            )
+            while text.endswith("\\"):
+                text = f"{text[:-1]}\n{input('> ')}"
+        except EOFError:
+            return print()
+        if (word := text.strip().lower().replace("／", "/")) in ("/exit", "/quit"):
+            return None
+        try:
+            if word.startswith("/") and word[1:].isascii() and word[1:].isalpha():
+                commands.get(word, commands["/help"])()
+            elif word:
+                conversation.tell(printable(text))
+        except KeyboardInterrupt:
+            say("\n(Stopped.)")
+        except UserError as error:
+            say(f"Error: {error}")
