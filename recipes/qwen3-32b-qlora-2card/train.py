@@ -14,23 +14,10 @@ import common.preflight  # noqa: F401  # explains a broken CANN before `import t
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
-from common import (
-    adapters,
-    checkpoint,
-    console,
-    env,
-    fast_path,
-    flags,
-    hub,
-    models,
-    plan,
-    quantize,
-    recompute,
-    report,
-    stock_flags,
-    trial,
-)
+from common import adapters, console, env, fast_path, flags, hub, models, plan, quantize, recompute, report, trial
+from common.checkpoint import Guard
 from common.data import prepare
+from common.stock_flags import training_arguments
 from common.trainer import PackedTrainer
 
 
@@ -75,8 +62,8 @@ def main() -> None:
     models.require_lora_targets(weightless, lora)
     weightless = adapters.outline(weightless, lora, recipe)
     planned = plan.make(recipe, device, data, weightless)  # refuses a run that won't fit, and says what would
-    args = stock_flags.training_arguments(recipe, device, data)  # a stock TrainingArguments
-    guard = checkpoint.Guard(recipe, args, data)  # finds where to resume, and keeps finished runs safe
+    args = training_arguments(recipe, device, data)  # a stock TrainingArguments
+    guard = Guard(recipe, args, data)  # finds where to resume, and keeps finished runs safe
     guard.require_disk(*weightless.get_nb_trainable_parameters())
     chosen = planned.adopt(args)  # the layers to recompute, and the size of a piece
     quantize.prepare(recipe.quantize, device.own, device.dtype, plain=recipe.plain)  # tries one layer
