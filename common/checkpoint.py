@@ -15,7 +15,9 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from common import hub, run_folder
 from common.console import UserError, count, say, some
 from common.data import Data
+from common.progress import Meter
 from common.run_folder import ELSEWHERE
+from common.stability import likely_cause
 
 FORMAT_VERSION = 2
 MARKER = "complete.json"  # written last: Trainer saves in place, so a folder without it may be half-written
@@ -136,6 +138,15 @@ class Guard(TrainerCallback):
         args.distributed_state.wait_for_everyone()
         self._name_best(args, state)
         self._apply_patience(state, control)
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
+    ) -> None:
+        """Our trainers, which have a meter, skip a bad step. Any other would go on to save weights that it spoilt."""
+        names = ("loss", "eval_loss") if args.fp16 else ("loss", "eval_loss", "grad_norm")
+        for name in () if Meter.__name__ in state.stateful_callbacks else names:
+            if not math.isfinite(logs.get(name, 0)):
+                raise UserError(f"At step {state.global_step}, {name} is {logs[name]}. {likely_cause(args, False)}")
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if not control.should_training_stop:

@@ -12,8 +12,12 @@ import types
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM, Trainer
 
-from common import hub, run_folder
+from common import env, flags, hub, run_folder, stock_flags
+from common.checkpoint import Guard
+from common.console import UserError
+from common.data import prepare
 from tests import ascend, planted, support, tiny
 from tests.reference import assert_close
 from tests.support import RECIPE, ROOT, adapter, losses, read_jsonl, recipe_flags, refusal, train
@@ -237,8 +241,8 @@ def test_a_new_run_starts_from_an_earlier_adapter(model_folder, rows, tmp_path, 
     assert second["eval_loss_before"] == first["eval_loss_after"] != first["eval_loss_before"]
     assert (second["steps"], second["settings"]["lora_alpha"]) == (1, 5)
     other = tiny.save_model(tmp_path / "other", num_hidden_layers=2)
-    for flags in (["--lora_rank", 4], ["--lora_alpha", 4], ["--lora_targets", "q_proj"], ["--model", other]):
-        assert "does not fit this run" in refusal(*argv, tmp_path / "third", *flags)
+    for more in (["--lora_rank", 4], ["--lora_alpha", 4], ["--lora_targets", "q_proj"], ["--model", other]):
+        assert "does not fit this run" in refusal(*argv, tmp_path / "third", *more)
     assert "finished LoRA run" in refusal(*argv, tmp_path / "third", "--adapter", tmp_path)
     assert "would write into or over" in refusal(*argv, tmp_path / "first")
 
@@ -279,3 +283,16 @@ def test_a_checkpoint_of_format_version_1_resumes(model_folder, rows, tmp_path):
     assert (resumed["steps"], resumed["tokens"]) == (3, whole["tokens"])
     assert losses(tmp_path / "old") == pytest.approx(losses(tmp_path / "new"), rel=1e-5)
     assert_close(adapter(tmp_path / "old"), adapter(tmp_path / "new"))
+
+
+def test_the_guard_stops_a_stock_trainer_on_a_bad_number(model_folder, tokenizer, rows, out):
+    recipe = flags.parse(argv=list(map(str, recipe_flags(model_folder, rows, out, "--eval_fraction", 0))))
+    data = prepare(recipe, tokenizer)
+    args = stock_flags.training_arguments(recipe, env.choose_device(use_cpu=True), data)
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    model.model.norm.weight.data[0] = torch.nan
+    samples = [{"input_ids": list(one.input_ids), "labels": list(one.labels)} for (one,) in data.train]
+    args.per_device_train_batch_size = 1
+    with pytest.raises(UserError, match="At step 1, loss is nan"):
+        Trainer(model, args, train_dataset=samples, callbacks=[Guard(recipe, args, data)]).train()
+    assert checkpoints(out) == []
