@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from common.commands import SET_UP, tool
+
 SOURCE_CANN = (
     "CANN is not installed, or its set_env.sh was not sourced. Start through run.sh, which looks for it, or run "
     "`source /usr/local/Ascend/cann/set_env.sh` (before CANN 8.5: ascend-toolkit/set_env.sh)."
@@ -19,20 +21,20 @@ _KNOWN = {
         "/usr/local/Ascend/driver/lib64, and source set_env.sh."
     ),
     "Two accelerators cannot be used at the same time": (
-        "torch was built for CUDA, and torch-npu needs its CPU build. Delete .venv and run `make setup`."
+        f"torch was built for CUDA, and torch-npu needs its CPU build. Uninstall torch, then {SET_UP}."
     ),
     "undefined symbol": (
-        "A compiled library was built for another torch. If it is torch-npu, the two are not a pair: run `make "
-        "setup`, which installs the pair for your CANN."
+        "A compiled library was built for another torch. If it is torch-npu, the two are not a pair. To get the pair "
+        f"for your CANN, {SET_UP}."
     ),
     "AclSetCompileopt.*error code is 500001": (
-        "CANN's compiler did not start. It needs attrs, decorator, scipy, psutil and pyyaml in this Python; `make "
-        "setup` installs them. CANN 8.2 also needs numpy below 2."
+        "CANN's compiler did not start. It needs attrs, decorator, scipy, psutil and pyyaml in this Python: "
+        f"{SET_UP}. CANN 8.2 also needs numpy below 2."
     ),
     "not implemented for DT_BFLOAT16": "This chip has no bf16. Use --dtype fp16.",
     _OUT_OF_MEMORY: (
         "The card's memory ran out. Try --recompute all, a lower --micro_batch_tokens, a lower --max_length, and then "
-        "--quantize nf4 or --deepspeed zero3. tools/monitor.py shows whether another job holds memory."
+        f"--quantize nf4 or --deepspeed zero3. {tool('monitor')} shows whether another job holds memory."
     ),
     "is not currently supported on the NPU backend and will fall back": (
         "An operator ran on the host's CPU, which is correct but slow. If that happens in every step, report it."
@@ -61,7 +63,7 @@ _KNOWN = {
     "Cannot re-initialize NPU in forked subprocess": (
         "A forked process used the NPU. Use --dataloader_num_workers 0, or start the process with spawn."
     ),
-    "Unsupported soc version": "torch-npu is older than this chip. Upgrade CANN, then run `make setup`.",
+    "Unsupported soc version": f"torch-npu is older than this chip. Upgrade CANN, then {SET_UP}.",
     r"\bE1600[25]\b|No ONNX parser is registered for optype": (
         "ATC can't read this ONNX model. Export it again with one opset domain, at version 18 or lower."
     ),
@@ -93,7 +95,7 @@ def is_a_full_disk(story: str) -> bool:
 def outside_cause(story: str) -> str:
     if re.search(f"{_OUT_OF_MEMORY}|DefaultCPUAllocator: (can't|not enough)", story) and (flags := next_setting()):
         return (
-            "The memory ran out. Another job may hold some of it, which tools/monitor.py would show. If not, try "
+            f"The memory ran out. Another job may hold some of it, which {tool('monitor')} would show. If not, try "
             f"next: {flags}"
         )
     return next((advice for pattern, advice in _OUTSIDE.items() if re.search(pattern, story)), "")

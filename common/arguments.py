@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import difflib
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from common.commands import IS_INSTALLED
 from common.console import UserError
 
 
@@ -15,6 +17,8 @@ class Parser(argparse.ArgumentParser):
     """Errors name the flag, without pages of usage around them. No flag is guessed from its first letters."""
 
     def __init__(self, description: str | None = None) -> None:
+        if IS_INSTALLED and description:  # a tool's examples are written for a checkout
+            description = re.sub(r"python tools/(\w+)\.py", r"ascend-recipes \1", description)
         super().__init__(description=description, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter)
 
     def error(self, message: str) -> NoReturn:

@@ -11,6 +11,7 @@ from transformers import core_model_loading
 from transformers.utils import is_torch_npu_available
 
 from common import chips
+from common.commands import SET_UP, tool
 from common.console import UserError, say
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -52,12 +53,12 @@ def choose_device(precision: str = "auto", use_cpu: bool = False, chip: str | No
     elif not use_cpu and hasattr(torch, "npu"):
         raise UserError(
             "torch-npu is installed, but finds no card. Check ASCEND_RT_VISIBLE_DEVICES and, in a container, the "
-            "mounted devices; tools/doctor.py does both. To train on the CPU anyway, pass --use_cpu."
+            f"mounted devices; {tool('doctor')} does both. To train on the CPU anyway, pass --use_cpu."
         )
     elif not use_cpu and (_ASCEND_DRIVER.exists() or shutil.which("npu-smi")):
         raise UserError(
-            "This machine has an Ascend NPU, but torch cannot use it. Source CANN's set_env.sh and run `make setup`, "
-            "which installs torch-npu. To train on the CPU anyway, pass --use_cpu."
+            f"This machine has an Ascend NPU, but torch cannot use it. Source CANN's set_env.sh and {SET_UP}, "
+            "to get torch-npu. To train on the CPU anyway, pass --use_cpu."
         )
     elif precision == "fp16":
         raise UserError("fp16 training needs an NPU or a GPU. On a CPU, use --dtype fp32.")

@@ -7,6 +7,7 @@ import os
 import sys
 
 from common import advice, console
+from common.commands import SET_UP, tool
 
 
 def _needs_no_card(words: list[str]) -> bool:
@@ -23,12 +24,12 @@ def _require_working_npu() -> None:
         importlib.import_module("common.host_only")
     if "torch" in sys.modules or not importlib.util.find_spec("torch_npu"):
         return
-    others = "tools/doctor.py checks the whole machine, and --use_cpu trains without the NPU."
+    others = f"{tool('doctor')} checks the whole machine, and --use_cpu trains without the NPU."
     try:
         importlib.import_module("torch_npu")
     except Exception as error:
         story = advice.chain(error)
-        remedy = " ".join(advice.explain(story)) or "Check that CANN's set_env.sh is sourced, and run `make setup`."
+        remedy = " ".join(advice.explain(story)) or f"Check that CANN's set_env.sh is sourced, and {SET_UP}."
         cause = console.first_line(error.__cause__ or error)
         raise console.UserError(f"torch-npu can't be loaded: {cause}. {remedy} {others}") from None
     if not os.environ.get("ASCEND_HOME_PATH"):  # DeepSpeed reads it on import, even when it is not used

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear, pad
 
+from common.commands import missing_extra, tool
 from common.console import UserError, first_line, say
 from common.selfcheck import Check, draw, proves_itself
 
@@ -37,8 +38,8 @@ def prepare(kind: str, device: torch.device, dtype: torch.dtype, plain: bool = F
     """Before the weights are fetched: choose the kernels, and try one quantised layer forward and backward."""
     if kind == "none":
         return
-    if not importlib.util.find_spec("bitsandbytes"):
-        raise UserError(f"--quantize {kind} needs bitsandbytes. Run `make setup`, or `pip install bitsandbytes`.")
+    if missing := missing_extra("quantize", "bitsandbytes"):
+        raise UserError(f"--quantize {kind} {missing}")
     import_without_the_hub()
     ours = kind == "nf4" and device.type == "npu" and not plain and not _registered
     if ours and proves_itself("npu_nf4", NF4_CHECKS, device, dtype):
@@ -47,8 +48,8 @@ def prepare(kind: str, device: torch.device, dtype: torch.dtype, plain: bool = F
         _registered[0].impl("dequantize_4bit", _dequantize_4bit, "PrivateUse1")
     if fault := layer_fault(kind, device, dtype):
         raise UserError(
-            f"--quantize {kind} does not work on this device: a trial layer {fault}. Run `tools/doctor.py --full`, or "
-            "train unquantised, with --quantize none and, on several cards, --deepspeed zero3."
+            f"--quantize {kind} does not work on this device: a trial layer {fault}. Run {tool('doctor', '--full')}, "
+            "or train unquantised, with --quantize none and, on several cards, --deepspeed zero3."
         )
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common import files
+from common import HOME, files
 from common.columns import Columns
 from common.console import UserError, count, printable, say, some
 from common.rows import BadRow
@@ -79,7 +79,8 @@ def require_usable(bad: list[Entry], rows: int, max_bad_fraction: float, notices
     for notice in notices:
         say(notice)
     if len(bad) == rows:
-        raise UserError(f"No row can be used:\n{describe(bad)}\nMend these rows. docs/data.md shows the formats.")
+        manual = HOME / "docs/data.md"
+        raise UserError(f"No row can be used:\n{describe(bad)}\nMend these rows. {manual} shows the formats.")
     enough = -(-100 * len(bad) // rows) / 100
     raise UserError(
         f"{len(bad):,} of {count(rows, 'row')} can't be used, which is more than --max_bad_fraction "

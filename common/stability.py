@@ -2,6 +2,7 @@
 
 from transformers import TrainerState, TrainingArguments
 
+from common.commands import tool
 from common.console import UserError, say
 
 _LASTING = 5  # steps in a row
@@ -38,7 +39,7 @@ def likely_cause(args: TrainingArguments, never_trained: bool) -> str:
     if never_trained:
         return (
             "It was so from the start, so a weight file or the card's software is probably at fault. Run "
-            "`tools/doctor.py --full`, try --plain, and download the model again."
+            f"{tool('doctor', '--full')}, try --plain, and download the model again."
         )
     return (
         "The learning rate is probably too high: use a lower --learning_rate, in a new --output_dir. If a kernel or "

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib.util
 import os
 import socket
 import warnings
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from common import HOME, files, json_rows
+from common.commands import missing_extra
 from common.console import UserError, first_line, say, some
 from common.rows import BadRow
 
@@ -78,8 +78,8 @@ def require_shardable(name: str, quantize: str) -> None:
 
 def start(flags: Namespace, device: "Device") -> dict[str, Any]:
     """The config for `TrainingArguments`. All ranks must call this."""
-    if not importlib.util.find_spec("deepspeed"):
-        raise UserError("--deepspeed needs DeepSpeed. Run `make setup`, or `pip install deepspeed`.")
+    if missing := missing_extra("deepspeed", "deepspeed"):
+        raise UserError(f"--deepspeed {missing}")
     import deepspeed
 
     config = settle(flags, device.precision)

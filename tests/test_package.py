@@ -1,15 +1,17 @@
 """The `ascend-recipes` command, and the package as pip installs it outside a checkout."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from common import cli
+from common import cli, commands
 from tests import support
 from tests.support import ROOT
 
@@ -67,6 +69,19 @@ def test_a_mistyped_name_gets_the_closest(words, closest):
         command(*words)
 
 
+@pytest.mark.parametrize(
+    ("module", "extra", "flag"), [("bitsandbytes", "quantize", "nf4"), ("deepspeed", "deepspeed", "zero2")]
+)
+def test_a_missing_extra_comes_with_its_command(module, extra, flag, model_folder, chats, tmp_path, monkeypatch):
+    absent = mock.Mock(**{"util.find_spec": lambda name: name != module})
+    monkeypatch.setattr(commands, "importlib", absent)
+    flags = support.recipe_flags(model_folder, chats, tmp_path / "run", f"--{extra}", flag)
+    said = support.refusal(support.RECIPE / "train.py", *flags)
+    *pip, listed = shlex.split(said.partition(f"needs {module}. Run: ")[2])
+    assert pip == [sys.executable, "-m", "pip", "install", "-r"]
+    assert Path(listed).read_text().startswith(module)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_from_any_folder(source, model_folder, tmp_path):
@@ -95,6 +110,9 @@ def test_an_installed_copy_trains_from_any_folder(source, model_folder, tmp_path
     run("bash", "my copy/run.sh", *flags, *["--deepspeed", "zero2"] * (source == "git"))
     assert support.adapter(tmp_path / "output/qwen2.5-7b-lora")
     if source == "wheel":
+        advice = run(env / "bin/python", "-c", "from common import advice; print(advice._KNOWN)")
+        said = advice + run(env / "bin/ascend-recipes", "evaluate", "--help")
+        assert "`ascend-recipes monitor`" in said and "tools/" not in said and "make setup" not in said
         run(env / "bin/ascend-recipes", "evaluate", "output/qwen2.5-7b-lora", "--max_new_tokens", 2, "--use_cpu")
         assert (tmp_path / "output/qwen2.5-7b-lora/evaluation/report.html").is_file()
     else:

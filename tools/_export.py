@@ -1,7 +1,6 @@
 """What `export_onnx.py` does: check that the model fits, export it, compare the two, and call atc."""
 
 import gc
-import importlib.util
 import math
 import re
 import shutil
@@ -14,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common import chips, env, fast_path, hub, layers, models
+from common.commands import missing_extra, tool
 from common.console import UserError, say, size
 from common.fitting import GIB
 from common.sources import RUN_MARKER
@@ -23,7 +23,7 @@ import _output
 import _run
 
 _TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
-_SERVE = "Serve it with vllm-ascend instead: tools/merge.py writes a serve.sh, which spreads it over several cards."
+_SERVE = f"Serve it with vllm-ascend instead: {tool('merge')} writes a serve.sh, which spreads it over several cards."
 _SCRIPT = """#!/usr/bin/env bash
 # Compiles model.onnx for {chip}. It needs CANN, with its set_env.sh sourced, and no card.
 # ATC takes no empty tensor: start the cache with one position, and put a 0 for it in attention_mask.
@@ -42,8 +42,8 @@ exec atc --framework=5 --model=model.onnx --output=model --soc_version={chip} --
 def export(options: Namespace) -> None:
     out, source = options.out.expanduser().resolve(), Path(options.run).expanduser()
     _output.require_empty(out)
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        raise UserError("The export needs onnx and onnxruntime. Run `make setup`, or `pip install onnx onnxruntime`.")
+    if missing := missing_extra("onnx", "onnx", "onnxruntime"):
+        raise UserError(f"The export {missing}")
     import _onnx_graph
 
     is_model = (source / "config.json").is_file() and not (source / RUN_MARKER).exists()
@@ -142,6 +142,6 @@ def _compile(out: Path) -> None:
     if subprocess.run(["bash", out / "atc.sh"], check=False).returncode:
         raise UserError(
             f"atc failed; its own message is above. model.onnx is whole, so mend the cause and run {out / 'atc.sh'}. "
-            "`tools/doctor.py --log FILE` explains the known errors."
+            f"{tool('doctor', '--log FILE')} explains the known errors."
         )
     return say(f"The compiled model is in {out}.")

@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from common import FOLDER, HOME, advice
+from common.commands import SET_UP, pip_install
 from common.console import UserError
 
 import _smi
 
 _DRIVER = Path("/usr/local/Ascend/driver/version.info")
-_SETUP = "Run `make setup`." if FOLDER.parent == HOME else f"Install as {HOME / 'docs/setup.md'} says."
+_SETUP = f"To mend it, {SET_UP}."
 _ROOMY_GIB = 20  # a 7B model's weights, and some checkpoints of its adapter
 
 
@@ -34,7 +35,7 @@ class Finding:
 
 
 def examine() -> Iterator[Finding]:
-    remedy = "Install Python 3.11 or later, and run `make setup`." * (sys.version_info[:2] < (3, 11))
+    remedy = f"Install Python 3.11 or later, and {SET_UP}." * (sys.version_info[:2] < (3, 11))
     yield _verdict("python", f"{platform.python_version()} on {platform.machine()}", remedy)
     yield from _packages()
     if _version("torch_npu") or shutil.which("npu-smi") or Path("/dev/davinci_manager").exists():
@@ -75,7 +76,8 @@ def _packages() -> Iterator[Finding]:
             if not version or not _release(lowest) <= _release(version) < _release(beyond):
                 wrong.append(f"{name} is {version}, not >={lowest},<{beyond}" if version else f"{name} is missing")
         detail = "; ".join(wrong) or ", ".join(f"{name} {version}" for name, version in list(versions.items())[:3])
-        yield _verdict(purpose, detail, _SETUP * bool(wrong), "warning" if suffix else "fault", **versions)
+        remedy = f"Run: {pip_install(suffix[1:])}" if suffix else _SETUP
+        yield _verdict(purpose, detail, remedy * bool(wrong), "warning" if suffix else "fault", **versions)
 
 
 def _driver() -> Finding:
@@ -107,7 +109,7 @@ def _cann() -> Iterator[Finding]:
     else:
         find = ["bash", "-c", 'source "$0" && ASCEND_HOME_PATH= find_cann', str(FOLDER / "env.sh")]
         script = subprocess.run(find, capture_output=True, text=True, check=False).stdout.strip()
-        remedy = f"Run `source {script}`, or use `make doctor` and run.sh, which do." if script else advice.SOURCE_CANN
+        remedy = f"Run `source {script}`, which run.sh does by itself." if script else advice.SOURCE_CANN
         yield Finding("CANN", "fault", f"{home} does not exist." if home else "ASCEND_HOME_PATH is not set.", remedy)
 
     torch, npu = _version("torch"), _version("torch_npu")
@@ -117,9 +119,7 @@ def _cann() -> Iterator[Finding]:
     if not npu or _release(npu)[:2] != _release(torch)[:2]:
         yield Finding("pairing", "fault", detail, f"torch and torch-npu must be of one release. {_SETUP}")
     elif "+cu" in torch:
-        yield Finding(
-            "pairing", "fault", detail, "torch-npu needs torch's CPU build. Delete .venv, and run `make setup`."
-        )
+        yield Finding("pairing", "fault", detail, f"torch-npu needs torch's CPU build. Uninstall torch, then {SET_UP}.")
     else:
         known = (
             f"For this CANN it lists torch-npu {', '.join(listed)}. {_SETUP}" if listed else "Prefer CANN 8.5 to 9.1."

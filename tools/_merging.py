@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from common import env, hub, models
+from common.commands import tool
 from common.console import UserError, say
 from common.tokens import stop_ids
 
@@ -39,7 +40,8 @@ def merge(options: Namespace) -> None:
     if run.settings.get("quantize", "none") != "none":
         say(
             f"The adapter was trained on {run.settings['quantize']} weights, and goes into the original ones, since "
-            "rounding again would lose it. Once it is served, `evaluate.py RUN --endpoint URL` compares the two."
+            f"rounding again would lose it. Once it is served, {tool('evaluate', 'RUN --endpoint URL')} compares "
+            "the two."
         )
 
     count = sum(weights.sizes.values())

@@ -10,6 +10,7 @@ from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, LogitsProcessor, PreTrainedModel
 
 from common import adapters, env, fast_path, hub, models, quantize
+from common.commands import tool
 from common.console import UserError, say, size
 from common.memory import Shape
 from common.tokens import stop_ids
@@ -36,7 +37,7 @@ def require_room(weightless: PreTrainedModel, device: env.Device, quantization: 
     ) + experts * width
     total = env.host_memory() if kind == "cpu" else getattr(torch, kind).get_device_properties(0).total_memory
     if needed > 0.9 * total:
-        served = "Merge it, serve it on several cards and give evaluate.py its --endpoint"
+        served = f"Merge it, serve it on several cards and give {tool('evaluate')} its --endpoint"
         raise UserError(
             f"The weights take {size(needed)}, too much for this {kind.upper()}'s {size(total)}. "
             f"{served if experts else 'Pass --quantize nf4'}, or use a larger machine."

@@ -23,6 +23,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen2Config
 
 from common import attention, console, env, fast_path, npu, quantize, selfcheck
+from common.commands import SET_UP
 from common.env import Device
 from common.packing import Sequence, pack
 
@@ -51,7 +52,7 @@ def devices(device: Device) -> None:
     ):
         is_wrong, remedy = (
             True,
-            "torch can't use the NVIDIA card. Check CUDA_VISIBLE_DEVICES, or delete .venv and `make setup`.",
+            f"torch can't use the NVIDIA card. Check CUDA_VISIBLE_DEVICES, or uninstall torch and {SET_UP}.",
         )
     report("devices", f"{found}; trains in {device.precision}", remedy * is_wrong, type=device.type, cards=cards)
 

@@ -24,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in 
 
 from common import advice, console
 from common.arguments import Parser
+from common.commands import SET_UP
 from common.console import UserError, printable
 
 import _machine
@@ -97,7 +98,7 @@ def _probe(name: str, *launcher: str) -> list[Finding]:
     if probe.returncode or not found:
         errors = re.findall(r"^(?:\[rank\d+\]: )?([\w.]*Error\b.*)", log, re.MULTILINE)
         cause = errors[0] if errors else f"The check ended with status {probe.returncode}."
-        remedy = " ".join(advice.explain(log)) or "Run `make setup`. If it remains, report it with --full --json."
+        remedy = " ".join(advice.explain(log)) or f"First {SET_UP}. If it remains, report it with --full --json."
         found.append(Finding(name, "fault", cause, remedy, {"log": log[-4000:]}))
     return found
 

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from common import attention, console, env, fast_path, quantize, recompute
 from common.arguments import Parser
+from common.commands import tool
 from common.console import UserError, first_line, say
 from common.env import Device
 from common.packing import Sequence
@@ -47,8 +48,8 @@ def require_training(device: Device, dropout: float = 0, plain: bool = False) ->
     if fault:
         raise UserError(
             f"This {device.name} can't train as it is set up: {stage[-1]} {fault}. Nothing was downloaded. "
-            "`make doctor` checks the install, and a newer CANN may have the operator. Failing that, train on a 910B "
-            "or a GPU, and serve the merged model here."
+            f"{tool('doctor')} checks the install, and a newer CANN may have the operator. Failing that, train on a "
+            "910B or a GPU, and serve the merged model here."
         )
     say(
         "The probe passed: the gradient is the host's, and the loss falls." + " An overflow is seen." * _is_half(device)
