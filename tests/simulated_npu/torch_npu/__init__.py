@@ -21,11 +21,10 @@ def _autoload():
 
 
 import torch  # noqa: E402
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend  # noqa: E402
 
-from . import npu  # noqa: E402
+from . import backend, npu  # noqa: E402
 
-_setup_privateuseone_for_python_backend("npu", npu)
+backend.register("npu", npu)
 torch.autograd.set_multithreading_enabled(False)  # the engine's device threads need streams
 
 from . import autocast, chip, faults, hccl, kernels, operators  # noqa: E402, F401

@@ -5,6 +5,7 @@ A Python backend has no allocator, so every way of making a storage has to go th
 
 import torch
 
+from . import backend
 from .allocated import Allocated
 
 DEVICE = torch.device("npu", 0)  # a Python backend has one index, so each rank's own card is called this
@@ -32,7 +33,7 @@ def describe_as(tensor, host):
 
 
 def to_card(host):
-    return describe_as(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
+    return describe_as(backend.empty(host.dtype), host)
 
 
 def to_host(tensor):
