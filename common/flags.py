@@ -15,7 +15,6 @@ from common.rows import BadRow
 
 
 def add_reading_flags(parser: Parser) -> None:
-    hubs.add_flag(parser)
     add = parser.add_argument_group("reading data").add_argument
     add("--columns", type=_columns, metavar="prompt=A,response=B", help=f"name columns: {', '.join(PARTS)}")
     add("--encoding", type=_encoding, help="of text files (default: UTF-8, UTF-16, GB18030 or cp1252, as found)")
@@ -55,6 +54,7 @@ def parse(
     add("--eval_fraction", type=number(float, 0, 0.9), default=0.05, help="share to hold out; 0: none (%(default)s)")
     add_reading_flags(parser)
     add_model_flags(parser)
+    hubs.add_flag(parser)
     add = parser.add_argument_group("running").add_argument
     add("--dtype", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="precision (%(default)s)")
     add("--recompute", type=_recompute, default="auto", metavar="auto|all|none|N", help="layers to recompute")

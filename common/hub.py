@@ -1,19 +1,19 @@
-"""Finding a model or a data set: a local folder, then the hubs' caches, then a hub."""
+"""Finding a model: a local folder, then the hubs' caches, then a hub."""
 
 import contextlib
 import hashlib
 import json
-import os
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from common import advice, hubs
-from common.console import UserError, first_line, some
+from common.console import UserError, first_line, say, some
+from common.hub_data import dataset_files as dataset_files
+from common.hub_data import fetch_dataset as fetch_dataset
 
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
@@ -61,10 +61,11 @@ def _find(model: str, weights: bool) -> Path:
         raise UserError(f"There is no model folder {model}. Give a folder, or an id such as Qwen/Qwen2.5-7B-Instruct.")
     if cached := _cached(model, weights):  # first: with no route to a hub, asking it takes long
         return cached
-    with _one_at_a_time(model):
+    with hubs.one_at_a_time(model):
         if cached := _cached(model, weights):  # another process has just fetched it
             return cached
-        with hubs.downloading(model, "model", hubs.that_answers(model, "model")) as source:
+        with hubs.downloading(model, "model") as source:
+            say(f"Fetching {model} from {source.title}.")
             return source.snapshot(model, _METADATA + ["*.safetensors"] * weights)
 
 
@@ -81,11 +82,6 @@ def _cached(model: str, weights: bool) -> Path | None:
     return None if weights else partial
 
 
-def _one_at_a_time(name: str) -> FileLock:
-    """On each machine. The others wait on a file: a device barrier would time out."""
-    return FileLock(Path(tempfile.gettempdir(), f"ascend-recipes-{os.getuid()}-{name.replace('/', '--')}.lock"))
-
-
 def load_tokenizer(folder: str) -> PreTrainedTokenizerBase:
     if not _has_tokenizer(Path(folder)):  # transformers would make an empty one from the config
         raise UserError(f"{folder} has no tokenizer.json. Give the model's own folder, with all its files.")
@@ -93,6 +89,19 @@ def load_tokenizer(folder: str) -> PreTrainedTokenizerBase:
         for path in Path(folder).glob("*config.json"):
             json.loads(path.read_bytes())
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def require_suited(folder: str, config: Any, tokens: int, longest: int) -> None:
+    """Refuse a model that is quantised, or too small for a tokenizer of `tokens` or for the `longest` sample."""
+    text = config.get_text_config()
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"The model in {folder} is quantised. Give its 16-bit version.")
+    if tokens > (rows := getattr(text, "vocab_size", tokens)):
+        raise UserError(
+            f"The tokenizer has {tokens:,} tokens and the model {rows:,}. Use the model's own tokenizer files."
+        )
+    if longest > (limit := getattr(text, "max_position_embeddings", longest)):
+        raise UserError(f"A sample has {longest:,} tokens, and this model reads {limit:,}. Pass --max_length {limit}.")
 
 
 def weight_files(folder: Path) -> set[str]:
@@ -128,28 +137,6 @@ def loading(folder: str) -> Iterator[None]:
             f"The model in {folder} can't be loaded: {first_line(error)}. Check that it is a text-generation model in "
             "the transformers format, and download it again if a file is damaged."
         ) from None
-
-
-def dataset_files(repository: str) -> list[str]:
-    """With no route to a hub, what an earlier run fetched will do."""
-    if not (source := hubs.that_answers(repository, "dataset")) and (cached := _cached_data(repository)):
-        return sorted(str(path.relative_to(cached)) for path in cached.rglob("*") if path.is_file())
-    with hubs.downloading(repository, "dataset", source) as source:
-        return sorted(source.data_files(repository))
-
-
-def fetch_dataset(repository: str, files: list[str]) -> list[Path]:
-    if not (source := hubs.that_answers(repository, "dataset")) and (cached := _cached_data(repository)):
-        return [cached / file for file in files]
-    with _one_at_a_time(repository), hubs.downloading(repository, "dataset", source) as source:
-        return [source.data_file(repository, file) for file in files]
-
-
-def _cached_data(repository: str) -> Path | None:
-    for source in hubs.allowed():
-        with contextlib.suppress(Exception):
-            return source.cached_data(repository)
-    return None
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -2,13 +2,20 @@
 
 import argparse
 import contextlib
+import json
+import os
+import tempfile
 import threading
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from common.console import UserError, first_line, say
 
+FORMAT_VERSION = 1  # of the listings that are kept in the hubs' caches
 PATIENCE = 5.0  # seconds in which a hub must answer
 wanted = "auto"  # as `--hub` last said
 
@@ -16,69 +23,84 @@ wanted = "auto"  # as `--hub` last said
 def add_flag(parser: argparse.ArgumentParser) -> None:
     def choose(name: str) -> str:
         global wanted
-        wanted = name if name in (*HUBS, "auto") else wanted
+        wanted = name if name in HUBS else "auto"
         return name
 
-    if "--hub" not in parser._option_string_actions:
-        parser.add_argument("--hub", type=choose, choices=["auto", *HUBS], default="auto", help="for ids (%(default)s)")
+    parser.add_argument("--hub", type=choose, choices=["auto", *HUBS], default="auto", help="for ids (%(default)s)")
 
 
 class HuggingFace:
-    title, token = "Hugging Face", "HF_TOKEN"
+    title, token, mirror = "Hugging Face", "HF_TOKEN", "HF_ENDPOINT"
+
+    @property
+    def _client(self) -> Any:
+        import huggingface_hub.constants
+
+        return huggingface_hub
 
     def address(self, name: str, kind: str) -> str:
-        from huggingface_hub import hf_hub_url
+        return self._client.hf_hub_url(name, "config.json" if kind == "model" else "README.md", repo_type=kind)
 
-        return hf_hub_url(name, "config.json" if kind == "model" else "README.md", repo_type=kind)
+    def folder(self, name: str, kind: str) -> Path:
+        return Path(self._client.constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}")
+
+    def files(self, name: str, kind: str) -> list[str]:
+        return self._client.list_repo_files(name, repo_type=kind)
 
     def snapshot(self, name: str, patterns: list[str], cached: bool = False) -> Path:
-        from huggingface_hub import snapshot_download
+        options = {"allow_patterns": patterns, "ignore_patterns": ["*/*"], "local_files_only": cached}
+        return Path(self._client.snapshot_download(name, **options))
 
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], local_files_only=cached))
-
-    def data_files(self, name: str) -> list[str]:
-        from huggingface_hub import list_repo_files
-
-        return list_repo_files(name, repo_type="dataset")
-
-    def data_file(self, name: str, file: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(name, file, repo_type="dataset"))
+    def data_files(self, name: str, files: list[str]) -> list[Path]:
+        return [Path(self._client.hf_hub_download(name, file, repo_type="dataset")) for file in files]
 
     def cached_data(self, name: str) -> Path:
-        from huggingface_hub import constants
-
-        folder = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
+        folder = self.folder(name, "dataset")
         return folder / "snapshots" / (folder / "refs/main").read_text().strip()
 
 
 class ModelScope:
-    title, token = "ModelScope", "MODELSCOPE_API_TOKEN"
+    title, token, mirror = "ModelScope", "MODELSCOPE_API_TOKEN", "MODELSCOPE_ENDPOINT"
 
     @property
-    def _api(self) -> Any:
-        from modelscope_hub import HubApi, HubConfig
-
-        return HubApi(HubConfig())
-
-    def address(self, name: str, kind: str) -> str:
+    def _config(self) -> Any:
         from modelscope_hub import HubConfig
 
-        return f"{HubConfig().endpoint}/api/v1/{kind}s/{name}"
+        return HubConfig()
+
+    @property
+    def _client(self) -> Any:
+        from modelscope_hub import HubApi
+
+        return HubApi(self._config)
+
+    def address(self, name: str, kind: str) -> str:
+        return f"{self._config.endpoint}/api/v1/{kind}s/{name}"
+
+    def folder(self, name: str, kind: str) -> Path:
+        return Path(self._config.cache_dir, ".ascend-recipes", f"{kind}s--{name.replace('/', '--')}")
+
+    def files(self, name: str, kind: str) -> list[str]:
+        return [file.path for file in self._client.list_repo_files(name, kind) if not file.is_dir]
 
     def snapshot(self, name: str, patterns: list[str], cached: bool = False) -> Path:
-        options = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
-        return self._api.download_repo(name, "model", local_files_only=cached, **options)
+        """Its client takes any folder with a file in it for a whole one, so that is held against the listing."""
+        listed = (last_listing if cached else listing)(self, name, "model")
+        options = {"allow_patterns": patterns, "ignore_patterns": ["*/*"], "local_files_only": cached}
+        folder = self._client.download_repo(name, "model", **options)
+        for file in listed:
+            if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns):
+                (folder / file).stat()
+        return folder
 
-    def data_files(self, name: str) -> list[str]:
-        return [file.path for file in self._api.list_repo_files(name, "dataset") if not file.is_dir]
-
-    def data_file(self, name: str, file: str) -> Path:
-        return self._api.download_file(name, "dataset", file)
+    def data_files(self, name: str, files: list[str]) -> list[Path]:
+        """Without a hash, its client would keep a file that has changed on the hub."""
+        client = self._client
+        hashes = {file.path: file.sha256 for file in client.list_repo_files(name, "dataset")}
+        return [client.download_file(name, "dataset", file, expected_sha256=hashes.get(file)) for file in files]
 
     def cached_data(self, name: str) -> Path:
-        return self._api.download_repo(name, "dataset", local_files_only=True)
+        return self._client.download_repo(name, "dataset", local_files_only=True)
 
 
 Hub = HuggingFace | ModelScope
@@ -89,59 +111,76 @@ def allowed() -> list[Hub]:
     return list(HUBS.values()) if wanted == "auto" else [HUBS[wanted]]
 
 
-def that_answers(name: str, kind: str) -> Hub | None:
-    """Hugging Face before ModelScope. One that is blocked often hangs, and a client would wait for minutes."""
-    if is_offline():
-        return None
-    return next((hub for hub in allowed() if _answers(hub.address(name, kind))), None)
+def listing(hub: Hub, name: str, kind: str) -> list[str]:
+    """Kept in the hub's cache, to tell later whether a download was finished."""
+    files, folder = sorted(hub.files(name, kind)), hub.folder(name, kind)
+    with contextlib.suppress(OSError):  # a cache that can only be read gets no half download either
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "listing.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}))
+    return files
 
 
-def is_offline() -> bool:
+def last_listing(hub: Hub, name: str, kind: str) -> list[str]:
+    path = hub.folder(name, kind) / "listing.json"
+    return json.loads(path.read_bytes())["files"] if path.exists() else []
+
+
+def one_at_a_time(name: str) -> FileLock:
+    """On each machine. The others wait on a file: a device barrier would time out."""
+    return FileLock(Path(tempfile.gettempdir(), f"ascend-recipes-{os.getuid()}-{name.replace('/', '--')}.lock"))
+
+
+def answers(hub: Hub, name: str, kind: str, refusals: tuple[int, ...] = (429,)) -> bool:
+    """With no status in `refusals`. A blocked hub often hangs, and no timeout covers looking up a name: so a thread."""
+    from huggingface_hub import get_session
+
+    address, replies = hub.address(name, kind), list[Any]()
+
+    def ask() -> None:
+        with contextlib.suppress(Exception):
+            replies.append(get_session().head(address, timeout=PATIENCE, follow_redirects=False))
+
+    if not _is_offline():
+        (thread := threading.Thread(target=ask, daemon=True)).start()
+        thread.join(PATIENCE)
+    # A bare 403 is a proxy's. The hub's own, for a gated model, says why.
+    statuses = [reply.status_code for reply in replies if reply.status_code != 403 or "X-Error-Code" in reply.headers]
+    return any(status < 500 and status not in refusals for status in statuses)
+
+
+def _is_offline() -> bool:
     from huggingface_hub import constants
 
     return constants.HF_HUB_OFFLINE  # TRANSFORMERS_OFFLINE sets it too
 
 
-def _answers(address: str) -> bool:
-    """On a thread, because no timeout covers looking up a name. A refusal for want of a token is an answer."""
-    from huggingface_hub import get_session
-
-    statuses: list[int] = []
-
-    def ask() -> None:
-        with contextlib.suppress(Exception):
-            statuses.append(get_session().head(address, timeout=PATIENCE, follow_redirects=False).status_code)
-
-    (thread := threading.Thread(target=ask, daemon=True)).start()
-    thread.join(PATIENCE)
-    return bool(statuses) and statuses[0] < 500 and statuses[0] != 403
-
-
 @contextlib.contextmanager
-def downloading(name: str, kind: str, hub: Hub | None) -> Iterator[Hub]:
-    """If no hub answered in time, the first one gets its client's own patience."""
-    noun, asked = kind.replace("dataset", "data set"), hub or allowed()[0]
+def downloading(name: str, kind: str, hub: Hub | None = None) -> Iterator[Hub]:
+    """`hub`, or else the first that answers. If none does in time, the first gets its client's own patience."""
+    asked = hub or allowed()[0]
     try:
-        if is_offline():
+        if _is_offline():
             raise ConnectionError("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set")
-        say(f"Fetching {name} from {asked.title}." + " No hub has answered yet." * (not hub))
-        yield asked
-    except UserError:
-        raise
+        if not (hub := hub or next((one for one in allowed() if answers(one, name, kind)), None)):
+            say(f"No hub has answered within {PATIENCE:g} s. Waiting for {asked.title}.")
+        yield (asked := hub or asked)
     except Exception as error:  # a hub's own errors, its HTTP client's, and the disk's
-        kinds = {base.__name__ for base in type(error).__mro__}
-        if kinds & {"GatedRepoError", "AuthenticationError", "PermissionDeniedError"}:
-            raise UserError(
-                f"The {noun} {name} is gated. Accept its terms on {asked.title}, and set {asked.token}."
-            ) from None
-        if kinds & {"RepositoryNotFoundError", "NotExistError"}:
-            other = next(flag for flag, one in HUBS.items() if one is not asked)
-            raise UserError(
-                f"There is no folder {name}, and {asked.title} has no such {noun}. Check the spelling, or try --hub "
-                f"{other}; a private one needs {asked.token}."
-            ) from None
-        raise UserError(
-            f"There is no folder {name}, and the {noun} could not be downloaded from {asked.title} "
-            f"({first_line(error)}). The same command keeps the files that came. With no route to a hub, set "
-            "HF_ENDPOINT to a mirror, or download it elsewhere and give its folder."
-        ) from None
+        cause = next(iter(getattr(error, "failed_files", {}).values()), error)  # ModelScope's sum up several
+        raise UserError(_failure(cause, name, kind.replace("dataset", "data set"), asked)) from None
+
+
+def _failure(error: Exception, name: str, noun: str, hub: Hub) -> str:
+    kinds = {base.__name__ for base in type(error).__mro__}
+    other = next(flag for flag, one in HUBS.items() if one is not hub)
+    if kinds & {"GatedRepoError", "AuthenticationError", "PermissionDeniedError"}:
+        return f"The {noun} {name} is gated. Accept its terms on {hub.title}, and set {hub.token}."
+    if kinds & {"RepositoryNotFoundError", "NotExistError"}:
+        return (
+            f"There is no folder {name}, and {hub.title} has no such {noun}. Check the spelling, or try --hub {other}; "
+            f"a private one needs {hub.token}."
+        )
+    return (
+        f"There is no folder {name}, and the {noun} could not be downloaded from {hub.title} ({first_line(error)}). "
+        f"Check the spelling. The same command keeps the files that came. With no route to that hub, try --hub "
+        f"{other}, set {hub.mirror} to a mirror, or download it elsewhere and give its folder."
+    )

@@ -21,14 +21,7 @@ def outline(folder: str, tokenizer: PreTrainedTokenizerBase, longest: int) -> Pr
     with hub.loading(folder), torch.device("meta"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"The model in {folder} is quantised. Give its 16-bit version.")
-    if len(tokenizer) > (rows := model.get_input_embeddings().num_embeddings):
-        raise UserError(
-            f"The tokenizer has {len(tokenizer):,} tokens and the model {rows:,}. Use the model's own tokenizer files."
-        )
-    if longest > (limit := getattr(model.config, "max_position_embeddings", longest)):
-        raise UserError(f"A sample has {longest:,} tokens, and this model reads {limit:,}. Pass --max_length {limit}.")
+    hub.require_suited(folder, config, len(tokenizer), longest)
     return model
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from common import hub_data
 from common.console import UserError, count, say, some
 from common.files import SUFFIXES, suffix
 
@@ -69,10 +70,8 @@ def _holds_rows(path: Path) -> bool:
 
 def _download(name: str) -> list[Path]:
     """A hub data set's own files, read like any others: `load_dataset` would guess types, and turn "007" into 7."""
-    from common import hub
-
     repository, _, wanted = name.partition(":")
-    files = [file for file in hub.dataset_files(repository) if _holds_rows(Path(file)) and wanted in file]
+    files = [file for file in hub_data.dataset_files(repository) if _holds_rows(Path(file)) and wanted in file]
     training = [file for file in files if re.search(r"(^|[\W_])train(ing)?([\W_\d]|$)", file, re.IGNORECASE)]
     chosen = training or files
     if not chosen:
@@ -80,4 +79,4 @@ def _download(name: str) -> list[Path]:
     if len(folders := sorted({str(Path(file).parent) for file in chosen})) > 1:
         raise UserError(f"{name} has several subsets ({some(folders, 10)}). Name one: {repository}:{folders[0]}/")
     say(f"From {repository}: {some(chosen)}")
-    return hub.fetch_dataset(repository, chosen)
+    return hub_data.fetch_dataset(repository, chosen)

@@ -27,6 +27,8 @@ class Handler(BaseHTTPRequestHandler):
         files, status, headers = self.server.repositories.get(f"{owner}/{name}"), 200, {"X-Repo-Commit": COMMIT}
         if files is None:
             status, body, headers = 404, b"{}", {"X-Error-Code": "RepoNotFound"}
+        elif self.server.refusal:
+            (status, headers), body = self.server.refusal, b"{}"
         elif rest[:1] == ["resolve"]:
             status, body = (200, files[rest[2]]) if rest[2] in files else (404, b"")
             headers["ETag"] = hashlib.sha1(body).hexdigest()
@@ -51,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class ModelScopeHandler(Handler):
-    """`server.breaks` downloads of the weights end halfway."""
+    """`server.breaks` downloads of the weights end halfway, and the files in `server.withheld` are refused."""
 
     def do_GET(self):
         url = urlsplit(self.path)
@@ -62,6 +64,8 @@ class ModelScopeHandler(Handler):
         status, body, headers = 200, b"{}", {}
         if files is None:
             status = 404
+        elif file in self.server.withheld:
+            status = 403
         elif file:
             status, body, whole = 206 if start else 200, files[file][start:], len(files[file])
             headers = {"Content-Range": f"bytes {start}-{whole - 1}/{whole}"} if start else {}
@@ -82,7 +86,7 @@ class ModelScopeHandler(Handler):
 @pytest.fixture
 def modelscope(server, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), ModelScopeHandler) as other:
-        other.asked, other.breaks, other.repositories = [], 0, dict(server.repositories)
+        other.asked, other.breaks, other.withheld, other.repositories = [], 0, [], dict(server.repositories)
         monkeypatch.setenv("MODELSCOPE_ENDPOINT", f"http://127.0.0.1:{other.server_port}")
         monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope"))
         threading.Thread(target=other.serve_forever, kwargs={"poll_interval": 0.01}).start()
@@ -103,7 +107,7 @@ def blocked(server, monkeypatch):
 @pytest.fixture
 def server(model_folder, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked = []
+        server.asked, server.refusal = [], None
         monkeypatch.setattr(hubs, "wanted", "auto")
         server.repositories = {"acme/tiny": {path.name: path.read_bytes() for path in model_folder.iterdir()}}
         endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
@@ -201,3 +205,51 @@ def test_a_data_set_from_modelscope_works_offline_later(modelscope, blocked, mon
     assert read(path)[0] == [chat("Pad 7", "007")]
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert sources.find(["acme/faq"]) == [path]
+
+
+def test_half_of_a_models_small_files_are_not_taken_for_all(modelscope, monkeypatch):
+    monkeypatch.setattr(hubs, "wanted", "modelscope")
+    modelscope.withheld = ["generation_config.json"]
+    with pytest.raises(UserError, match="MODELSCOPE_API_TOKEN"):
+        hub.fetch("acme/tiny")
+    modelscope.withheld = []
+    assert Path(hub.fetch("acme/tiny"), "generation_config.json").is_file()
+
+
+@pytest.mark.parametrize("name", list(hubs.HUBS))
+def test_half_of_a_data_set_is_not_taken_for_all(name, server, modelscope, monkeypatch):
+    monkeypatch.setattr(hubs, "wanted", name)
+    server.repositories["acme/faq"] = modelscope.repositories["acme/faq"] = {"train-0.csv": b"0", "train-1.csv": b"1"}
+    sources.find(["acme/faq"])[1].unlink()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="could not be downloaded"):
+        sources.find(["acme/faq"])
+
+
+@pytest.mark.parametrize("status", [401, 403, 429])
+def test_a_cached_data_set_comes_before_the_other_hubs(status, server, modelscope, capsys):
+    server.repositories["acme/faq"], modelscope.repositories["acme/faq"] = {"train.csv": b"1"}, {"train.csv": b"2"}
+    first = sources.find(["acme/faq"])
+    server.refusal = status, {}
+    assert (sources.find(["acme/faq"]), modelscope.asked) == (first, [])
+    assert "acme/faq comes from the cache" in capsys.readouterr().err
+
+
+def test_a_data_set_that_changed_on_modelscope_is_fetched_again(modelscope, monkeypatch):
+    monkeypatch.setattr(hubs, "wanted", "modelscope")
+    for content in (b"old", b"new"):
+        modelscope.repositories["acme/faq"] = {"train.csv": content}
+        assert sources.find(["acme/faq"])[0].read_bytes() == content
+
+
+def test_a_gated_model_is_not_sought_on_the_other_hub(server, modelscope):
+    server.refusal = 403, {"X-Error-Code": "GatedRepo"}
+    with pytest.raises(UserError, match=r"is gated.*HF_TOKEN"):
+        hub.fetch("acme/tiny")
+    assert modelscope.asked == []
+
+
+@pytest.mark.parametrize("find", [hub.fetch, lambda name: sources.find([name])])
+def test_an_id_that_no_hub_allows(find, server):
+    with pytest.raises(UserError, match="Check the spelling"):
+        find("acme/a--b")

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in 
 import common.host_only  # noqa: F401
 
 # isort: split
-from common import console, flags, reading, sources
+from common import console, flags, hubs, reading, sources
 from common.console import UserError, count, say
 from common.reading import Entry
 
@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("data", nargs="+", metavar="FILE", help="files, folders, a prepared folder or a hub id")
     parser.add_argument("--rejected", type=Path, metavar="FILE", help="a new file to list the skipped rows in")
     flags.add_reading_flags(parser)
+    hubs.add_flag(parser)
     options = parser.read()
     if options.rejected and (options.rejected.exists() or not options.rejected.parent.is_dir()):
         raise UserError(f"--rejected {options.rejected} exists already, or its folder does not. Name a new file.")

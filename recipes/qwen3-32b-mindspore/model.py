@@ -36,14 +36,9 @@ def read_config(folder: str, vocabulary: int, longest: int) -> Any:
     usual = {"attention_bias": False, "attention_dropout": 0, "use_sliding_window": False, "hidden_act": "silu"}
     unusual = [name for name, value in usual.items() if getattr(config, name) != value]
     unusual += ["rope_scaling"] * (config.rope_parameters["rope_type"] != "default")
-    if unusual := unusual + ["quantization_config"] * hasattr(config, "quantization_config"):
-        raise UserError(f"This recipe lacks the {unusual[0]} of {folder}. Give the maker's own 16-bit files.")
-    if vocabulary > config.vocab_size:
-        raise UserError(
-            f"The tokenizer has more tokens than the model in {folder}. Use the model's own tokenizer files."
-        )
-    if longest > (limit := config.max_position_embeddings):
-        raise UserError(f"A sample has {longest:,} tokens, and this model reads {limit:,}. Pass --max_length {limit}.")
+    if unusual:
+        raise UserError(f"This recipe lacks the {unusual[0]} of {folder}. Give the maker's own files.")
+    hub.require_suited(folder, config, vocabulary, longest)
     return config
 
 

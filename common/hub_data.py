@@ -1,0 +1,52 @@
+"""A data set's files, from a hub or, when that gives no answer, as an earlier run fetched them."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from common import hubs
+from common.console import say
+from common.hubs import Hub
+
+_Found = TypeVar("_Found")
+_REFUSALS = (401, 403, 429)
+
+
+def dataset_files(repository: str) -> list[str]:
+    return _ask_or_recall(repository, lambda hub: hubs.listing(hub, repository, "dataset"), _known_files)[0]
+
+
+def fetch_dataset(repository: str, files: list[str]) -> list[Path]:
+    def recall(hub: Hub, _: str) -> list[Path]:
+        folder = hub.cached_data(repository)
+        return [folder / file for file in files] * all((folder / file).is_file() for file in files)
+
+    paths, source = _ask_or_recall(repository, lambda hub: hub.data_files(repository, files), recall)
+    say(f"{repository} comes from {source}.")
+    return paths
+
+
+def _ask_or_recall(
+    repository: str, ask: Callable[[Hub], list[_Found]], recall: Callable[[Hub, str], list[_Found]]
+) -> tuple[list[_Found], str]:
+    """The hub that served it before is kept, since the other's copy may differ."""
+    with hubs.one_at_a_time(repository):
+        known, kept = next((hub for hub in hubs.allowed() if _known_files(hub, repository)), None), []
+        with contextlib.suppress(Exception):  # each client has its own errors, for its cache and for the network
+            if known and (kept := recall(known, repository)) and hubs.answers(known, repository, "dataset", _REFUSALS):
+                return ask(known), known.title
+        if known and kept:
+            return kept, f"the cache, because {known.title} did not serve it"
+        with hubs.downloading(repository, "dataset", known) as hub:
+            return ask(hub), hub.title
+
+
+def _known_files(hub: Hub, repository: str) -> list[str]:
+    """As the hub last listed them, so that half a download is not taken for the whole. Else those in the cache."""
+    with contextlib.suppress(Exception):
+        if listed := hubs.last_listing(hub, repository, "dataset"):
+            return listed
+        folder = hub.cached_data(repository)
+        return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    return []
