@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from common import hub
+from common.console import printable
 from common.data import prepare
 from tests import results, support
 from tests.reference import assert_close, stock_loss, with_lora
@@ -76,7 +77,8 @@ def assert_stock_peft_and_the_tools_take(run, model, scratch, capsys):
     capsys.readouterr()
     support.run_script(results.CHAT, run, "--prompt", "late", "--max_new_tokens", 6, "--temperature", 0)
     messages = support.chat("late", system=summary["settings"]["system"] or "where is my order")["messages"]
-    assert capsys.readouterr().out.strip() == results.greedy(tuned, hub.load_tokenizer(str(run)), messages, 6).strip()
+    answer = results.greedy(tuned, hub.load_tokenizer(str(run)), messages, 6)
+    assert capsys.readouterr().out.strip() == printable(answer).strip()  # a random model may write control characters
 
     support.run_script(results.MERGE, run, scratch / "merged", "--dtype", "fp32")
     assert load_file(scratch / "merged/model.safetensors").keys() == load_file(model / "model.safetensors").keys()

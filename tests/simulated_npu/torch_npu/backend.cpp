@@ -23,3 +23,6 @@ TORCH_LIBRARY(simulated_npu, library) {
     return at::detail::empty_generic(shape, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype, {});
   });
 }
+
+// torch 2.9 leaves this to the vendor, whose VariableFallbackKernel.cpp has it.
+TORCH_LIBRARY_IMPL(_, AutogradPrivateUse1, library) { library.fallback(torch::CppFunction::makeFallthrough()); }

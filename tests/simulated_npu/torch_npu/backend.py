@@ -1,6 +1,7 @@
 """Telling torch of a device whose kernels are in Python. torch 2.9 needs a compiler for that, once."""
 
 import sys
+import zlib
 from pathlib import Path
 
 import torch
@@ -11,16 +12,15 @@ def register(name, module):
         return torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
     from torch.utils.cpp_extension import load
 
-    built = Path(sys.prefix, f"simulated-npu-{torch.__version__}")  # not under HOME, which each test moves
+    source = Path(__file__).with_suffix(".cpp")
+    built = Path(sys.prefix, f"simulated-npu-{zlib.crc32(source.read_bytes())}")  # not in HOME, which each test moves
     built.mkdir(exist_ok=True)
     torch.utils.rename_privateuse1_backend(name)
     torch.utils.generate_methods_for_privateuse1_backend()
     torch._register_device_module(name, module)
     if (built / "backend.so").exists():
         return torch.ops.load_library(built / "backend.so")
-    return load(
-        "backend", [str(Path(__file__).with_suffix(".cpp"))], build_directory=str(built), is_python_module=False
-    )
+    return load("backend", [str(source)], build_directory=str(built), is_python_module=False)
 
 
 def empty(dtype):
