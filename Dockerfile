@@ -10,7 +10,8 @@ WORKDIR /opt/ascend-recipes
 COPY . .
 # A build has no driver, without which torch could not load torch-npu.
 RUN EXTRAS=quantize,onnx,deepspeed PIP_NO_CACHE_DIR=1 TORCH_DEVICE_BACKEND_AUTOLOAD=0 bash scripts/setup.sh
-ENV PATH=/opt/ascend-recipes/.venv/bin:$PATH
+# PYTHON, or a run.sh in /workspace would take the host's .venv.
+ENV PATH=/opt/ascend-recipes/.venv/bin:$PATH PYTHON=/opt/ascend-recipes/.venv/bin/python
 
 WORKDIR /workspace
 CMD ["bash"]

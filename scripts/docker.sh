@@ -23,7 +23,12 @@ for path in /usr/local/{dcmi,bin/npu-smi,sbin/npu-smi,Ascend/driver/{lib64,versi
 done
 mkdir -p "$HOME/.cache"
 options+=(--volume "$HOME/.cache:/root/.cache" --volume "$PWD:/workspace" --ipc host)
-options+=(--env HF_ENDPOINT --env HF_TOKEN --env HF_HUB_OFFLINE --env MODELSCOPE_API_TOKEN)
+for name in HF_{ENDPOINT,TOKEN} {HF_HUB,TRANSFORMERS}_OFFLINE MODELSCOPE_{ENDPOINT,API_TOKEN}; do
+  options+=(--env "$name")
+done
+for name in HF_HOME HF_HUB_CACHE MODELSCOPE_CACHE; do
+  [ -z "${!name:-}" ] || options+=(--env "$name=/caches/$name" --volume "$(realpath -m "${!name}"):/caches/$name")
+done
 [ ! -t 0 ] || options+=(--interactive --tty)
 
 docker build --tag "ascend-recipes:$chip" --build-arg "CHIP=$chip" ${CANN:+--build-arg "CANN=$CANN"} \

@@ -65,6 +65,12 @@ def test_the_container_gets_each_card_and_only_the_files_that_exist(tmp_path):
     assert re.findall(r"--volume \S+:(\S+):ro", run) == ["/usr/local/sbin/npu-smi"]
 
 
+def test_a_cache_that_was_moved_is_mounted(tmp_path):
+    run = run_docker(tmp_path, "dev/davinci0", MODELSCOPE_CACHE="/data/models").stdout.splitlines()[1]
+    (inside,) = re.findall(r"--env MODELSCOPE_CACHE=(\S+)", run)
+    assert f"--volume /data/models:{inside} " in run and "HF_HOME" not in run
+
+
 @pytest.mark.parametrize(("env", "said"), [({}, "no /dev/davinci0"), ({"CHIP": "910B2"}, "CHIP is 910b")])
 def test_no_image_is_built_for_a_machine_that_cannot_run_it(env, said, tmp_path):
     ended = run_docker(tmp_path, **env)
