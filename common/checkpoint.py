@@ -13,8 +13,9 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from common import hub, run_folder
-from common.console import UserError, count, say, some
+from common.console import UserError, count, say, size, some
 from common.data import Data
+from common.dealing import StepSampler, total_steps
 from common.progress import Meter
 from common.run_folder import ELSEWHERE
 from common.stability import likely_cause
@@ -64,8 +65,8 @@ class Guard(TrainerCallback):
         needs = {self._model: hub.bytes_to_fetch(self._flags.model, 2 * total)}
         run_folder.require_room(
             needs | ({self._folder: result} if args.should_save else {}),
-            f"It holds up to {count(at_once, 'checkpoint')} of {checkpoint / 2**30:,.1f} GiB. Free some space, move "
-            "--output_dir or the models' cache (HF_HOME), or pass --save_strategy no."
+            f"It holds up to {count(at_once, 'checkpoint')} of {size(checkpoint)}. Free some space, move "
+            "--output_dir or the models' cache (HF_HOME, MODELSCOPE_CACHE), or pass --save_strategy no."
             + f" The run will not use {some(unused)}, which you may delete."
             * bool(unused),
         )
@@ -116,12 +117,9 @@ class Guard(TrainerCallback):
         return self._steps(vars(self._args)) > self._steps(earlier)
 
     def _steps(self, settings: dict[str, Any]) -> int:
-        in_an_epoch = math.ceil(self._samples / (self._run["step size"] * self._args.world_size))
-        return (
-            settings["max_steps"]
-            if settings["max_steps"] > 0
-            else math.ceil(settings["num_train_epochs"] * in_an_epoch)
-        )
+        epoch = StepSampler(self._samples, self._run["step size"] * self._args.world_size)
+        epoch.drop_last = self._args.dataloader_drop_last
+        return total_steps(settings["max_steps"], settings["num_train_epochs"], len(epoch))
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._model = Path(hub.fetch(self._flags.model, weights=False))  # by now the weights have come, from either hub
@@ -171,7 +169,8 @@ class Guard(TrainerCallback):
                 for pattern in ("tokenizer*", "vocab.json", "merges.txt", "*.jinja"):
                     for path in filter(Path.is_file, self._model.glob(pattern)):
                         shutil.copyfile(path, folder / path.name)
-            files = {name: size for name, size in run_folder.sizes(folder).items() if name != MARKER}
+            run_folder.require_written(folder)
+            files = {name: length for name, length in run_folder.sizes(folder).items() if name != MARKER}
             marker = {"format_version": FORMAT_VERSION, "run": self._run, "files": files}
             run_folder.write_last(folder / MARKER, json.dumps(marker), after=[*folder.rglob("*"), self._folder])
             self._name_best(args, state)
@@ -224,7 +223,7 @@ def _marker(checkpoint: Path) -> dict[str, Any]:
         marker = json.loads((checkpoint / MARKER).read_bytes())
         if marker["format_version"] > FORMAT_VERSION:
             raise UserError(f"{checkpoint} was written by a newer Ascend Recipes. Upgrade to continue it.")
-        intact = all((checkpoint / name).stat().st_size == size for name, size in marker.get("files", {}).items())
+        intact = all((checkpoint / name).stat().st_size == n for name, n in marker.get("files", {}).items())
     except (OSError, ValueError):
         return {}
     return marker if intact else {}

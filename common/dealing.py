@@ -1,5 +1,6 @@
 """Drawing a step's samples and dealing them to ranks: about equal work for each, with shared prefixes kept together."""
 
+import math
 import random
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -34,6 +35,10 @@ class StepSampler:
             random.Random(f"{self.seed}/{self.epoch}").shuffle(order)
         for step in range(self.skip, self.skip + len(self)):
             yield order[step * self.step_size : (step + 1) * self.step_size]
+
+
+def total_steps(max_steps: int, epochs: float, in_an_epoch: int) -> int:
+    return max_steps if max_steps > 0 else math.ceil(epochs * in_an_epoch)
 
 
 def share_out(

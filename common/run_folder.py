@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shutil
+import zipfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import IO
 
 from transformers import TrainingArguments
 
+from common import console
 from common.console import UserError, say
 from common.sources import RUN_MARKER
 
@@ -80,9 +82,19 @@ def require_room(needs: dict[Path, int], remedy: str) -> None:
         needed, free = by_disk[folder.stat().st_dev], shutil.disk_usage(folder).free
         if needed > free:
             raise UserError(
-                f"The run needs about {needed / 2**30:,.1f} GiB on the disk of {folder}, which has "
-                f"{free / 2**30:,.1f} GiB free. {remedy}"
+                f"The run needs about {console.size(needed)} on the disk of {folder}, which has "
+                f"{console.size(free)} free. {remedy}"
             )
+
+
+def require_written(folder: Path) -> None:
+    """torch 2.9 raises no error if the disk fills in a file's last kilobytes. The folder then goes, to make room."""
+    for path in [*folder.rglob("*.pt"), *folder.rglob("*.pth")]:
+        with path.open("rb") as file:
+            is_cut = not path.stat().st_size or (file.read(2) == b"PK" and not zipfile.is_zipfile(file))
+        if is_cut:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
 
 def sizes(folder: Path) -> dict[str, int]:

@@ -296,3 +296,18 @@ def test_the_guard_stops_a_stock_trainer_on_a_bad_number(model_folder, tokenizer
     with pytest.raises(UserError, match="At step 1, loss is nan"):
         Trainer(model, args, train_dataset=samples, callbacks=[Guard(recipe, args, data)]).train()
     assert checkpoints(out) == []
+
+
+def test_a_file_that_lost_its_end_in_silence_makes_no_checkpoint(out):
+    out.mkdir()
+    torch.save(torch.ones(10_000), out / "optimizer.pt")
+    run_folder.require_written(out)
+    os.truncate(out / "optimizer.pt", (out / "optimizer.pt").stat().st_size - 100)
+    with pytest.raises(OSError, match="No space left"):
+        run_folder.require_written(out)
+    assert not out.exists()
+
+
+def test_dropped_samples_count_in_whether_a_finished_run_goes_on(model_folder, rows, out):
+    assert train(model_folder, rows, out, "--dataloader_drop_last")["steps"] == 2
+    assert train(model_folder, rows, out, "--dataloader_drop_last", "--max_steps", 3)["steps"] == 3
