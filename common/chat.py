@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
-from common.samples import Message, Record
+from common.samples import Message, Record, trained_turns
 from common.template import Template, split_reasoning
 from common.tokens import Tokens, stop_tokens
 
@@ -86,12 +86,12 @@ class Encoder:
 
     def _conversation(self, record: Record) -> Encoded:
         messages = record["messages"]
-        first_question = next(i for i, message in enumerate(messages) if message["role"] == "user")
-        answers = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0]
-        encoded = Encoded(notes=self._notes(record) + [GREETING] * any(i < first_question for i in answers))
+        answers = trained_turns(messages)
+        greets = sum(m["role"] == "assistant" and m.get("weight") != 0 for m in messages) > len(answers)
+        encoded = Encoded(notes=self._notes(record) + [GREETING] * greets)
         spans: list[Span] = []
         overflowed = False
-        for i in (i for i in answers if i > first_question):
+        for i in answers:
             if overflowed and i != answers[-1] and not split_reasoning(messages[i])[0]:
                 continue  # only the length is still wanted, and a later turn is longer
             prompt, answer = self._exchange(messages[:i], messages[i], record)

@@ -81,8 +81,9 @@ def copy(recipe: Path, folder: Path) -> None:
         (folder / "run.sh").chmod(folder.stat().st_mode & 0o777)
         for name in ("ds_configs", "data_samples"):
             shutil.copytree(HOME / name, folder / name, copy_function=shutil.copyfile)
-        for name in ("requirements.txt", "requirements-mindspore.txt") if "mindspore" in recipe.name else ():
-            shutil.copyfile(HOME / name, folder / name)
+        readme = (recipe / "README.md").read_text(encoding="utf-8")
+        for name in [*named, "requirements.txt"] if (named := re.findall(r"requirements-\w+\.txt", readme)) else ():
+            shutil.copyfile(HOME / name, folder / name)  # for a recipe that has an environment of its own
     except OSError as error:
         raise UserError(f"{folder} can't be written: {error.strerror}. Name another folder.") from None
     script, sample = (shlex.quote(str(folder / name)) for name in ("run.sh", "data_samples/tickets_en.jsonl"))

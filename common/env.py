@@ -5,7 +5,6 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 from transformers import core_model_loading
 from transformers.utils import is_torch_npu_available
@@ -13,6 +12,7 @@ from transformers.utils import is_torch_npu_available
 from common import chips
 from common.commands import SET_UP, tool
 from common.console import UserError, say
+from common.host import host_memory as host_memory
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _ASCEND_DRIVER = Path("/dev/davinci_manager")
@@ -74,13 +74,6 @@ def choose_device(precision: str = "auto", use_cpu: bool = False, chip: str | No
 def ranks_here() -> int:
     """Processes on this machine, as torchrun or the deepspeed launcher states it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or "1")
-
-
-def host_memory() -> int:
-    """In bytes. A rented container often may use far less than its host has."""
-    files = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    limits = [file.read_text().strip() for file in files if file.is_file()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def _card(kind: str, precision: str) -> Device:

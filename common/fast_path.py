@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_outputs import CausalLMOutput
 
-from common import cuda, layers, lora, npu, quantize
+from common import cuda, layers, lora, npu, quantize, zero
 from common.attention import Layout, use_packed_attention
 from common.console import say
 from common.env import Device
@@ -132,10 +132,5 @@ def _accept_pieces(model: PreTrainedModel) -> None:
         return CausalLMOutput(loss=head(hidden, targets=kwargs["targets"]))
 
     model.forward, head.forward = forward, head_forward
-    if is_deepspeed_zero3_enabled():
-        from deepspeed.utils import set_z3_leaf_module
-
-        # A leaf's weights are gathered together: fewer collectives, and fused code may read a child's weight.
-        for leaf in (*model.model.layers, *[head] * hasattr(head, "base_layer")):
-            set_z3_leaf_module(leaf, True)
-        model.enable_input_require_grads()  # a leaf's gradients are sent when that of its input arrives
+    if is_deepspeed_zero3_enabled():  # fewer collectives, and fused code may read a child's weight
+        zero.gather_whole(model, *[head] * hasattr(head, "base_layer"))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from common import hub, run_folder, stock_flags
-from common.console import count, say
+from common.console import count, say, size
 from common.data import Data
 from common.progress import Meter
 from common.tokens import stop_ids
@@ -87,7 +87,7 @@ def finish(
     counts = meter.counts
     say(
         f"\nTrained on {counts['tokens']:,} tokens, of which {counts['computed_tokens']:,} were computed, in "
-        f"{meter.seconds:,.0f} s: {summary['tokens_per_second']:,.0f} tokens/s, peak memory {peak / 2**30:.1f} GiB."
+        f"{meter.seconds:,.0f} s: {summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(peak)}."
     )
     if evaluations:
         say(f"Held-out loss: {summary['eval_loss_before']:.4f} before, {summary['eval_loss_after']:.4f} after.")

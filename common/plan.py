@@ -20,6 +20,7 @@ from common.data import Data
 from common.env import Device
 from common.fitting import AUTO, GIB, Fitter, Remedy
 from common.memory import Job, Setup, Shape
+from common.stock_flags import optimizer_for
 
 FORMAT_VERSION = 1  # of plan.json
 _PARTS = {
@@ -219,9 +220,7 @@ def _asked(name: str) -> int:
 
 
 def _fitter(flags: Namespace, device: Device, data: Data, shape: Shape, kind: type[Job]) -> Fitter:
-    is_unfused = device.type == "npu" and device.precision != "bf16"
-    is_ours = flags.optim is None or (device.type == "npu" and "bit" in flags.optim)
-    optimizer = ("adamw_torch" if is_unfused else "adamw_torch_fused") if is_ours else flags.optim
+    optimizer, _ = optimizer_for(flags.optim, device)
     each = flags.per_device_train_batch_size * flags.gradient_accumulation_steps
     job = kind(shape, workload.survey(data, each), device, optimizer)
     if flags.chip:

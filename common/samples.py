@@ -76,6 +76,12 @@ class Cleaner:
         return {"messages": kept, **({"tools": tools} if tools else {})}, [ENDS_UNANSWERED] * (kept != messages)
 
 
+def trained_turns(messages: list[Message]) -> list[int]:
+    """The places of the answers that are learnt. A greeting before the first question is none."""
+    first = next(i for i, message in enumerate(messages) if message["role"] == "user")
+    return [i for i, m in enumerate(messages) if i > first and m["role"] == "assistant" and m.get("weight") != 0]
+
+
 def clean_tools(value: Any) -> list[dict[str, Any]]:
     """Tool definitions in the shape that servers hand to the chat template."""
     tools = []

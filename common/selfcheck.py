@@ -1,16 +1,15 @@
 """Comparing a fast operator with plain PyTorch on the user's own device, before it is trusted."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from common.console import UserError, first_line, say
+from common import agreement
+from common.console import UserError, first_line
 
-# Relative error. Rounding stays several times below these; a wrong formula is far above them.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 @dataclass(frozen=True)
@@ -38,15 +37,10 @@ class Check:
             if got[0].dtype != dtype:
                 return f"its result is {got[0].dtype}, not {dtype}"
             want = self.run(self.plain, [tensor.float() for tensor in inputs])
-            for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
-                ours, theirs = ours.detach().cpu().float(), theirs.detach().cpu()
-                error = float((ours - theirs).norm() / theirs.norm()) if ours.shape == theirs.shape else 1.0
-                if not error <= _TOLERANCE[dtype]:
-                    how = f"differs from plain PyTorch's by {error:.1%}" if error < torch.inf else "is not a number"
-                    return f"its {'gradient' if number else 'result'} {how}"
+            got, want = ([tensor.detach().cpu().float() for tensor in tensors] for tensors in (got, want))
+            return agreement.mismatch(got, want, _PRECISIONS[dtype])
         except Exception as error:  # a missing operator, a chip that lacks it, a limit that we don't know of
             return f"it raised {type(error).__name__}: {first_line(error)}"
-        return ""
 
 
 def draw(shapes: list, device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> list[torch.Tensor]:
@@ -75,12 +69,11 @@ def _still_computes(device: torch.device | str) -> bool:
 
 def proves_itself(name: str, checks: list[Check], device: torch.device | str, dtype: torch.dtype) -> bool:
     """Whether it passes on every rank, all of which must ask. If not, a line says why."""
-    skipped = name in os.environ.get("SKIP_OPERATORS", "").replace(",", " ").split()
-    fault = "SKIP_OPERATORS names it" if skipped else first_fault(name, checks, device, dtype)
-    if dist.is_initialized():
-        failures = torch.tensor([float(bool(fault))], device=device)
-        dist.all_reduce(failures)
-        fault = fault or "it failed its check on another card" * bool(failures.item())
-    if fault:
-        say(f"{name} is switched off, because {fault}. Plain PyTorch takes its place.")
-    return not fault
+
+    def total(number: int) -> int:
+        if not dist.is_initialized():
+            return number
+        dist.all_reduce(numbers := torch.tensor([float(number)], device=device))
+        return int(numbers.item())
+
+    return agreement.on_every_rank(name, lambda: first_fault(name, checks, device, dtype), total)

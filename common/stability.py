@@ -1,5 +1,7 @@
 """Steps whose loss or gradient is not a number: each is skipped, and the run stops if they last."""
 
+import math
+
 from transformers import TrainerState, TrainingArguments
 
 from common.commands import tool
@@ -28,6 +30,11 @@ class Skips:
                 f"The loss or the gradient was not a number in steps {state.global_step - self.streak + 1} to "
                 f"{state.global_step}. None of it reached the weights. {likely_cause(args, never_trained)}"
             )
+
+
+def require_finite(heldout_loss: float, args: TrainingArguments, step: int) -> None:
+    if not math.isfinite(heldout_loss):
+        raise UserError(f"At step {step}, the held-out loss is {heldout_loss}. {likely_cause(args, not step)}")
 
 
 def likely_cause(args: TrainingArguments, never_trained: bool) -> str:

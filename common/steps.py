@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from common.dealing import StepSampler, share_out
+from common.dealing import StepSampler as StepSampler
+from common.dealing import share_out
 from common.fast_path import FastPath, model_inputs
 from common.packing import Piece, Sample, Sequence, pack
 

@@ -184,14 +184,22 @@ def _adopt(flags: argparse.Namespace, ours: str, value: str, twin: str) -> None:
     setattr(flags, ours, value)
 
 
-def _optimizer(wanted: str | None, device: Device) -> str:
-    if wanted in ("lomo", "adalomo"):
-        raise UserError(f"--optim {wanted} changes the weights in the middle of a step. Use adamw_torch.")
+def optimizer_for(wanted: str | None, device: Device) -> tuple[str, list[str]]:
+    """The optimizer that the run will use, and why it is not the one wanted."""
+    notes = []
     if device.type == "npu" and re.search("paged|[48]bit|bnb", wanted or ""):
-        say(f"Optimizer: AdamW in place of {wanted}, because paged and 8-bit optimizers have no kernels for an NPU.")
+        notes.append(f"AdamW in place of {wanted}, because paged and 8-bit optimizers have no kernels for an NPU")
         wanted = None
     # On an NPU, torch's fused AdamW ignores fp16's loss scale, and the chips without bf16 lack it altogether.
     if device.type == "npu" and device.precision != "bf16" and wanted in (None, "adamw_torch_fused"):
-        say("Optimizer: plain AdamW, because the fused one is safe on an NPU only with bf16.")
-        return "adamw_torch"
-    return wanted or "adamw_torch_fused"
+        return "adamw_torch", [*notes, "plain AdamW, because the fused one is safe on an NPU only with bf16"]
+    return wanted or "adamw_torch_fused", notes
+
+
+def _optimizer(wanted: str | None, device: Device) -> str:
+    if wanted in ("lomo", "adalomo"):
+        raise UserError(f"--optim {wanted} changes the weights in the middle of a step. Use adamw_torch.")
+    name, notes = optimizer_for(wanted, device)
+    for note in notes:
+        say(f"Optimizer: {note}.")
+    return name

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Sized
 from typing import Any
 
@@ -11,12 +10,12 @@ from peft import PeftModel
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from common.console import UserError, say
+from common.console import say
 from common.dealing import StepSampler
 from common.fast_path import FastPath
 from common.progress import Progress, bar
 from common.safe_trainer import SafeTrainer
-from common.stability import likely_cause
+from common.stability import require_finite
 from common.steps import StepBuilder, StepLoader
 
 
@@ -120,9 +119,7 @@ class PackedTrainer(SafeTrainer):
                 with self.accelerator.autocast():
                     total += model(**self._prepare_inputs(piece)).loss * supervised
         loss = self.accelerator.reduce(total, "sum").item() / tokens
-        if not math.isfinite(loss):
-            step = self.state.global_step
-            raise UserError(f"At step {step}, the held-out loss is {loss}. {likely_cause(self.args, not step)}")
+        require_finite(loss, self.args, self.state.global_step)
         return EvalLoopOutput(None, None, {f"{metric_key_prefix}_loss": loss}, dataloader.batch_sampler.samples)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -1,6 +1,5 @@
 """`--trial`: a few real steps, to measure memory and time before the night is spent."""
 
-import math
 from argparse import Namespace
 from typing import Any
 
@@ -10,8 +9,8 @@ from transformers import TrainerCallback
 from common import flops, report, workload
 from common.console import count, size
 from common.data import Samples
+from common.dealing import total_steps
 from common.env import Device
-from common.packing import pack
 from common.plan import Plan
 from common.trainer import PackedTrainer
 
@@ -32,7 +31,7 @@ def run(trainer: PackedTrainer, plan: Plan, flags: Namespace, device: Device) ->
     """A step to warm up, the timed ones, and the largest, which by then meets the optimizer's state."""
     args, samples, step_size = trainer.args, trainer.train_dataset, trainer.step_size
     in_an_epoch = len(trainer.get_train_dataloader())
-    total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_an_epoch)
+    total = total_steps(args.max_steps, args.num_train_epochs, in_an_epoch)
     usual = workload.usual_steps(samples, step_size, 16)
     timed = (usual * _TIMED_STEPS)[:_TIMED_STEPS]
     steps = [usual[-1], *timed, _largest(samples, [workload.longest_step(samples, step_size), *usual], trainer)]
@@ -70,7 +69,6 @@ def _largest(samples: Samples, steps: list[list[int]], trainer: PackedTrainer) -
 
     def largest_piece(step: list[int]) -> int:
         sequences = [sequence for index in step for sequence in samples[index]]
-        limit = trainer.builder.max_tokens * trainer.builder.fast.packing
-        return max(len(piece.input_ids) for piece in pack(sequences, limit))
+        return max(len(piece.input_ids) for piece in trainer.builder.passes(sequences))
 
     return max(steps, key=largest_piece)

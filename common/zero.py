@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-import socket
+import sys
 import warnings
 from argparse import Namespace
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from common import HOME, files, json_rows
 from common.commands import missing_extra
 from common.console import UserError, first_line, say, some
+from common.host import free_port
 from common.rows import BadRow
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ _BATCH = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "trai
 
 def read(name: str) -> dict[str, Any]:
     """A file, or one of ours by its name, from whichever folder the run starts in."""
-    path, ours = Path(name).expanduser(), {path.stem: path for path in sorted(CONFIGS.glob("*.json"))}
+    folders = CONFIGS, Path(sys.argv[0]).parent / CONFIGS.name  # a copied recipe has its own, which its user may edit
+    path, ours = Path(name).expanduser(), {p.stem: p for folder in folders for p in sorted(folder.glob("*.json"))}
     if not path.is_file() and str(path.parent) in (".", "ds_configs"):
         path = ours.get(path.stem, path)
     remedy = f"Give a JSON file, or one of {some(ours)}."
@@ -76,6 +78,15 @@ def require_shardable(name: str, quantize: str) -> None:
         raise UserError("ZeRO-3 can't spread a quantised model over cards. Pass --quantize none, or no --deepspeed.")
 
 
+def gather_whole(model: Any, *more: Any) -> None:
+    """Under ZeRO-3, each layer's weights then come together, whichever are used, and so do those of `more`."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    for leaf in (*model.model.layers, *more):
+        set_z3_leaf_module(leaf, True)
+    model.enable_input_require_grads()  # a leaf's gradients are sent when that of its input arrives
+
+
 def start(flags: Namespace, device: "Device") -> dict[str, Any]:
     """The config for `TrainingArguments`. All ranks must call this."""
     if missing := missing_extra("deepspeed", "deepspeed"):
@@ -86,9 +97,7 @@ def start(flags: Namespace, device: "Device") -> dict[str, Any]:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on a CPU, it would compile for two minutes
     warnings.filterwarnings("ignore", ".*(reduce_scatter_tensor|all_gather_into_tensor)", FutureWarning)  # at each call
     if "RANK" not in os.environ:  # one process needs no launcher
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     backend = flags.ddp_backend or {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}[device.type]
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timedelta(seconds=flags.ddp_timeout))

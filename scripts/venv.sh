@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the project's environment and those of the benchmark's peers have in common.
+# What the scripts that build an environment share.
 
 # shellcheck disable=SC2034
 TESTED_TORCH=2.13.0

@@ -5,7 +5,6 @@ import json
 import os
 import random
 import runpy
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from unittest import mock
 import pytest
 
 from common import flags, reading
+from common.host import free_port
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -139,12 +139,6 @@ def recipe_flags(model, data, output, *more):
 def train(model, data, output, *more, recipe=RECIPE):
     run_script(recipe / "train.py", *recipe_flags(model, data, output, *more))
     return json.loads((output / "summary.json").read_text(encoding="utf-8"))
-
-
-def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return str(free.getsockname()[1])
 
 
 def launch_with_fault(fault, recipe, argv, ranks, **env):

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from common import cli, commands
+from common import cli, commands, zero
 from tests import support
 from tests.support import ROOT
 
@@ -48,8 +48,18 @@ def test_a_copy_has_no_tie_to_the_checkouts_layout(recipe, tmp_path):
     command("copy", recipe, tmp_path)
     assert {path.name for path in (ROOT / "recipes" / recipe).glob("*.*")} <= {path.name for path in tmp_path.iterdir()}
     assert (tmp_path / "ds_configs/zero3.json").is_file()
+    assert (tmp_path / "requirements-mindspore.txt").exists() == ("mindspore" in recipe)
     for path in tmp_path.glob("*.*"):
         assert not any(tie in path.read_text() for tie in ("sys.path.insert", "../../common", "](../")), path
+
+
+@pytest.mark.parametrize("name", ["zero3", "ds_configs/zero3.json"])
+def test_a_copy_reads_its_own_deepspeed_configs(name, tmp_path, monkeypatch):
+    command("copy", RECIPES[0], tmp_path / "mine")
+    (tmp_path / "mine/ds_configs/zero3.json").write_text('{"zero_optimization": {"stage": 1}}')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["mine/train.py"])
+    assert zero.read(name) == {"zero_optimization": {"stage": 1}}
 
 
 @pytest.mark.parametrize("target", ["", "train.py", "link", "train.py/inside"])

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from common.data import Samples
 from common.packing import IGNORE
-from common.samples import Message
+from common.samples import Message, trained_turns
 from common.steps import StepBuilder
 
 from _answers import Answer, Tools
@@ -53,8 +53,7 @@ class Exam:
                 self._ask(row, sample, record["messages"], record.get("tools"))
 
     def _ask(self, row: int, sample: int, messages: list[Message], tools: Tools) -> None:
-        first = next(i for i, message in enumerate(messages) if message["role"] == "user")
-        turns = (i for i, m in enumerate(messages) if i > first and m["role"] == "assistant" and m.get("weight") != 0)
+        turns = iter(trained_turns(messages))
         for number, sequence in enumerate(self.samples[sample]):
             edges = np.flatnonzero(np.diff(np.array(sequence.labels) != IGNORE, prepend=False, append=False))
             for (start, end), turn in zip(edges.reshape(-1, 2).tolist(), turns, strict=False):

@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common import chips, env, fast_path, hub, layers, models
+from common.checkpoint import MARKER
 from common.commands import missing_extra, tool
 from common.console import UserError, say, size
 from common.fitting import GIB
@@ -50,7 +51,7 @@ def export(options: Namespace) -> None:
     run = _run.open_run(options) if source.is_dir() and not is_model else None
     adapter = run if run and run.is_adapter else None
     folder = adapter.base_folder(False) if adapter else hub.fetch(str(run.weights) if run else options.run, False)
-    is_checkpoint = (source / "complete.json").exists()  # which has no tokenizer of its own
+    is_checkpoint = (source / MARKER).exists()  # which has no tokenizer of its own
     tokenizer = run.tokenizer() if run else hub.load_tokenizer(str(source.parent if is_checkpoint else folder))
     outline = models.outline(str(folder), tokenizer, 1)
     config, dtype = outline.config, env.Device("cpu", "", options.dtype).dtype

@@ -149,6 +149,6 @@ def _settings(chips: int) -> Iterator[Finding]:
 
 def _disk(purpose: str, folder: Path) -> Finding:
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / 2**30
-    remedy = "A 7B model takes 15 GiB. Free some space, or point HF_HOME and --output_dir at a larger disk."
+    remedy = "A 7B model takes 15 GiB. Free some space, or move HF_HOME, MODELSCOPE_CACHE and --output_dir."
     severity = "fault" if free < 1 else "warning"
     return _verdict(f"disk for {purpose}", f"{free:,.0f} GiB free in {folder}", remedy * (free < _ROOMY_GIB), severity)

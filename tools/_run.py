@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from common import hub, outputs
+from common.checkpoint import MARKER
 from common.console import UserError, first_line, say
 from common.data import shared_prompt
 from common.sources import RUN_MARKER
@@ -82,7 +83,7 @@ def open_run(options: Namespace) -> Run:
             )
         inside = sorted(str(path.parent) for path in folder.glob("*/summary.json"))
         raise UserError(f"{folder} is no run: it has no summary.json. {f'Try {inside[0]}.' if inside else _GIVE}")
-    if weights != folder and not (weights / "complete.json").is_file():
+    if weights != folder and not (weights / MARKER).is_file():
         raise UserError(f"{weights} is only half written. {_GIVE}")
     try:
         summary = json.loads((folder / "summary.json").read_bytes())

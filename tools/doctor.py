@@ -12,7 +12,6 @@ import json
 import os
 import platform
 import re
-import socket
 import subprocess
 import sys
 import textwrap
@@ -26,6 +25,7 @@ from common import advice, console
 from common.arguments import Parser
 from common.commands import SET_UP
 from common.console import UserError, printable
+from common.host import free_port
 
 import _machine
 from _machine import Finding
@@ -73,9 +73,7 @@ def _examine(full: bool) -> Iterator[Finding]:
         yield from _probe("operators")
         yield from _probe("training step")
         if cards := devices[-1].facts["cards"]:
-            with socket.socket() as free:
-                free.bind(("127.0.0.1", 0))
-                port = str(free.getsockname()[1])
+            port = free_port()
             torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", str(len(cards)), "--master_port", port]
             yield from _probe("all-reduce", *torchrun)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from common import fast_path, npu
+from common import fast_path, npu, zero
 from common.console import UserError, say
 from common.env import Device
 from common.selfcheck import Check
@@ -37,12 +37,8 @@ def settle(flags: Namespace, config: PreTrainedConfig) -> None:
 def enable(model: PeftModel, longest: int, plain: bool, device: Device) -> fast_path.FastPath:
     base = model.get_base_model()
     base.config.output_router_logits = False
-    if is_deepspeed_zero3_enabled():
-        from deepspeed.utils import set_z3_leaf_module
-
-        for layer in base.model.layers:  # also under --plain: its weights are gathered together, whichever are used
-            set_z3_leaf_module(layer, True)
-        base.enable_input_require_grads()
+    if is_deepspeed_zero3_enabled():  # also under --plain, or ranks that use different experts would hang
+        zero.gather_whole(base)
     if not plain:
         experts.use(base, experts.one_by_one)  # until a kernel proves itself
     own = experts.OPERATORS.get(device.type, {})

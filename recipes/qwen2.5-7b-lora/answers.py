@@ -11,6 +11,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from common.console import say
 from common.data import Samples
 from common.packing import IGNORE
+from common.samples import trained_turns
 from common.tokens import stop_ids
 
 _MOST_TOKENS = 64
@@ -23,11 +24,8 @@ def compare(model: PeftModel, tokenizer: PreTrainedTokenizerBase, heldout: Sampl
         return
     sequence = rows[0][0]
     prompt = list(sequence.input_ids[: next(i for i, label in enumerate(sequence.labels) if label != IGNORE)])
-    question = ""
-    for message in record["messages"]:
-        if question and message["role"] == "assistant" and message.get("weight") != 0:
-            break
-        question = message["content"] if message["role"] == "user" else question
+    history = record["messages"][: trained_turns(record["messages"])[0]]
+    question = [message["content"] for message in history if message["role"] == "user"][-1]
     _show("A held-out prompt", question[:400] + " ..." * (len(question) > 400))
     with model.disable_adapter():
         _show("Before", _answer(model, tokenizer, prompt))

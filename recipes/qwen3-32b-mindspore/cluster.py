@@ -16,6 +16,7 @@ import psutil
 
 from common import chips, console
 from common.console import UserError, say
+from common.host import host_memory
 
 _DIE_WITH_THE_PARENT = 1  # Linux's PR_SET_PDEATHSIG
 
@@ -92,7 +93,7 @@ class Cluster:
         """For this rank's share of that many weights, with a fifth of the card left for all else."""
         needed = weights * (4 if self.precision == "fp32" else 2)
         is_npu = self.device == "npu"
-        each = ms.hal.get_device_properties(0, "Ascend").total_memory if is_npu else psutil.virtual_memory().total
+        each = ms.hal.get_device_properties(0, "Ascend").total_memory if is_npu else host_memory()
         if needed > 0.8 * (total := each * (self.ranks if is_npu else 1)):
             more = f", or NPROC={int(needed / (0.8 * each)) + 1} or more" * is_npu
             raise UserError(

@@ -1,7 +1,6 @@
 """Attention and the norm: in plain operators, and in Ascend's fused ones if they agree with those on this card."""
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -11,12 +10,11 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, ops
 
-from common.console import first_line, say
+from common import agreement
+from common.console import first_line
 from common.packing import Piece
 
 from cluster import Cluster
-
-_TOLERANCE = {"fp32": 1e-3, "fp16": 5e-3, "bf16": 3e-2}  # relative
 
 
 def split(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
@@ -102,13 +100,8 @@ def checked(config: Any, cluster: Cluster) -> Operators:
 
 
 def _proves_itself(name: str, fast: Any, plain: Any, cases: list[Any], cluster: Cluster) -> bool:
-    if name in os.environ.get("SKIP_OPERATORS", "").replace(",", " ").split():
-        fault = "SKIP_OPERATORS names it"
-    else:
-        fault = next(filter(None, (_fault(fast, plain, shapes, more, cluster) for shapes, more in cases)), "")
-    if failures := cluster.total(bool(fault)):
-        say(f"{name} is switched off, because {fault or 'it failed on another card'}. Plain operators take its place.")
-    return not failures
+    faults = (_fault(fast, plain, shapes, more, cluster) for shapes, more in cases)
+    return agreement.on_every_rank(name, lambda: next(filter(None, faults), ""), cluster.total, "MindSpore")
 
 
 def _fault(fast: Any, plain: Any, shapes: list[tuple[int, ...]], setting: Any, cluster: Cluster) -> str:
@@ -123,12 +116,9 @@ def _fault(fast: Any, plain: Any, shapes: list[tuple[int, ...]], setting: Any, c
 
     try:
         got, want = run(fast, *drawn), run(plain, *(tensor.astype(ms.float32) for tensor in drawn))
-        for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
-            if not (error := np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) <= _TOLERANCE[cluster.precision]:
-                return f"its {'gradient' if number else 'result'} differs from the plain one by {error:.1%}"
+        return agreement.mismatch(got, want, cluster.precision, "MindSpore")
     except Exception as error:  # a missing operator, a chip that lacks it, a limit that we don't know of
         return f"it raised {type(error).__name__}: {first_line(error)}"
-    return ""
 
 
 def pull_back(function: Callable[..., Tensor], inputs: tuple[Tensor, ...], upstream: Tensor) -> tuple[Tensor, ...]:

@@ -18,13 +18,13 @@ from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, T
 
 from common import outputs
 from common.checkpoint import Guard
-from common.console import UserError, say
+from common.console import say
 from common.data import Data, Samples
-from common.dealing import StepSampler, share_out
+from common.dealing import StepSampler, share_out, total_steps
 from common.packing import pack
 from common.progress import Meter, Progress, bar
 from common.signals import StopRequest
-from common.stability import Skips, likely_cause
+from common.stability import Skips, require_finite
 
 from cluster import Cluster
 from model import Qwen3
@@ -53,7 +53,7 @@ class Loop:
         self._sampler = StepSampler(
             len(data.train), size, None if args.train_sampling_strategy == "sequential" else seed
         )
-        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * len(self._sampler))
+        steps = total_steps(args.max_steps, args.num_train_epochs, len(self._sampler))
         self._optimizer, self.state = AdamW(args, steps, model.adapter.weights.shape), TrainerState()
         if guard.resume_from:
             model.adapter.load(guard.resume_from)
@@ -143,9 +143,8 @@ class Loop:
             tokens += group["counts"]["supervised_tokens"]
             for piece, trained in group["pieces"]:
                 total = total + self._model.run(piece)[0] * float(bool(trained))
-        if not math.isfinite(loss := float(self._cluster.sum(total).asnumpy()[0]) / tokens):
-            step = self.state.global_step
-            raise UserError(f"At step {step}, the held-out loss is {loss}. {likely_cause(self._args, not step)}")
+        loss = float(self._cluster.sum(total).asnumpy()[0]) / tokens
+        require_finite(loss, self._args, self.state.global_step)
         self._log({"eval_loss": loss})
         self._control.should_evaluate = False
         self._tell("on_evaluate")

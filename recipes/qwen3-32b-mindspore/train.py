@@ -47,7 +47,7 @@ def main() -> None:
     )
     options.settle(recipe)
 
-    # Whatever can be wrong with the data or the flags fails here, before 61 GB of weights are fetched.
+    # Whatever can be wrong with the data or the flags fails here, before 66 GB of weights are fetched.
     config_folder = hub.fetch(recipe.model, weights=False)
     tokenizer = hub.load_tokenizer(config_folder)
     data = prepare(recipe, tokenizer)
