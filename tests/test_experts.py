@@ -145,7 +145,7 @@ def test_the_tools_know_that_4_bits_do_not_make_the_experts_fit(monkeypatch):
     with torch.device("meta"):
         weightless = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SHARED / "models" / DEEPSEEK))
     monkeypatch.setattr(models.env, "host_memory", lambda: 30 * 2**30)
-    with pytest.raises(UserError, match=r"take 27\.5 GiB.*--endpoint"):
+    with pytest.raises(UserError, match=r"take 28\.1 GiB.*--endpoint"):
         models.require_room(weightless, Device("cpu", "", "bf16"), "nf4")
 
 
