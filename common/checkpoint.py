@@ -82,9 +82,10 @@ class Guard(TrainerCallback):
         in_place = checkpoint is not None and checkpoint.resolve().parent == self._folder.resolve()
         finished = (self._folder / "summary.json").exists()
         if finished and not (in_place and (wanted or self._asks_for_more())):
+            length = "--max_steps" if self._args.max_steps > 0 else "--num_train_epochs"
             raise UserError(
                 f"{self._folder} already holds a finished run. {ELSEWHERE}"
-                + ", or raise --num_train_epochs or --max_steps to train it further." * bool(whole)
+                + f", or raise {length} to train it further." * bool(whole)
                 + ", or delete it." * (not whole)
             )
         if whole and not in_place:
@@ -95,6 +96,8 @@ class Guard(TrainerCallback):
             raise UserError(f"{checkpoint} is not a whole checkpoint. Name one that has {MARKER} and all its files.")
         self._require_same_run(checkpoint, {**_IN_VERSION_1, **marker["run"]})
         say(f"Continuing from {checkpoint}." + " The finished run's result will be replaced at the end." * finished)
+        if finished and (self._folder / "evaluation").exists():
+            say(f"{self._folder / 'evaluation'} is of the earlier result. Evaluate again afterwards.")
         return str(checkpoint)
 
     def _require_same_run(self, checkpoint: Path, earlier: dict[str, Any]) -> None:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from peft import PeftModel
-from transformers import Trainer
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import Trainer, TrainerState
 from transformers.integrations import TensorBoardCallback
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
 from common import adapters
@@ -33,6 +35,7 @@ class SafeTrainer(Trainer):
         self._agreed_signal = self._saved_step = 0
         if isinstance(resume_from_checkpoint, str):
             self._continue_tensorboard(Path(resume_from_checkpoint))
+            self._spell_out_shares(Path(resume_from_checkpoint, TRAINER_STATE_NAME))
         with contextlib.nullcontext() if self.args.save_strategy == "no" else self._stop.listening():
             return super().train(resume_from_checkpoint, **kwargs)
 
@@ -48,6 +51,21 @@ class SafeTrainer(Trainer):
         for board in self.callback_handler.callbacks:
             if isinstance(board, TensorBoardCallback) and earlier and step.isdecimal() and self.args.should_save:
                 board.tb_writer = board._SummaryWriter(str(earlier[-1]), purge_step=int(step) + 1)
+
+    def _spell_out_shares(self, state_file: Path) -> None:
+        """A checkpoint has `--save_steps 0.1` as a count, and Trainer would warn that the flag has changed."""
+        saved = TrainerState.load_from_json(str(state_file)) if state_file.is_file() else TrainerState()
+        for name in ("logging_steps", "eval_steps", "save_steps"):
+            if 0 < (share := getattr(self.args, name) or 0) < 1 and saved.max_steps:
+                setattr(self.args, name, math.ceil(share * saved.max_steps))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """A finished run saved a learning rate of zero. Made longer, it takes its first step at the new schedule's."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        schedule = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
+        if checkpoint and isinstance(schedule, LambdaLR):
+            schedule.last_epoch -= 1
+            schedule.step()
 
     def _run_epoch(self, **kwargs: Any) -> None:
         # Resumed from the last step's checkpoint, the stock loop would take one step too many.

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -188,6 +189,15 @@ def test_more_epochs_continue_a_finished_run(model_folder, rows, out, tmp_path, 
     assert train(model_folder, rows, out, *flags, "--num_train_epochs", 2)["steps"] == 6
     assert "result will be replaced" in capsys.readouterr().err
     assert_close(adapter(out), adapter(tmp_path / "at once"), tolerance=0)
+
+
+def test_a_longer_run_goes_on_at_the_longer_schedules_rate_and_with_no_false_warning(model_folder, rows, out):
+    train(model_folder, rows, out, "--max_steps", 2, "--lr_scheduler_type", "linear")
+    with mock.patch("transformers.trainer_utils.logger") as logger:
+        train(model_folder, rows, out, "--max_steps", 4, "--lr_scheduler_type", "linear")
+    rates = [line["learning_rate"] for line in read_jsonl(out / "metrics.jsonl")]
+    assert rates == pytest.approx([1e-4, 0.5e-4, 0.5e-4, 0.25e-4])
+    assert not logger.warning_once.called
 
 
 @pytest.mark.parametrize(
