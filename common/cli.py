@@ -88,6 +88,7 @@ def copy(recipe: Path, folder: Path) -> None:
         raise UserError(f"{folder} can't be written: {error.strerror}. Name another folder.") from None
     script, sample = (shlex.quote(str(folder / name)) for name in ("run.sh", "data_samples/tickets_en.jsonl"))
     print(f"The recipe is in {folder}; its README.md says more. To try it:\n  bash {script} --data {sample}")
+    print("That downloads the recipe's own model. --model names another, such as a small one for a CPU.")
 
 
 def _outside_a_checkout(path: Path) -> str:

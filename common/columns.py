@@ -1,6 +1,7 @@
 """Which column of a row plays which part."""
 
 import re
+import shlex
 from collections.abc import Iterable
 
 from common.rows import BadRow
@@ -77,6 +78,15 @@ class Columns:
                 remedy = "rename one" if alike else f"choose with --columns {part}={rivals[0]}"
                 raise BadRow(f"{' or '.join(rivals)} could be the {part}; {remedy}")
         return {part: found[part][0] for part in schema if part in found}
+
+
+def likely_flag(names: list[str]) -> str:
+    """For names that merely end in a usual one, such as 员工问题. Too loose to act on, and good enough to propose."""
+    pairs = []
+    for part in ("prompt", "response"):
+        endings = tuple(word for word in " ".join(_USUAL_NAMES[part]).split() if len(word) > 1)
+        pairs += [f"{part}={name}" for name in names if _fold(name).endswith(endings)][:1]
+    return f"--columns {shlex.quote(','.join(pairs))}" if len(pairs) == 2 else ""
 
 
 def _fold(name: str) -> str:

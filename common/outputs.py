@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import textwrap
 from argparse import Namespace
 from pathlib import Path
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from common import hub, run_folder, stock_flags
+from common.commands import tool
 from common.console import count, say, size
 from common.data import Data
 from common.progress import Meter
@@ -116,6 +118,7 @@ def say_where(folder: str) -> None:
     names = sorted(path.name + "/" * path.is_dir() for path in Path(folder).iterdir())
     listing = textwrap.fill("  ".join(names), 100, break_on_hyphens=False)
     say(f"\nThe files are in {folder}:\n{textwrap.indent(listing, '  ')}")
+    say(f"To see whether it helped: {tool('evaluate', shlex.quote(folder))}")
 
 
 def _base_model(model: str) -> dict[str, str]:
@@ -131,8 +134,11 @@ def _name_base_model(folder: Path, model: str) -> None:
     """A hub id works on any machine, unlike the cache's path. Given it earlier, PEFT would ask the hub at each save."""
     path = folder / "adapter_config.json"
     if path.exists() and not Path(model).expanduser().is_dir():
-        config = {**json.loads(path.read_bytes()), "base_model_name_or_path": model}
-        path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+        config = json.loads(path.read_bytes())
+        path.write_text(json.dumps(config | {"base_model_name_or_path": model}, indent=2), encoding="utf-8")
+        if (card := folder / "README.md").exists():  # PEFT's
+            text = card.read_text(encoding="utf-8")
+            card.write_text(text.replace(config["base_model_name_or_path"] or model, model), encoding="utf-8")
 
 
 def _plot(path: Path, steps: list[dict[str, float]], evaluations: list[dict[str, float]]) -> None:

@@ -1,7 +1,9 @@
 """From what `--data` names to files on this machine."""
 
 import re
+import shlex
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 
 from common import hub_data
@@ -25,7 +27,12 @@ def is_hub_id(name: str) -> bool:
 def require_existing(names: list[str]) -> None:
     for name in names:
         if not Path(name).expanduser().exists() and not is_hub_id(name):
-            raise UserError(f"There is no file or folder {name}. Check the path; relative ones start at {Path.cwd()}.")
+            beside = [str(path) for path in Path(name).expanduser().parent.glob("*")]
+            close = "".join(f" The closest is {shlex.quote(one)}." for one in get_close_matches(name, beside, 1, 0.75))
+            raise UserError(
+                f"There is no file or folder {name}.{close} Check the path: relative ones start at {Path.cwd()}, and "
+                "one with a space needs quotes."
+            )
 
 
 def prepared_folder(names: list[str]) -> Path | None:

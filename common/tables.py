@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from common.columns import HOW_TO_NAME, Columns
+from common.columns import HOW_TO_NAME, Columns, likely_flag
 from common.console import UserError
 from common.rows import MAX_CHARACTERS, TOO_LONG, BadRow, Row
 
@@ -102,9 +102,12 @@ def read(name: str, lines: Iterator[Line], columns: Columns, allow_extra_cells: 
 def unknown_header(name: str, head: list[Line]) -> UserError:
     widest = max((cells for _, cells, _ in head), key=lambda cells: sum(map(bool, cells)), default=[])
     shown = ", ".join(cell.strip()[:40] for cell in widest[:30] if cell.strip())
+    likely = likely_flag([cell.strip() for cell in widest if len(cell) <= 40])
     return UserError(
         f"{name} has no columns that are known to hold training text. Its header seems to be: {shown}. "
         f"If that is data, add a header such as question,answer. Otherwise {HOW_TO_NAME}."
+        + f" Perhaps: {likely}"
+        * bool(likely)
     )
 
 

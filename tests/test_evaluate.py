@@ -101,6 +101,16 @@ def test_other_rows_are_read_as_the_run_read_its_own(model_folder, tmp_path):
     assert (scores["rows"], list(scores["differences"]), scores["after"]["chrf"]) == (2, ["loss", "perplexity"], None)
 
 
+def test_the_runs_own_file_is_read_again_with_its_bad_rows(model_folder, tmp_path):
+    rows = [{"in": f"order {i}", "out": "late" * bool(i)} for i in range(6)]
+    flags = ["--columns", "prompt=in,response=out", "--max_bad_fraction", 0.2]
+    run = results.finished(model_folder, tmp_path, "lora", *flags, rows=rows)
+    assert evaluate(run, tmp_path / "a", "--data", tmp_path / "rows.jsonl")["rows"] == 5
+    said = support.refusal(results.EVALUATE, run, "--data", tmp_path / "rows.jsonl", "--max_bad_fraction", 0)
+    assert "the answer is empty" in said
+    assert "is a model, and no run" in support.refusal(results.EVALUATE, model_folder)
+
+
 def test_memory_stays_flat_as_rows_grow(runs, tmp_path):
     peaks, run = [], runs()
     for rows in (4, 24):

@@ -133,6 +133,7 @@ def test_weights_come_only_after_the_checks_and_only_once(server, chats, tmp_pat
     train("acme/tiny", chats, tmp_path / "out", "--max_steps", 1)
     assert server.asked == []
     assert json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"] == "acme/tiny"
+    assert "base_model: acme/tiny\n" in (tmp_path / "out/README.md").read_text()
 
 
 def test_an_unknown_model_and_a_hub_out_of_reach(server, chats, tmp_path, monkeypatch):

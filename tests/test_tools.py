@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -76,3 +77,15 @@ def test_our_samples_are_clean(path):
     records, rejected, notices = read(path)
     assert records
     assert (rejected, notices) == ([], [])
+
+
+def test_the_columns_that_a_refusal_proposes_can_be_pasted(tmp_path, capsys):
+    (path := tmp_path / "faq.csv").write_text("序号,员工 问题,标准答复\n1,几号发薪？,十号\n", encoding="utf-8")
+
+    run_script(CONVERT, path, *shlex.split(refusal(CONVERT, path).partition("Perhaps: ")[2]))
+    assert json.loads(capsys.readouterr().out) == chat("几号发薪？", "十号")
+
+
+def test_a_mistyped_file_gets_the_closest(tmp_path):
+    (path := tmp_path / "员工 常见问题.csv").touch()
+    assert f"The closest is '{path}'." in refusal(CONVERT, tmp_path / "员工常见问题.csv")

@@ -70,11 +70,16 @@ def _samples(run: Run, options: Namespace) -> Samples:
         if not known[name] and run.prompt[name]:
             known[name] = run.prompt[name]
             say(f"Rows that bring none get the {'system prompt' if name == 'system' else name} of the training rows.")
+    if options.max_bad_fraction is None:
+        options.max_bad_fraction = run.settings["max_bad_fraction"]
     reading = {**vars(options), **known, "model": run.base}
     samples = None
     if not is_heldout and not options.columns and run.settings.get("columns"):
-        with contextlib.suppress(UserError):  # this file may have the usual names
+        try:
             samples = usable(options.data, Namespace(**reading | {"columns": run.settings["columns"]}), tokenizer)[0]
+        except UserError as error:
+            if "--columns" not in str(error):  # if that is the trouble, this file may have the usual names
+                raise
     samples = samples or usable(options.data, Namespace(**reading), tokenizer)[0]
     if options.max_rows and options.max_rows < len(samples.rows()):
         keys = np.sort(samples.rows().column("key"))[: options.max_rows]

@@ -51,7 +51,10 @@ def check(run: Run, base: Path, merged: Path) -> None:
         flush=True,
     )
     if effect and gap > max(effect / 10, 1e-6):
-        say("Warning: the update is so small that rounding loses much of it. Serve the adapter unmerged.")
+        say(
+            "Warning: the update is so small that rounding loses much of it. Merge again with more digits (--dtype "
+            "fp16 in place of bf16, or fp32), or serve the adapter unmerged."
+        )
 
 
 def _with_and_without(model: Any, ids: torch.Tensor) -> Any:

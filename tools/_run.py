@@ -81,6 +81,8 @@ def open_run(options: Namespace) -> Run:
                 f"The run in {folder} is unfinished. Wait for it or, if it was interrupted, give its training command "
                 "again, which resumes."
             )
+        if (folder / "config.json").is_file():
+            raise UserError(f"{folder} is a model, and no run. If it was merged from one, give that. {_GIVE}")
         inside = sorted(str(path.parent) for path in folder.glob("*/summary.json"))
         raise UserError(f"{folder} is no run: it has no summary.json. {f'Try {inside[0]}.' if inside else _GIVE}")
     if weights != folder and not (weights / MARKER).is_file():

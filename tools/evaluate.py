@@ -30,6 +30,7 @@ def main() -> None:
     add("--output_dir", type=Path, help="(RUN/evaluation)")
     _flags.add_device(parser)
     flags.add_reading_flags(parser)
+    parser.set_defaults(max_bad_fraction=None)
     options = parser.read()
 
     import _evaluation  # only now, so that --help and a mistyped flag don't wait for torch
