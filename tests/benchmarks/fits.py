@@ -40,7 +40,7 @@ def cell(recipe, scratch, *flags):
     shutil.rmtree(scratch / "out")
     chosen, parts = plan["settings"], [f"{plan['peak_bytes'] / 2**30:.0f} GiB"]
     parts += [f"`{chosen['deepspeed']}`"] * (recipe == FULL)
-    parts += [f"{chosen['recompute']} recomputed"] * bool(chosen["recompute"])
+    parts += [f"{chosen['recompute']} layers recomputed"] * bool(chosen["recompute"])
     parts += [f"host {plan['host_bytes'] / 2**30:.0f} GiB"] * ("offload" in str(chosen["deepspeed"]))
     return ", ".join(parts) if plan["fits"] else "does not fit"
 
