@@ -17,6 +17,7 @@ def _borrow(host_storage):
     Allocated.add(host_storage)
     storage = torch._C._construct_storage_from_data_pointer(host_storage.data_ptr(), DEVICE, host_storage.nbytes())
     storage.owner = host_storage
+    backend.keep_attributes(storage)
     return storage
 
 
