@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from importlib.metadata import version
+from importlib import metadata
 
 import pytest
 
@@ -43,7 +43,7 @@ def test_without_cann_it_names_set_env(installed, tmp_path):
 def test_full_on_two_cards(tmp_path):
     env = ascend.machine(tmp_path, sourced=True, cards=2, faults="npu_swiglu=gradient") | with_smi(tmp_path)
     listed = shutil.copytree(next(ascend.SIMULATOR.glob("*.dist-info")), tmp_path / "site/torch_npu-0.dist-info")
-    (listed / "METADATA").write_text(f"Name: torch_npu\nVersion: {version('torch').partition('+')[0]}\n")  # its pair
+    (listed / "METADATA").write_text(f"Name: torch_npu\nVersion: {metadata.version('torch').partition('+')[0]}\n")
     env["PYTHONPATH"] = f"{listed.parent}:{env['PYTHONPATH']}"
     report, found = examine("--full", **env, HF_TOKEN="secret")
     assert report["ok"], [finding for finding in found.values() if finding["status"] == "fault"]
