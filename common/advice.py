@@ -104,7 +104,7 @@ def outside_cause(story: str) -> str:
 def explain(log: str) -> dict[str, str]:
     """Cause and remedy for each known error in a log, with the first line that shows it, in the log's order."""
     found = []
-    for pattern, advice in (_KNOWN | _OUTSIDE).items():
+    for pattern, advice in {**_KNOWN, **_OUTSIDE}.items():  # Python 3.8 has no | for these
         # A bare code counts only on a line about an error: it could be a step or a count of tokens.
         for match in re.finditer(pattern, log):
             line = log[log.rfind("\n", 0, match.start()) + 1 : match.end() + 300].partition("\n")[0]

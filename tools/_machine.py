@@ -76,7 +76,7 @@ def _packages() -> Iterator[Finding]:
             if not version or not _release(lowest) <= _release(version) < _release(beyond):
                 wrong.append(f"{name} is {version}, not >={lowest},<{beyond}" if version else f"{name} is missing")
         detail = "; ".join(wrong) or ", ".join(f"{name} {version}" for name, version in list(versions.items())[:3])
-        remedy = f"Run: {pip_install(suffix[1:])}" if suffix else _SETUP
+        remedy = f"Run: {pip_install(suffix[1:])}" if suffix and _version("torch") else _SETUP
         yield _verdict(purpose, detail, remedy * bool(wrong), "warning" if suffix else "fault", **versions)
 
 
