@@ -20,7 +20,12 @@ def add_reading_flags(parser: Parser) -> None:
     add("--encoding", type=_encoding, help="of text files (default: UTF-8, UTF-16, GB18030 or cp1252, as found)")
     add("--system", type=typed_text, metavar="TEXT", help="system prompt for rows that bring none")
     add("--tools", type=tools_file, metavar="FILE", help="JSON list of tools for rows that bring none")
-    add("--max_bad_fraction", type=number(float, 0, 1), default=0.05, help="share of rows to skip (0.05, or RUN's)")
+    add(
+        "--max_bad_fraction",
+        type=number(float, 0, 1),
+        default=0.05,
+        help="share of bad rows to skip (0.05; in evaluation, the run's)",
+    )
 
 
 def add_model_flags(parser: Parser) -> None:

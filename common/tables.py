@@ -103,11 +103,10 @@ def unknown_header(name: str, head: list[Line]) -> UserError:
     widest = max((cells for _, cells, _ in head), key=lambda cells: sum(map(bool, cells)), default=[])
     shown = ", ".join(cell.strip()[:40] for cell in widest[:30] if cell.strip())
     likely = likely_flag([cell.strip() for cell in widest if len(cell) <= 40])
+    perhaps = f" Perhaps: {likely}" if likely else ""
     return UserError(
         f"{name} has no columns that are known to hold training text. Its header seems to be: {shown}. "
-        f"If that is data, add a header such as question,answer. Otherwise {HOW_TO_NAME}."
-        + f" Perhaps: {likely}"
-        * bool(likely)
+        f"If that is data, add a header such as question,answer. Otherwise {HOW_TO_NAME}.{perhaps}"
     )
 
 
