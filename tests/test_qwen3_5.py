@@ -10,7 +10,7 @@ from common.env import Device
 from common.fast_path import FastPath
 from common.packing import IGNORE
 from tests import ascend, proof, results, support, tiny
-from tests.reference import random_step, sequence, with_lora
+from tests.reference import assert_close, random_step, sequence, with_lora
 from tests.support import HYBRID, SHARED, needs_shared, recipe_flags, refusal, train
 from tests.tracing import Case
 
@@ -121,6 +121,21 @@ def test_the_delta_rule_holds_on_one_token_repeated():
     want = model(ids, use_cache=False).logits
     hybrid.delta_rule.OPERATOR.install(model)
     torch.testing.assert_close(model(ids, use_cache=False).logits, want, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("fastest", [0.01, 1, 20])
+def test_the_delta_rule_and_its_gradients_equal_the_recurrence_in_fp64_at_any_rate_of_decay(fastest):
+    torch.manual_seed(0)
+    query, key, value, upstream = torch.nn.functional.normalize(torch.randn(4, 2, 150, 2, 8), dim=-1)
+    decay, strength = torch.rand(2, 2, 150, 2, 1)
+
+    def results_of(rule, dtype):
+        inputs = [tensor.to(dtype).requires_grad_() for tensor in (query, key, value, -fastest * decay, strength)]
+        result = rule(*inputs)
+        return dict(enumerate([result, *torch.autograd.grad(result, inputs, upstream.to(dtype))]))
+
+    want = results_of(hybrid.delta_rule._token_by_token, torch.float64)
+    assert_close(results_of(hybrid.delta_rule._in_chunks, torch.float32), want)
 
 
 @needs_shared

@@ -122,6 +122,8 @@ def save_published(folder, published, **changes):
     built = kind.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
     for name, weight in built.named_parameters():
         weight.data += 0.2 * torch.randn_like(weight) * ("norm" in name)  # or ignoring a norm's weight would pass
+        if name.endswith("dt_bias"):  # at its initial 1 the state is gone in a token, and gradients are noisy to 3e-4
+            weight.data.fill_(-4)
     built.save_pretrained(folder)
     (folder / "generation_config.json").unlink()
     (folder / "config.json").write_text(json.dumps(config))
