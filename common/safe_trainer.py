@@ -1,5 +1,6 @@
 """transformers' Trainer, made to survive: bad numbers are skipped, a signal saves, and a resume is exact."""
 
+import atexit
 import contextlib
 import math
 import shutil
@@ -40,9 +41,12 @@ class SafeTrainer(Trainer):
             return super().train(resume_from_checkpoint, **kwargs)
 
     def end(self) -> None:
-        """All ranks must call this. Under gloo, one that left straight after a collective could hang as it exits."""
+        """All ranks must call this."""
         if dist.is_initialized() and self.args.world_size > 1:
-            self.accelerator.wait_for_everyone()  # meanwhile gloo's thread gets the GIL, to free that one's tensors
+            self.accelerator.wait_for_everyone()
+            # Keep the group until exit. Were DDP its last owner, it would join gloo's threads while it holds the GIL,
+            # which they may need to free a tensor: the finished run would hang.
+            atexit.register([dist.group.WORLD].clear)
         super().end()
 
     def _continue_tensorboard(self, checkpoint: Path) -> None:

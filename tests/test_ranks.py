@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -211,3 +212,9 @@ def test_faults_end_every_rank_with_one_message_and_the_run_resumes(recipe, conf
     assert f"Continuing from {tmp_path}/out/checkpoint-4" in resumed.stderr
     assert losses(tmp_path / "out") == losses(tmp_path / "unbroken")
     assert_close(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), tolerance=0)
+
+
+def test_finished_ranks_exit_however_late_gloos_threads_run(tmp_path):
+    command, env = [sys.executable, "-m", "tests.ending", tmp_path], {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    ended = subprocess.run(command, cwd=support.ROOT, env=env, capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, ended.stderr
