@@ -12,7 +12,7 @@ from common.env import Device
 from common.layers import FAMILIES
 from common.workload import Pass, Workload
 
-WIDTHS = {"nf4": 0.5 + 4 / 64, "int8": 1.0}  # bytes a weight; NF4 has an fp32 scale for each block of 64
+_WIDTHS = {"nf4": 0.5 + 4 / 64, "int8": 1.0}  # bytes a weight; NF4 has an fp32 scale for each block of 64
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,10 @@ class Shape:
             dropout=max(dropouts, default=0),
             experts=sum(w.numel() for name, w in model.named_parameters() if ".experts." in name and w.dim() == 3),
         )
+
+    def frozen_bytes(self, width: int, quantize: str) -> float:
+        """`width` is the bytes of a weight that is not quantised."""
+        return self.frozen * float(width) - self.quantizable * (width - _WIDTHS.get(quantize, width))
 
     @property
     def widths(self) -> tuple[int, int, int, int]:
@@ -151,9 +155,8 @@ class _State:
 
 def _state(job: Job, setup: Setup) -> _State:
     shape, width = job.shape, job.device.dtype.itemsize
-    frozen, unpacked, trained = shape.frozen * float(width), 0, shape.trained
+    frozen, unpacked, trained = shape.frozen_bytes(width, setup.quantize), 0, shape.trained
     if setup.quantize != "none":
-        frozen -= shape.quantizable * (width - WIDTHS[setup.quantize])
         # One matrix is unpacked at a time. An NPU's NF4 goes by way of int32 codes and fp32 values.
         unpacked = shape.largest_matrix * (width + 6 * (job.device.type == "npu" and setup.quantize == "nf4"))
     moments = 0 if job.optimizer in ("sgd", "adafactor") else 2 if "8bit" in job.optimizer else 8

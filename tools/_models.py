@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationCon
 from common import adapters, env, fast_path, hub, models, quantize
 from common.commands import tool
 from common.console import UserError, say, size
-from common.memory import WIDTHS, Shape
+from common.memory import Shape
 from common.tokens import stop_ids
 
 from _run import Run
@@ -31,8 +31,8 @@ def with_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
 
 
 def require_room(weightless: PreTrainedModel, device: env.Device, quantization: str) -> None:
-    kind, width, shape = device.type, device.dtype.itemsize, Shape.of(weightless.requires_grad_(False))
-    needed = shape.frozen * width - shape.quantizable * (width - WIDTHS.get(quantization, width))
+    kind, shape = device.type, Shape.of(weightless.requires_grad_(False))
+    needed = shape.frozen_bytes(device.dtype.itemsize, quantization)
     total = env.host_memory() if kind == "cpu" else getattr(torch, kind).get_device_properties(0).total_memory
     if needed > 0.9 * total:
         served = f"Merge it, serve it on several cards and give {tool('evaluate')} its --endpoint"
