@@ -82,8 +82,9 @@ def copy(recipe: Path, folder: Path) -> None:
         for name in ("ds_configs", "data_samples"):
             shutil.copytree(HOME / name, folder / name, copy_function=shutil.copyfile)
         readme = (recipe / "README.md").read_text(encoding="utf-8")
-        for name in [*named, "requirements.txt"] if (named := re.findall(r"requirements-\w+\.txt", readme)) else ():
-            shutil.copyfile(HOME / name, folder / name)  # for a recipe that has an environment of its own
+        if named := re.findall(r"requirements-\w+\.txt", readme):  # the recipe has an environment of its own
+            for name in (*named, "requirements.txt"):
+                shutil.copyfile(HOME / name, folder / name)
     except OSError as error:
         raise UserError(f"{folder} can't be written: {error.strerror}. Name another folder.") from None
     script, sample = (shlex.quote(str(folder / name)) for name in ("run.sh", "data_samples/tickets_en.jsonl"))
