@@ -67,6 +67,9 @@ class Objective(abc.ABC):
     # Set this if `loss_sum` must see all sequences of a sample together, as a preference pair's does. They then stay
     # on one rank. If they don't fit one piece, the step is scored once more beforehand, without gradients.
     couples_sequences: bool = False
+    # Set this if `loss_sum` adds up a term for each target, so that it may see a part of a sequence. Otherwise a step
+    # that spreads a sequence's targets over pieces is scored once more beforehand.
+    sums_over_targets: bool = False
 
     @abc.abstractmethod
     def denominator(self, samples: list[Sample]) -> float:
@@ -81,6 +84,7 @@ class NextToken(Objective):
     """Supervised tuning: cross-entropy, as the mean over all targets of a step."""
 
     name = "next_token"
+    sums_over_targets = True
 
     def denominator(self, samples: list[Sample]) -> float:
         return sum(sequence.supervised for sample in samples for sequence in sample)

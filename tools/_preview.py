@@ -15,9 +15,9 @@ from transformers import PreTrainedTokenizerBase
 
 from common.base.console import UserError, count, printable, say
 from common.base.parser import pick
-from common.batching.packing import IGNORE, Sequence, pack
+from common.batching.packing import IGNORE, Sequence
+from common.batching.tree import Tree
 from common.fetching import model_files
-from common.options import flags
 from common.readers import reading, sources
 from common.readers.read_options import ReadOptions
 from common.readers.reading import Entry
@@ -46,7 +46,7 @@ def preview(options: Namespace) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a GBK console has no emoji
     _print_samples(samples, options.samples, tokenizer)
     _print_histogram(samples.column("length"))
-    _print_savings(samples, options.step_size, options.micro_batch_tokens or flags.piece_size(1, options.max_length))
+    _print_savings(samples, options.step_size)
     _print_labels_and_split(samples, options.eval_fraction)
 
 
@@ -129,15 +129,14 @@ def _print_labels_and_split(samples: Samples, eval_fraction: float) -> None:
     print(printable("\n".join(["", *labels.doubts(counts, samples, heldout)])))
 
 
-def _print_savings(samples: Samples, step_size: int, piece: int) -> None:
+def _print_savings(samples: Samples, step_size: int) -> None:
     """Print the share of tokens that sharing prefixes saves, estimated from random steps."""
     drawn = random.Random(0).sample(range(len(samples)), min(len(samples), _STEPS_SAMPLED * step_size))
     alone = shared = 0
     for start in range(0, len(drawn), step_size):
         sequences = [sequence for index in drawn[start : start + step_size] for sequence in samples[index]]
         alone += sum(len(sequence) - 1 for sequence in sequences)
-        shared += sum(len(packed.input_ids) for packed in pack(sequences, piece))
+        shared += Tree(sequences).tokens
     print(
-        f"\nSharing prefixes will save about {1 - shared / alone:.0%} of the tokens, with {step_size} samples a step "
-        f"and pieces of {piece:,} tokens."
+        f"\nSharing prefixes will save about {1 - shared / alone:.0%} of the tokens, with {step_size} samples a step."
     )

@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from common.batching.packing import Piece, Sample, Sequence, distinct_tokens, shared_length
+from common.batching.packing import Piece, Sample, Sequence, shared_length
+from common.batching.tree import Tree, TreePiece
 
 _EVEN_ENOUGH = 1.02  # the busiest rank's work, over the mean
 _CANDIDATES = 16  # groups of a rank that are tried in an exchange, which bounds the time for a large step
@@ -27,8 +28,8 @@ def split_step(
     `passes` makes the passes of one rank's sequences. `sharing` says whether those compute a shared prefix once. With
     `even`, all ranks get as many passes, as they must if each pass is a collective.
 
-    In the result, `pieces` pairs each of this rank's passes with its number of targets. `counts`, `attended_pairs` and
-    `splits_samples` cover all ranks.
+    In the result, `pieces` pairs each of this rank's passes with its number of targets. `by_rank`, `counts`,
+    `attended_pairs`, `splits_samples` and `splits_sequences` cover all ranks.
     """
     placed = [
         [replace(sequence, place=(number, within)) for within, sequence in enumerate(sample)]
@@ -40,10 +41,8 @@ def split_step(
     all_passes = [one for own in by_rank for one in own]
 
     pieces = [(one, one.supervised) for one in by_rank[rank]]
-    # A rank with nothing to do must still join the others: it runs two tokens that count for nothing.
-    filler = Sequence(sequences[0].input_ids[:2], sequences[0].input_ids[:2])
     while len(pieces) < (max(map(len, by_rank)) if even else 1):
-        pieces.append((passes([filler])[0], 0))
+        pieces.append((passes([filler_for(samples)])[0], 0))
     counts = {
         "samples": len(samples),
         "tokens": sum(map(len, sequences)),
@@ -52,20 +51,30 @@ def split_step(
     }
     return {
         "pieces": pieces,
+        "by_rank": by_rank,
         "counts": counts,
         "attended_pairs": sum(map(_attended_pairs, all_passes)),
-        "splits_samples": sum(map(_samples_in, all_passes)) > len(samples),
+        "splits_samples": sum(len({s.place[0] for s in _sequences_in(one)}) for one in all_passes) > len(samples),
+        "splits_sequences": sum(len(_sequences_in(one)) for one in all_passes) > len(sequences),
     }
+
+
+def filler_for(samples: list[Sample]) -> Sequence:
+    """Return two tokens that count for nothing, for a rank that has nothing to do but must join the others."""
+    tokens = samples[0][0].input_ids[:2]
+    return Sequence(tokens, tokens)
 
 
 def _attended_pairs(one: Piece | Sequence) -> int:
     """Count the pairs of a query and a key that it sees."""
-    segments = zip(one.query_lengths, one.key_lengths, strict=True) if isinstance(one, Piece) else [(len(one),) * 2]
+    if isinstance(one, Sequence):
+        return len(one) * (len(one) + 1) // 2
+    segments = zip(one.query_lengths, one.path_lengths if isinstance(one, TreePiece) else one.key_lengths, strict=True)
     return sum(queries * (2 * keys - queries + 1) // 2 for queries, keys in segments)
 
 
-def _samples_in(one: Piece | Sequence) -> int:
-    return len({sequence.place[0] for sequence in one.sequences}) if isinstance(one, Piece) else 1
+def _sequences_in(one: Piece | Sequence) -> list[Sequence]:
+    return one.sequences if isinstance(one, Piece) else [one]
 
 
 def assign_to_ranks(sequences: list[Sequence], ranks: int, sharing: bool = True) -> list[list[Sequence]]:
@@ -97,7 +106,7 @@ class _Work:
 
     def __init__(self, groups: list[list[Sequence]], sharing: bool) -> None:
         if sharing:
-            self._tokens = [distinct_tokens(group) for group in groups]
+            self._tokens = [Tree(group).tokens for group in groups]
             self._overlaps = [shared_length(first[0].inputs, second[0].inputs) for first, second in pairwise(groups)]
         else:
             self._tokens = [sum(len(sequence.inputs) for sequence in group) for group in groups]

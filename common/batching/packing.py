@@ -7,7 +7,7 @@ from typing import Any
 
 IGNORE = -100  # the label of a token that is not trained
 KEYS_FOR_EACH_TOKEN = 8  # each segment copies its whole path's keys and values, so those need a limit too
-_MOST_SEGMENTS = 1_000  # that Ascend's fused attention takes in one call
+MOST_SEGMENTS = 1_000  # that Ascend's fused attention takes in one call
 
 
 @dataclass(frozen=True)
@@ -69,26 +69,29 @@ class Piece:
         """Whether a sequence of `length` inputs fits, if the first `shared` of them are here already."""
         tokens, keys = len(self.input_ids) + length - shared, len(self.key_index) + length
         fits = tokens <= max_tokens and keys <= KEYS_FOR_EACH_TOKEN * max_tokens
-        return fits and len(self.query_lengths) < _MOST_SEGMENTS
+        return fits and len(self.query_lengths) < MOST_SEGMENTS
 
-    def add(self, sequence: Sequence, shared: int = 0) -> None:
-        """Append a sequence whose first `shared` tokens are those of the last segment's path."""
-        inputs = sequence.inputs
-        new = len(inputs) - shared
-        last_path = self.key_index[-self.key_lengths[-1] :] if shared else []
-        path = [*last_path[:shared], *range(len(self.input_ids), len(self.input_ids) + new)]
-        if new:
-            self.input_ids += inputs[shared:]
-            self.position_ids += range(shared, len(inputs))
-            self.query_lengths.append(new)
+    def add(self, sequence: Sequence, shared: int = 0, *, start: int = 0, end: int | None = None) -> None:
+        """Append a sequence whose tokens before position `shared` are those of the last segment's path.
+
+        With `start` and `end`, only the inputs between those positions belong to this piece, with their targets.
+        """
+        end = len(sequence) - 1 if end is None else end
+        last_path = self.key_index[-self.key_lengths[-1] :] if shared > start else []
+        path = [*last_path[: shared - start], *range(len(self.input_ids), len(self.input_ids) + end - shared)]
+        if end > shared:
+            self.input_ids += sequence.input_ids[shared:end]
+            self.position_ids += range(shared, end)
+            self.query_lengths.append(end - shared)
             self.key_lengths.append(len(path))
             self.key_index += path
-        offsets = sequence.target_offsets()
-        self.sources += [path[offset - 1] for offset in offsets]
+        offsets = [offset for offset in range(start + 1, end + 1) if sequence.labels[offset] != IGNORE]
+        self.sources += [path[offset - 1 - start] for offset in offsets]
         self.targets += [sequence.labels[offset] for offset in offsets]
         self.owners += [len(self.sequences)] * len(offsets)
         self.offsets += offsets
-        self.sequences.append(sequence)
+        if offsets or end == len(sequence) - 1:
+            self.sequences.append(sequence)
 
 
 def pack(sequences: Iterable[Sequence], max_tokens: int) -> list[Piece]:

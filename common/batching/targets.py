@@ -22,10 +22,13 @@ class Targets:
 
     @classmethod
     def joined(cls, parts: list["Targets"]) -> "Targets":
-        """Return the targets of several passes, end to end. Each sequence is in one pass only."""
-        whole = cls([], [], [])
+        """Return the targets of several passes, end to end. A sequence that is in several is listed once."""
+        whole, numbers = cls([], [], []), dict[int, int]()
         for part in parts:
-            whole.owners.extend(len(whole.sequences) + owner for owner in part.owners)
+            for sequence in part.sequences:
+                if id(sequence) not in numbers:
+                    numbers[id(sequence)] = len(whole.sequences)
+                    whole.sequences.append(sequence)
+            whole.owners.extend(numbers[id(part.sequences[owner])] for owner in part.owners)
             whole.offsets.extend(part.offsets)
-            whole.sequences.extend(part.sequences)
         return whole

@@ -107,6 +107,18 @@ def same_random_numbers(device: torch.device) -> contextlib.AbstractContextManag
     return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
+def random_state(device: torch.device) -> torch.Tensor:
+    """Return the state of the generator from which dropout draws on this device."""
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def set_random_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
 def _card(kind: str, precision: str) -> Device:
     backend = getattr(torch, kind)
     cards, ranks = backend.device_count(), Ranks.current().local_world_size

@@ -7,6 +7,7 @@ In reading order:
     families       the model families that it serves
     piece_forward  the model's forward pass over a piece
     attention      attention over a packed piece
+    trunk          the keys and values that a piece leaves for those that continue it
     loss           each target's log-probability, a chunk of positions at a time
     layers         a leaner decoder layer
     lora           LoRA layers with a backward pass of their own

@@ -1,19 +1,21 @@
 """Attention over a packed piece: each segment sees its own path, and nothing else."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from common.fast import kernels
+from common.fast.trunk import Past
 
 _NAME = "packed"
 CPU_TAKES_GROUPED_HEADS = torch.__version__ >= "2.9"
@@ -27,26 +29,42 @@ class Layout:
     key_lengths: list[int]
     key_index: Tensor
     read: Tensor | None = field(default=None, kw_only=True)  # the positions that the loss reads
+    past: Past | None = field(default=None, kw_only=True)  # with it, the paths begin among its stored tokens
+    calls: list[int] | None = field(default=None, kw_only=True)  # the segments of each call, if one can't take all
     _biases: dict[torch.dtype, list[Tensor | None]] = field(default_factory=dict, init=False)
 
     def paths(self, tensor: Tensor) -> Tensor:
         """Return the keys or the values of every segment, end to end."""
-        return tensor if self.key_lengths == self.query_lengths else tensor.index_select(0, self.key_index)
+        shares_nothing = len(self.key_lengths) == 1 or self.key_lengths == self.query_lengths
+        if shares_nothing and sum(self.key_lengths) == len(tensor):
+            return tensor
+        return tensor.index_select(0, self.key_index)
+
+    @functools.cached_property
+    def parts(self) -> list["Layout"]:
+        """A layout for each of `calls`."""
+        spans = [slice(*ends) for ends in pairwise([0, *accumulate(self.calls or [])])]
+        indices = self.key_index.split([sum(self.key_lengths[span]) for span in spans])
+        return [
+            Layout(self.query_lengths[span], self.key_lengths[span], index)
+            for span, index in zip(spans, indices, strict=True)
+        ]
 
     @functools.cached_property
     def masks(self) -> list[Tensor | None]:
         """Each segment's mask, causal from the bottom right. None is plain causality, where no prefix is shared."""
-        positions = torch.arange(max(self.key_lengths), device=self.key_index.device)
-        return [
-            None if queries == keys else positions[keys - queries : keys].view(1, 1, -1, 1) >= positions[:keys]
-            for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True)
-        ]
+        return list(self._make_masks())
 
     def biases(self, dtype: torch.dtype) -> list[Tensor | None]:
         """Return the masks as the CPU's SDPA uses them. Left to itself, it would keep such a copy in every layer."""
         if dtype not in self._biases:
-            self._biases[dtype] = [None if mask is None else mask.to(dtype).log_() for mask in self.masks]
+            self._biases[dtype] = [None if mask is None else mask.to(dtype).log_() for mask in self._make_masks()]
         return self._biases[dtype]
+
+    def _make_masks(self) -> Iterator[Tensor | None]:
+        positions = torch.arange(max(self.key_lengths), device=self.key_index.device)
+        for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True):
+            yield None if queries == keys else positions[keys - queries : keys].view(1, 1, -1, 1) >= positions[:keys]
 
     @functools.cached_property
     def starts(self) -> tuple[Tensor, ...]:
@@ -94,6 +112,17 @@ def _attend(
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
     """Compute one attention module's result over a piece. Each tensor is [tokens, heads, size]."""
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary may have widened them
+    if layout.past:
+        key, value = layout.past.join(module.layer_idx, key, value)
+    if not layout.calls:
+        return _one_call(module, query, key, value, layout)
+    # Each call copies its segments' paths. The backward pass copies them again, so that only one call's are alive.
+    queries = query.split([sum(part.query_lengths) for part in layout.parts])
+    again = functools.partial(checkpoint, _one_call, module, use_reentrant=False)
+    return torch.cat([again(own, key, value, part) for own, part in zip(queries, layout.parts, strict=True)])
+
+
+def _one_call(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
     if kernel := kernels.of(module).attention:
         return kernel(query, key, value, layout, module.scaling)
     keys, values = (layout.paths(tensor).split(layout.key_lengths) for tensor in (key, as_wide_as(key, value)))

@@ -67,7 +67,7 @@ def enable(
     operators = _install_operators(model, device, own) if device else ()
 
     fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=fused_lora, operators=operators)
-    fallback = f" Samples are not packed, because {obstacle}." if obstacle else ""
+    fallback = f" Samples are not packed, and each is one forward pass, because {obstacle}." if obstacle else ""
     names = [name if name in operators else name.replace("_", " ") for name in fast.names]
     say(f"Fast path: {', '.join(names)}.{fallback}")
     return fast

@@ -1,5 +1,6 @@
 """The forward pass over a piece: the model takes the piece's targets, and returns their log-probabilities."""
 
+import contextlib
 import functools
 import warnings
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from common.batching.packing import Piece
 from common.devices import zero
 from common.fast.attention import Layout
 from common.fast.loss import mean_loss, token_logprobs
+from common.fast.trunk import Past
 
 # Keywords that Trainer, PEFT or a trainer's own `compute_loss` pass on, and that change nothing here.
 _HARMLESS = ("use_cache", "return_dict", "num_items_in_batch", "loss_of")
@@ -31,6 +33,10 @@ class PieceInputs(TypedDict):
     segments: NotRequired[tuple[list[int], list[int], Tensor]]  # if packed: query lengths, key lengths and key index
     attention_mask: NotRequired[Any]  # if not packed
     temperature: NotRequired[float]
+    # For a piece of a tree.
+    past: NotRequired[Past]
+    runs_again: NotRequired[bool]  # in a trunk's first pass
+    calls: NotRequired[list[int]]  # see `TreePiece.attention_calls`
 
 
 @dataclass
@@ -87,13 +93,23 @@ def _score_piece(
     segments: tuple[list[int], list[int], Tensor] | None = None,
     attention_mask: Any = None,
     temperature: float = 1.0,
+    past: Past | None = None,
+    runs_again: bool = False,
+    calls: list[int] | None = None,
     **others: Any,
 ) -> PieceOutput:
     if unused := [name for name, value in others.items() if value is not None and name not in _HARMLESS]:
         warnings.warn(f"A forward pass over a piece does not use {', '.join(unused)}.", stacklevel=2)
-    masks = Layout(*segments, read=sources).model_inputs() if segments else {"attention_mask": attention_mask}
-    hidden = model.model(input_ids, position_ids=position_ids, use_cache=False, **masks).last_hidden_state.flatten(0, 1)
-    if not segments:  # with them, the last layer has selected the sources already
-        hidden = hidden.index_select(0, sources)
-    logprobs = model.lm_head(hidden, targets=targets, temperature=temperature)
+    masks = {"attention_mask": attention_mask}
+    if segments:
+        query_lengths, key_lengths, key_index = segments
+        if past:
+            key_lengths, key_index = past.paths(key_lengths, key_index)
+        masks = Layout(query_lengths, key_lengths, key_index, read=sources, past=past, calls=calls).model_inputs()
+    with past.repeating_dropout(input_ids.device, runs_again) if past else contextlib.nullcontext():
+        decoded = model.model(input_ids, position_ids=position_ids, use_cache=False, **masks)
+        hidden = decoded.last_hidden_state.flatten(0, 1)
+        if not segments:  # with them, the last layer has selected the sources already
+            hidden = hidden.index_select(0, sources)
+        logprobs = model.lm_head(hidden, targets=targets, temperature=temperature)
     return PieceOutput(loss=mean_loss(logprobs), logprobs=logprobs)

@@ -42,7 +42,7 @@ def add_model_flags(parser: Parser) -> None:
         "--micro_batch_tokens",
         type=number(int, 1),
         metavar="N",
-        help="most tokens in one forward pass (2,048 or batch x max_length; more if the card has room)",
+        help="most tokens in one forward pass (2,048 or batch x max_length; more or fewer, to suit the card)",
     )
 
 

@@ -11,6 +11,8 @@ from common.sizing.memory import Job, Setup
 AUTO = -1  # a piece size or a number of recomputed layers that is left to us
 GIB = 2**30
 _LARGEST_PIECE = 8192  # that we choose; past it, a pass is no faster for each token
+_LEAST_CHOSEN_PIECE = 2048  # smaller ones leave a card waiting for the host, so they are only advised
+_LEAST_PIECE = 256
 _PROCESS = 2 * GIB  # of the host, for Python, torch and the device's runtime
 # Guesses at the time that each adds to a step, as a share of it. They only put advice in order.
 _SLOWDOWN = {None: 0, "zero2": 0.05, "zero3": 0.2, "zero2_offload": 1, "zero3_offload": 1.5, "nf4": 0.3, "all": 0.4}
@@ -71,20 +73,19 @@ class Fitter:
 
     def resolve(self, wish: Setup) -> Setup:
         """Fill in what `wish` leaves open, with the fastest choices that fit or, if none do, the leanest."""
-        layers = self.job.shape.layers
-        setup = replace(wish, recompute=layers) if wish.recompute == AUTO else wish
-        if wish.micro_batch_tokens == AUTO:
-            setup = replace(setup, micro_batch_tokens=self.default_piece(wish))
-        if wish.deepspeed == "auto":
-            # On a card, full tuning gets 16-bit weights and fp32 masters only from DeepSpeed. A CPU gains nothing.
-            configs = _CONFIGS if self.job.shape.frozen else _CONFIGS[1:]
-            if self.job.device.type == "cpu":
-                configs = (None,)
-            options = [replace(setup, deepspeed=config) for config in configs]
-            setup = next(filter(self.fits, options), min(options, key=self.peak))
-        if wish.recompute != AUTO or not self.fits(setup):
-            return setup
-        setup = next(filter(self.fits, (replace(setup, recompute=count) for count in range(layers + 1))))
+        options = [replace(wish, micro_batch_tokens=piece) for piece in self._pieces(wish)]
+        if wish.recompute == AUTO:
+            options = [replace(option, recompute=self.job.shape.layers) for option in options]
+        configs = self._configs(wish)
+        by_config = [[replace(option, deepspeed=config) for option in options] for config in configs]
+        options = next((options for options in by_config if any(map(self.fits, options))), [])
+        if not options:
+            return min((option for options in by_config for option in options), key=self.peak)
+        # A smaller piece is chosen only if the usual one does not fit.
+        fitting = options[:1] if self.fits(options[0]) else list(filter(self.fits, options))
+        if wish.recompute != AUTO:
+            return fitting[0]
+        setup = min(map(self._recomputing_least, fitting), key=self._slowdown)
         while wish.micro_batch_tokens == AUTO and self.job.device.type != "cpu":
             larger = replace(setup, micro_batch_tokens=2 * setup.micro_batch_tokens)
             is_fuller = self.job.largest_pass(larger) != self.job.largest_pass(setup)
@@ -93,6 +94,31 @@ class Fitter:
                 break
             setup = larger
         return setup
+
+    def leanest(self, setup: Setup) -> Setup:
+        """Return the setup with the piece size and the recomputation that need the least memory."""
+        pieces = [setup.micro_batch_tokens, *_sizes_below(setup.micro_batch_tokens)]
+        options = (replace(setup, micro_batch_tokens=piece, recompute=self.job.shape.layers) for piece in pieces)
+        return min(options, key=self.peak)
+
+    def _pieces(self, wish: Setup) -> list[int]:
+        """Return the piece sizes to choose from, with the usual one first."""
+        if wish.micro_batch_tokens != AUTO:
+            return [wish.micro_batch_tokens]
+        usual = self.default_piece(wish)
+        return [usual, *(size for size in _sizes_below(usual) if size >= _LEAST_CHOSEN_PIECE)]
+
+    def _configs(self, wish: Setup) -> tuple[str | None, ...]:
+        """Return the DeepSpeed configs to choose from, with the lightest first."""
+        if wish.deepspeed != "auto":
+            return (wish.deepspeed,)
+        if self.job.device.type == "cpu":  # which gains nothing
+            return (None,)
+        # On a card, full tuning gets 16-bit weights and fp32 masters only from DeepSpeed.
+        return _CONFIGS if self.job.shape.frozen else _CONFIGS[1:]
+
+    def _recomputing_least(self, setup: Setup) -> Setup:
+        return next(filter(self.fits, (replace(setup, recompute=count) for count in range(setup.recompute + 1))))
 
     def remedies(self, wish: Setup) -> list[Remedy]:
         """Return each set of changes that fits and has no change to spare.
@@ -112,20 +138,31 @@ class Fitter:
     def _options(self, wish: Setup) -> dict[str, Any]:
         """Return the values that are worth trying for each field of `Setup`."""
         work, longest = self.job.largest_pass(self.resolve(wish)), min(self.job.workload.longest, wish.max_length)
-        sizes = [2**power for power in range(20, 7, -1)]
+        prompt = self.job.workload.longest_prompt  # a row that is cut within its prompt has nothing to train
         can_shard = self.job.device.type != "cpu" and self.job.takes_deepspeed
         return {
             "plain": [False] if wish.plain else [],
-            "micro_batch_tokens": [size for size in sizes if size < work.computed and 2 * size > longest],
+            "micro_batch_tokens": _sizes_below(work.computed),
             "recompute": [AUTO] if wish.recompute != AUTO else [],
             "quantize": ["nf4"] if self.job.shape.quantizable and wish.quantize != "nf4" else [],
             "deepspeed": [name for name in _CONFIGS if can_shard and wish.deepspeed not in (name, "auto")],
             "cards": [cards for cards in (2, 4, 8, 16, 32, 64) if can_shard and cards > wish.cards],
-            "max_length": [size for size in sizes if size < longest],
+            "max_length": [size for size in _sizes_below(longest) if size > prompt],
         }
 
     def _cost(self, remedy: Remedy) -> tuple[float, ...]:
-        setup = remedy.setup
-        slowdown = _SLOWDOWN.get(setup.deepspeed, 0) + _SLOWDOWN.get(setup.quantize, 0) + setup.plain
-        slowdown += _SLOWDOWN["all"] * setup.recompute / self.job.shape.layers
-        return -setup.max_length, setup.cards, slowdown + 64 / self.job.largest_pass(setup).computed
+        return -remedy.setup.max_length, remedy.setup.cards, self._slowdown(remedy.setup)
+
+    def _slowdown(self, setup: Setup) -> float:
+        work = self.job.largest_pass(setup)
+        # Recomputing every layer costs one more forward pass, and so does a trunk.
+        repeated = setup.recompute / self.job.shape.layers + work.trunk / (work.trunk + work.computed)
+        # Each pass has its launches, and unpacks every quantised weight, however few tokens it has.
+        for_each_pass = (64 if setup.quantize == "none" else 512) / work.computed
+        chosen = _SLOWDOWN.get(setup.deepspeed, 0) + _SLOWDOWN.get(setup.quantize, 0) + setup.plain
+        return chosen + _SLOWDOWN["all"] * repeated + for_each_pass
+
+
+def _sizes_below(limit: int) -> list[int]:
+    """Return the powers of two that are worth trying as a number of tokens, from the largest down."""
+    return [2**power for power in range(20, 0, -1) if _LEAST_PIECE <= 2**power < limit]

@@ -68,6 +68,14 @@ class Shape:
         inner = getattr(self.config, "intermediate_size", None) or 4 * hidden
         return hidden, heads * size, key_heads * size, inner if isinstance(inner, int) else max(inner)
 
+    @property
+    def keys_and_values(self) -> int:
+        """The width of one token's keys and values in a layer. A latent head has them for every query head."""
+        config = self.config
+        if hasattr(config, "v_head_dim"):
+            return config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
+        return 2 * self.widths[2]
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -139,17 +147,17 @@ class Job:
     def estimate(self, setup: Setup) -> Estimate:
         state = _state(self, setup)
         kept, in_backward = _activations(self, setup)
-        logits = _loss(self, setup)
+        logits, stored = _loss(self, setup), _stored(self, setup)
         has_mask = self.device.type == "npu" and self.device.has_fused_attention and self.path(setup).packing
         mask = 2048**2 if has_mask else 0
         # The head's gradient is sent to the host once the logits are gone, and while all activations are still kept.
         sending = max(kept + state.sent_gradient, in_backward) + state.while_sending
-        in_a_pass = state.in_a_pass + max(kept + logits, sending)
+        in_a_pass = state.in_a_pass + stored + max(kept + logits, sending)
         parts = {
             "weights": state.weights,
             "gradients": state.gradients,
             "optimizer": state.optimizer,
-            "activations": max(kept, in_backward),
+            "activations": stored + max(kept, in_backward),
             "loss": logits,
             "buffers": mask + max(state.in_a_pass + state.while_sending, state.in_the_update),
         }
@@ -216,7 +224,27 @@ def _activations(job: Job, setup: Setup) -> tuple[float, float]:
     layer, others = job.layer(setup), job.shape.layers - setup.recompute
     inputs = setup.recompute * layer.input
     kept = inputs + others * layer.kept - (layer.skipped if others else 0)
-    return kept, max(kept, inputs + layer.kept) + layer.spare
+    return kept, max(kept, inputs + layer.kept) + max(layer.spare, _attending_to_a_trunk(job, setup))
+
+
+def _stored(job: Job, setup: Setup) -> float:
+    """Return the bytes of a trunk's keys and values, of their gradients in fp32, and of a CPU's masks over them."""
+    work, width = job.largest_pass(setup), job.device.dtype.itemsize
+    if not work.trunk:
+        return 0
+    path = work.trunk + work.computed
+    mask = work.computed * path * width if job.device.type == "cpu" and work.trunk > work.computed else 0
+    return job.shape.layers * job.shape.keys_and_values * (width * path + 4 * work.trunk) + mask
+
+
+def _attending_to_a_trunk(job: Job, setup: Setup) -> float:
+    """Return the bytes that attention's backward pass takes for one layer's stored keys and values."""
+    work, width = job.largest_pass(setup), job.device.dtype.itemsize
+    copies = 3 if work.segments > 1 else 1  # their gradient; among segments, also a copy and its gradient
+    each = job.shape.keys_and_values * (copies * width + 4)  # and a workspace in fp32
+    if job.device.type == "cuda":
+        each += 2 * width * job.shape.widths[1]  # the gradients for every query head
+    return work.trunk * each
 
 
 def _layer(job: Job, setup: Setup) -> Layer:
@@ -246,7 +274,8 @@ def _layer(job: Job, setup: Setup) -> Layer:
     mask = {"npu": 1 / 8, "cuda": 1, "cpu": 1 if is_lean else 4}[job.device.type] if shape.dropout else 0  # its bytes
     mlp += sum(inputs * mask + rank * width for inputs, rank in adapted.values())
     repeats_keys = _lacks_grouped_heads(job.device) and job.path(setup).packing  # for every query head
-    layer = work.computed * (attention + mlp) + work.keys * 2 * (query if repeats_keys else key) * width
+    keys = query * max(work.keys, work.trunk + work.computed) if repeats_keys else key * work.keys
+    layer = work.computed * (attention + mlp) + 2 * width * keys
     spare = work.computed * (width * (3 * inner - if_trained(inner, "down") + query) + 2 * stream * hidden)
     if job.device.type == "cuda" and job.path(setup).packing:
         # FlashAttention's backward sums the queries' gradient in fp32, with each segment padded to a tile, and makes

@@ -42,6 +42,11 @@ class Plan:
         return self.fitter.peak(self.setup)
 
     @property
+    def least_bytes(self) -> int:
+        """The peak with the leanest piece size and recomputation."""
+        return min(self.peak_bytes, self.fitter.peak(self.fitter.leanest(self.setup)))
+
+    @property
     def fits(self) -> bool:
         return self.fitter.fits(self.setup)
 
@@ -68,6 +73,7 @@ class Plan:
             "format_version": FORMAT_VERSION,
             "fits": fitter.fits(setup),
             "peak_bytes": self.peak_bytes,
+            "least_bytes": self.least_bytes,
             "available_bytes": fitter.available(setup),
             "reserve_bytes": fitter.reserve(setup),
             "parts": fitter.job.estimate(setup).parts,
@@ -120,7 +126,7 @@ class Plan:
         rough = " For this family of models, that is rough." if is_rough else ""
         use = f"about {size(self.peak_bytes)} of the {size(fitter.available(setup))} available"
         if fitter.fits(setup):
-            return f"The run fits {self._where()}: it takes {use}.{rough}"
+            return f"The run fits {self._where()}: it takes {use}.{rough}{self._least()}"
         if self.peak_bytes <= fitter.available(setup):
             use = f"about {size(fitter.host_bytes(setup))} of the host's {size(fitter.host or 0)}"
         ways = "".join(f"\n  {self._describe(remedy)}" for remedy in self.remedies[:5])
@@ -140,6 +146,13 @@ class Plan:
         advice = _in_words(Remedy(dict.fromkeys(named) | remedy.changes, remedy.setup))
         return advice if resumable else f"{advice} (if there are checkpoints, in a new --output_dir)"
 
+    def _least(self) -> str:
+        """Say how little the run could take, since the plan fills a card on purpose."""
+        if self.least_bytes > 0.9 * self.peak_bytes:
+            return ""
+        leanest = Remedy(dict.fromkeys(["recompute", "micro_batch_tokens"]), self.fitter.leanest(self.setup))
+        return f" It spends memory on speed, and needs at least {size(self.least_bytes)} ({_flags(leanest)})."
+
     def _where(self) -> str:
         device, cards = self.fitter.job.device, self.setup.cards
         if device.type == "cpu":
@@ -149,7 +162,10 @@ class Plan:
     def _choices(self) -> str:
         setup, job = self.setup, self.fitter.job
         recomputed = f"{setup.recompute} of {count(job.shape.layers, 'layer')} recomputed"
-        passes = f"up to {job.largest_pass(setup).computed:,} tokens in a pass"
+        work = job.largest_pass(setup)
+        passes = f"up to {work.computed:,} tokens in a pass"
+        if work.trunk > work.computed:
+            passes += f", behind the stored keys and values of up to {work.trunk:,}"
         deepspeed = f", DeepSpeed {setup.deepspeed}" if setup.deepspeed else ""
         return f"{recomputed}, {passes}{deepspeed}"
 

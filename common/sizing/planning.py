@@ -72,6 +72,8 @@ def require_fit(plan: Plan, goes_on_anyway: bool) -> None:
         say(f"DeepSpeed: {setup.deepspeed}, the lightest that fits. --deepspeed chooses another.")
     if wish.micro_batch_tokens == AUTO and setup.micro_batch_tokens > plan.fitter.default_piece(wish):
         say(f"The card has room for pieces of {setup.micro_batch_tokens:,} tokens (--micro_batch_tokens).")
+    if wish.micro_batch_tokens == AUTO and setup.micro_batch_tokens < plan.fitter.default_piece(wish):
+        say(f"To fit, a step is cut into pieces of {setup.micro_batch_tokens:,} tokens (--micro_batch_tokens).")
 
 
 def show(plan: Plan, folder: Path, read_paths: list[Path]) -> None:

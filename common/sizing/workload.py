@@ -7,11 +7,13 @@ from itertools import islice
 import numpy as np
 
 from common.base.renaming import renamed_members
-from common.batching.packing import KEYS_FOR_EACH_TOKEN, Sample, distinct_tokens
+from common.batching.packing import KEYS_FOR_EACH_TOKEN, Sample
 from common.batching.sampler import StepSampler
+from common.batching.tree import Tree
 from common.tokenized.data import Data, Samples
 
 _SURVEYED = 512  # samples, beside the longest ones
+_SURVEYED_TOKENS = 2**22  # or long samples would keep the user waiting
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,14 @@ class Pass:
     keys: int  # the length of every segment's path, end to end
     supervised: int
     segments: int = 1
+    trunk: int = 0  # tokens before it whose keys, values and their gradients are stored
 
     @classmethod
     def of(cls, samples: list[Sample]) -> "Pass":
         """Return the sizes of one piece that holds all these samples."""
         sequences = [sequence for sample in samples for sequence in sample]
         keys = sum(len(sequence) - 1 for sequence in sequences)
-        return cls(distinct_tokens(sequences), keys, sum(sequence.supervised for sequence in sequences), len(sequences))
+        return cls(Tree(sequences).tokens, keys, sum(sequence.supervised for sequence in sequences), len(sequences))
 
 
 @renamed_members(hand="per_card_max")
@@ -36,24 +39,46 @@ class Pass:
 class Workload:
     longest: int  # tokens of the longest sequence
     per_card_max: Pass  # the largest counts of tokens, keys and targets that one card gets in a step
+    longest_shared: int = 0  # prefix of two sequences of a step
+    longest_prompt: int = 0  # tokens before a sample's first target
+    longest_answer: int = 0  # the most targets of one sequence
+
+    @classmethod
+    def of(cls, steps: list[list[Sample]], longest: int) -> "Workload":
+        """Measure some steps of one card."""
+        passes = [Pass.of(step) for step in steps]
+        most = {name: max(getattr(one, name) for one in passes) for name in vars(passes[0])}
+        trees = [Tree(sequence for sample in step for sequence in sample) for step in steps]
+        return cls(
+            longest,
+            Pass(**most),
+            longest_shared=max(max(tree.shared) for tree in trees),
+            longest_prompt=max(min(sample[0].target_offsets(), default=0) for step in steps for sample in step),
+            longest_answer=max(sequence.supervised for tree in trees for sequence in tree.sequences),
+        )
 
     def largest_pass(self, piece: int, max_length: int) -> Pass:
         """Return the largest pass under that piece size. With a `piece` of 0, sequences run one at a time."""
         most, alone = self.per_card_max, min(self.longest, max_length)
-        computed = max(alone, min(piece, most.computed))
-        share = computed / most.computed
-        keys = min(most.keys * share, KEYS_FOR_EACH_TOKEN * piece) if piece else 0
-        segments = math.ceil(most.segments * share) if piece else 1
-        return Pass(computed, max(computed, int(keys)), int(most.supervised * share), segments)
+        if not piece:
+            return Pass(alone, alone, int(most.supervised * alone / most.computed))
+        if most.computed <= piece:
+            computed = max(most.computed, min(alone, piece))
+            keys = max(computed, min(most.keys, KEYS_FOR_EACH_TOKEN * piece))
+            return Pass(computed, keys, most.supervised, most.segments)
+        shared = min(self.longest_shared, alone - 1)
+        share = min(1.0, piece / max(1, most.computed - shared))  # of a step's leaves, in one piece
+        keys = max(piece, min(int(most.keys * share), KEYS_FOR_EACH_TOKEN * piece))
+        supervised = max(int(most.supervised * share), min(piece, self.longest_answer))
+        return Pass(piece, keys, supervised, math.ceil(most.segments * share), max(shared, alone - 1 - piece))
 
 
 def survey(data: Data, samples_for_each_card: int) -> Workload:
     """Measure the worst step and some usual ones."""
     steps = [longest_step(data.train, samples_for_each_card)]
-    steps += usual_steps(data.train, samples_for_each_card, _SURVEYED // samples_for_each_card + 1)
-    passes = [Pass.of([data.train[index] for index in step]) for step in steps]
-    most = {name: max(getattr(one, name) for one in passes) for name in vars(passes[0])}
-    return Workload(data.longest, Pass(**most))
+    most = min(_SURVEYED, _SURVEYED_TOKENS // data.longest) // samples_for_each_card + 1
+    steps += usual_steps(data.train, samples_for_each_card, most)
+    return Workload.of([[data.train[index] for index in step] for step in steps], data.longest)
 
 
 def longest_step(samples: Samples, size: int) -> list[int]:

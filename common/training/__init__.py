@@ -4,6 +4,7 @@ In reading order:
 
     trainer           each optimizer step, run in pieces
     steps             from a step's samples to the tensors of its forward passes
+    walk              those passes, and the order in which they are visited
     scoring           from those passes to the objective's loss
     generated_scores  `--metric_for_best_model`
     safe_trainer      skipping bad steps, saving on a signal, and resuming exactly

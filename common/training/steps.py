@@ -6,13 +6,20 @@ from typing import Any
 import torch
 
 from common.base.renaming import renamed_arguments
-from common.batching.assignment import split_step
-from common.batching.packing import Piece, Sample, Sequence, pack
+from common.batching import schedule, tree
+from common.batching.assignment import filler_for, split_step
+from common.batching.packing import KEYS_FOR_EACH_TOKEN, Piece, Sample, Sequence, pack
 from common.batching.sampler import StepSampler
+from common.batching.schedule import Action, Visit
 from common.batching.targets import Targets
+from common.batching.tree import TreePiece
 from common.fast.fast_path import FastPath
 from common.fast.piece_forward import model_inputs
+from common.fast.trunk import Past, TrunkStore
 from common.objectives import NextToken, Objective
+from common.training.walk import Walk, passes_of
+
+_HELD_SHARE = 4  # a held trunk takes room from its leaves' pieces: at most a quarter
 
 
 class StepLoader(torch.utils.data.DataLoader):
@@ -26,7 +33,7 @@ class StepLoader(torch.utils.data.DataLoader):
 
 @dataclass(frozen=True)
 class StepBuilder:
-    """Turns a step's samples into this rank's forward passes. A recipe may override `passes` and `inputs`."""
+    """Turns a step's samples into forward passes that each stand alone. A recipe may override `passes` and `inputs`."""
 
     fast: FastPath
     max_tokens: int
@@ -61,3 +68,53 @@ class StepBuilder:
             return dict(model_inputs(one, self.fast.packing))
         ids, labels = torch.tensor([list(one.input_ids)]), torch.tensor([list(one.labels)])
         return {"input_ids": ids, "labels": labels, "use_cache": False}
+
+
+class TreeSteps(StepBuilder):
+    """Cuts a step as a tree, in which a piece may continue another. A model that can't be packed is as `StepBuilder`."""
+
+    def __call__(self, samples: list[Sample]) -> dict[str, Any]:
+        """Return the step as `StepBuilder` does. If any rank has a trunk, it also has a `walk`.
+
+        `pieces` and `targets` then list a trunk twice, first with no targets. So a loop that runs each of them forward
+        and backward still gets the step's gradient; the walk gets it sooner.
+        """
+        step = super().__call__(samples)
+        by_rank = step.pop("by_rank")
+        trunks = [piece for pieces in by_rank for piece in pieces if isinstance(piece, TreePiece) and piece.is_trunk]
+        if not trunks:
+            return step
+        own = by_rank[self.rank]
+        visits = schedule.in_step(by_rank)[self.rank] if self.even else schedule.visits(own)
+        store = _store_for(own)
+        for piece, (inputs, _) in zip(own, step["pieces"], strict=False):  # fillers follow
+            if piece.stored or piece.is_trunk:
+                inputs["past"] = Past(store, piece.stored, piece.pasts, piece.is_trunk)
+        filler = self.inputs(self.passes([filler_for(samples)])[0])
+        walk = Walk(passes_of(step), visits or [Visit(Action.TRAIN, 0)], filler, store)
+        step["counts"]["forward_only_tokens"] = sum(len(piece.input_ids) for piece in trunks if not piece.is_held)
+        listed = [walk.pass_for(visit) for visit in walk.visits]
+        pieces = [(one.inputs, one.supervised) for one in listed]
+        return step | {"walk": walk, "pieces": pieces, "targets": [one.targets for one in listed]}
+
+    @renamed_arguments(hand="sequences")
+    def passes(self, sequences: list[Sequence]) -> list[Any]:
+        if not self.fast.packing:
+            return super().passes(sequences)
+        # DDP and ZeRO need each forward pass to be followed by its own backward pass.
+        can_hold = self.ranks == 1 and not self.even
+        return tree.cut(sequences, self.max_tokens, self.max_tokens // _HELD_SHARE if can_hold else 0)
+
+    def inputs(self, one: Piece | Sequence) -> dict[str, Any]:
+        inputs = super().inputs(one)
+        if isinstance(one, TreePiece):
+            if calls := one.attention_calls(KEYS_FOR_EACH_TOKEN * self.max_tokens):
+                inputs["calls"] = calls
+            if not one.targets:  # one that counts for nothing, since some of a card's operators take no empty tensor
+                inputs["sources"] = inputs["targets"] = torch.zeros(1, dtype=torch.long)
+        return inputs
+
+
+def _store_for(pieces: list[TreePiece]) -> TrunkStore:
+    ends = [piece.stored + len(piece.input_ids) for piece in pieces if piece.stored or piece.is_trunk]
+    return TrunkStore(max((piece.stored for piece in pieces), default=0), max(ends, default=0))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Sized
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from common.batching.sampler import StepSampler, samples_in_a_step, shuffling_seed
+from common.batching.schedule import Action
 from common.devices import collectives, hardware
 from common.fast.fast_path import FastPath
 from common.folder import best_model
@@ -20,8 +22,9 @@ from common.folder.progress import Progress, bar
 from common.objectives import NextToken, Objective
 from common.training.generated_scores import GeneratedScores
 from common.training.safe_trainer import SafeTrainer
-from common.training.scoring import Passes, PassLoss, Scorer, own_loss
-from common.training.steps import StepBuilder, StepLoader
+from common.training.scoring import PassLoss, Scorer, own_loss
+from common.training.steps import StepBuilder, StepLoader, TreeSteps
+from common.training.walk import Walk
 
 
 class PackedTrainer(SafeTrainer):
@@ -36,7 +39,7 @@ class PackedTrainer(SafeTrainer):
         args: TrainingArguments,
         fast: FastPath,
         micro_batch_tokens: int,
-        builder: type[StepBuilder] = StepBuilder,
+        builder: type[StepBuilder] = TreeSteps,
         objective: Objective | None = None,
         generated_scores: GeneratedScores | None = None,
         **kwargs: Any,
@@ -92,20 +95,38 @@ class PackedTrainer(SafeTrainer):
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         """Run the forward and the backward pass of each piece of a step. `inputs` is what the builder made of it."""
-        pieces, losses = inputs["pieces"], self._pass_losses(inputs)
+        walk = Walk.of(inputs).on(self.args.device)
         scale = self.args.world_size / _denominator(inputs)  # the ranks' gradients are averaged, not summed
-        total = torch.zeros((), device=self.args.device)
         # ZeRO sends gradients after each piece, so that no card holds them whole. An adapter's are small, and wait.
         held_back = self.is_deepspeed_enabled and isinstance(self.model, PeftModel)
-        with model.coalesce_grad_reduction() if held_back else contextlib.nullcontext():
-            for number, ((piece, supervised), loss_of) in enumerate(zip(pieces, losses, strict=True), 1):
-                with self._syncing_gradients(model, number == len(pieces) and not held_back):
-                    total += super().training_step(model, {**piece, "weight": supervised * scale, "loss_of": loss_of})
+        with walk.freeing_its_store():
+            losses = self._pass_losses(inputs, walk)
+            with model.coalesce_grad_reduction() if held_back else contextlib.nullcontext():
+                total = self._train_on(model, walk, losses, scale, syncs=not held_back)
         if held_back:
             model.set_gradient_accumulation_boundary(True)
             model.step()
         self._unlogged_denominator += _denominator(inputs)
         self.meter.add(inputs["counts"] | {"attended_pairs": inputs.get("attended_pairs", 0)})
+        return total
+
+    def _train_on(self, model: Any, walk: Walk, losses: list[PassLoss], scale: float, syncs: bool) -> torch.Tensor:
+        """Make each visit of the walk, and return the sum of the weighted losses. With `syncs`, the last one syncs."""
+        total = torch.zeros((), device=self.args.device)
+        for number, visit in enumerate(walk.visits, 1):
+            one, is_filler = walk.pass_for(visit), visit.piece is None
+            with hardware.same_random_numbers(self.args.device) if is_filler else contextlib.nullcontext():
+                if visit.action is Action.STORE:
+                    with torch.no_grad(), self.accelerator.autocast():
+                        self._training_model()(**one.inputs)
+                elif visit.action is Action.HOLD and visit.piece is not None:
+                    loss = losses[visit.piece](self._training_model(), walk.passes[visit.piece].inputs)
+                    losses[visit.piece] = functools.partial(_computed_already, loss)
+                else:
+                    loss_of = own_loss if visit.piece is None else losses[visit.piece]
+                    with self._syncing_gradients(model, syncs and number == len(walk.visits)):
+                        weighted = {**one.inputs, "weight": one.supervised * scale, "loss_of": loss_of}
+                        total += super().training_step(model, weighted)
         return total
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
@@ -121,23 +142,30 @@ class PackedTrainer(SafeTrainer):
         with contextlib.nullcontext() if syncs or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
             yield
 
-    def _pass_losses(self, step: dict[str, Any]) -> list[PassLoss]:
-        """Return the function that gives each piece's loss."""
+    def _pass_losses(self, step: dict[str, Any], walk: Walk) -> list[PassLoss]:
+        """Return the function that gives the loss of each of the walk's passes."""
         if not self._needs_joint_scoring(step):
-            return [self._scorer.pass_loss(targets) for targets in _targets(step)]
+            return [self._scorer.pass_loss(one.targets) for one in walk.passes]
         self.meter.add({"forward_only_tokens": step["counts"]["computed_tokens"]})
-        model = self._model_without_ddp()
-        model.train()  # DeepSpeed's returns nothing
+        walk.scores_trunks_twice = True
         # With the same random numbers as the passes that follow, so that dropout drops the same.
         with hardware.same_random_numbers(self.args.device), self.accelerator.autocast():
-            return self._scorer.replayed_losses(model, self._on_the_device(step))
+            passes = [(one.inputs, one.targets) for one in walk.passes]
+            return self._scorer.replayed_losses(self._training_model(), passes)
 
     def _needs_joint_scoring(self, step: dict[str, Any]) -> bool:
-        return self._scorer.objective.couples_sequences and step["splits_samples"]
+        objective = self._scorer.objective
+        if objective.couples_sequences:
+            return step["splits_samples"]
+        return not objective.sums_over_targets and step.get("splits_sequences", False)
 
-    def _on_the_device(self, step: dict[str, Any]) -> Passes:
-        pieces = [self._prepare_inputs(piece) for piece, _ in step["pieces"]]
-        return list(zip(pieces, _targets(step), strict=True))
+    def _training_model(self) -> Any:
+        """Return the model without DDP, in the mode in which the stock `training_step` would put it."""
+        model = self._model_without_ddp()
+        model.train()  # DeepSpeed's returns nothing
+        if callable(getattr(self.optimizer, "train", None)):  # a schedule-free one has other weights for training
+            self.optimizer.train()
+        return model
 
     def _model_without_ddp(self) -> Any:
         """Return the model for passes without gradients, of which the ranks may make different numbers."""
@@ -164,14 +192,12 @@ class PackedTrainer(SafeTrainer):
         return EvalLoopOutput(None, None, named, dataloader.batch_sampler.samples)
 
     def _heldout_loss_sum(self, model: Any, scorer: Scorer, group: dict[str, Any]) -> torch.Tensor | float:
-        passes = self._on_the_device(group)
-        if self._needs_joint_scoring(group):
-            scored = scorer.score_without_gradients(model, passes)
-            return scorer.loss_sum(scored) if scored else 0.0
-        return sum(
-            scorer.pass_loss(targets)(model, inputs) * supervised
-            for (inputs, targets), (_, supervised) in zip(passes, group["pieces"], strict=True)
-        )
+        walk = Walk.of(group).on(self.args.device)
+        with walk.freeing_its_store():
+            if self._needs_joint_scoring(group):
+                scored = scorer.score_without_gradients(model, [(one.inputs, one.targets) for one in walk.passes])
+                return scorer.loss_sum(scored) if scored else 0.0
+            return sum(scorer.pass_loss(one.targets)(model, one.inputs) * one.supervised for one in walk.passes)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -180,10 +206,10 @@ class PackedTrainer(SafeTrainer):
         super().log(logs, start_time)
 
 
-# A builder written for release 0.1 may give neither of these keys. Its loss is the model's own, over the targets.
 def _denominator(step: dict[str, Any]) -> float:
+    """Return what the step's loss is divided by. A builder written for release 0.1 may not say."""
     return step.get("denominator", step["counts"]["supervised_tokens"])
 
 
-def _targets(step: dict[str, Any]) -> list[Any]:
-    return step.get("targets", [None] * len(step["pieces"]))
+def _computed_already(loss: torch.Tensor, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    return loss

@@ -7,6 +7,7 @@ from transformers import TrainerCallback
 
 from common.base.console import count, size
 from common.batching.sampler import total_steps
+from common.batching.tree import TreePiece
 from common.devices.hardware import Device
 from common.sizing import workload
 from common.sizing.plan import Plan
@@ -69,10 +70,16 @@ def run(trainer: PackedTrainer, plan: Plan, device: Device, peak_tflops: float |
 
 
 def _largest(samples: Samples, steps: list[list[int]], trainer: PackedTrainer) -> list[int]:
-    """Return the step with the largest piece. Shorter samples may fill one better than the longest do."""
+    """Return the step with the longest trunk beyond a piece's size, or else with the largest piece.
 
-    def largest_piece(step: list[int]) -> int:
+    Shorter samples may fill a piece better than the longest do.
+    """
+
+    def largest_piece(step: list[int]) -> tuple[int, int]:
         sequences = [sequence for index in step for sequence in samples[index]]
-        return max(len(piece.input_ids) for piece in trainer.builder.passes(sequences))
+        pieces = trainer.builder.passes(sequences)
+        stored = max(piece.stored if isinstance(piece, TreePiece) else 0 for piece in pieces)
+        size = max(len(piece.input_ids) for piece in pieces)
+        return max(stored - size, 0), size
 
     return max(steps, key=largest_piece)

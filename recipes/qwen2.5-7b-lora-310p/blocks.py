@@ -61,4 +61,6 @@ class BlockJob(Job):
         if not self.path(setup).packing:
             return super().score_bytes(setup)
         keys = min(self.workload.longest, setup.max_length)
-        return 0, 12 * self.shape.config.num_attention_heads * min(BLOCK, keys) * keys
+        # Each layer keeps a copy of a trunk's keys, less their mean.
+        centred = self.largest_pass(setup).trunk * self.shape.widths[2] * self.device.dtype.itemsize
+        return centred, 12 * self.shape.config.num_attention_heads * min(BLOCK, keys) * keys

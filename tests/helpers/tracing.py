@@ -13,12 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AutoModelForCausalLM
 
+from common.batching.schedule import Action
 from common.devices import quantize
 from common.devices.hardware import Device
 from common.fast import fast_path, recompute
 from common.sizing.memory import Job, Setup, Shape
-from common.sizing.workload import Pass, Workload
-from common.training.steps import StepBuilder
+from common.sizing.workload import Workload
+from common.training.steps import TreeSteps
+from common.training.walk import Walk
 
 
 class LiveBytes(TorchDispatchMode):
@@ -93,26 +95,23 @@ def _like(value):
 @dataclass
 class Case:
     config: object
-    sequences: list  # of one piece
+    sequences: list  # of one step
     recomputed: int = 0
     precision: str = "bf16"
     targets: object = "all-linear"  # None trains every weight
     dropout: float = 0.05
     quantize: str = "none"
     plain: bool = False
+    piece: int = 10**6
     # For a recipe with a fast path of its own.
     job: type = Job
-    builder: type = StepBuilder
+    builder: type = TreeSteps
     enable: object = fast_path.enable
     routed: object = None
 
     @property
     def device(self):
         return Device("cpu", "", self.precision)
-
-    @property
-    def tokens(self):
-        return sum(map(len, self.sequences))
 
     def _outline(self, quantized=False):
         quantize.import_without_the_hub()
@@ -131,8 +130,8 @@ class Case:
 
     def planned(self):
         shape, longest = Shape.of(self._outline()), max(map(len, self.sequences))
-        job = self.job(shape, Workload(longest, Pass.of([self.sequences])), self.device)
-        return job.estimate(Setup(1, None, self.quantize, self.plain, longest, self.tokens, self.recomputed)).peak
+        job = self.job(shape, Workload.of([[self.sequences]], longest), self.device)
+        return job.estimate(Setup(1, None, self.quantize, self.plain, longest, self.piece, self.recomputed)).peak
 
     def traced(self, fake=True):
         """Of a step's later pieces, which meet the gradients of the first, and of the update."""
@@ -146,12 +145,22 @@ class Case:
                 for weight in trained:
                     weight.grad = torch.zeros_like(weight)
                 optimizer.step()
-                for piece, _ in self.builder(fast, 10**6)([self.sequences])["pieces"]:
-                    with torch.autocast("cpu", self.device.dtype, enabled=self.precision != "fp32"):
-                        loss = model(**piece).loss
-                    loss.backward()
+                walk = Walk.of(self.builder(fast, self.piece, even=True)([self.sequences]))
+                with walk.freeing_its_store():
+                    for visit in _telling(walk.visits) if fake and walk.store else walk.visits:
+                        with torch.set_grad_enabled(visit.action is Action.TRAIN):
+                            with torch.autocast("cpu", self.device.dtype, enabled=self.precision != "fp32"):
+                                loss = model(**walk.pass_for(visit).inputs).loss
+                        if loss.requires_grad:
+                            loss.backward()
                 optimizer.step()
         return live.peak
+
+
+def _telling(visits):
+    """The first visit, and the three at the far end of the first trunk. The others hold no more, and only take time."""
+    turn = next(number for number, visit in enumerate(visits) if visit.action is Action.TRAIN)
+    return [visit for number, visit in enumerate(visits) if number == 0 or turn - 1 <= number <= turn + 1]
 
 
 def _use_4bit_layers(model, dtype):

@@ -26,11 +26,11 @@ def small(family="qwen2"):
 
 
 @functools.cache
-def published(name, tokens, share, quantize="none", plain=False):
+def published(name, tokens, share, quantize="none", plain=False, piece=10**6):
     """The traced peak, and the planned one."""
     config = AutoConfig.from_pretrained(SHARED / "models" / name)
     recomputed = int(share * config.num_hidden_layers)
-    case = Case(config, text(tokens), recomputed, targets=TARGETS[name], quantize=quantize, plain=plain)
+    case = Case(config, text(tokens), recomputed, targets=TARGETS[name], quantize=quantize, plain=plain, piece=piece)
     return case.traced(), case.planned()
 
 
@@ -52,6 +52,43 @@ def test_peaks_of_the_7b_with_every_layer_recomputed(quantize, tokens, limit):
     traced, planned = published("Qwen2.5-7B-Instruct", tokens, 1, quantize)
     assert 5 * GIB < traced < limit * GIB
     assert planned == pytest.approx(traced, rel=0.1)
+
+
+@pytest.mark.slow
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "quantize", "tokens", "piece", "limit"),
+    [  # what a 910B4 or a 910B2 has left beside the reserve; last, the 7B's leanest setting
+        ("Qwen2.5-7B-Instruct", "none", 32768, 2048, 25.5),
+        ("Qwen2.5-7B-Instruct", "none", 131072, 2048, 53.8),
+        ("Qwen3-32B", "nf4", 32768, 2048, 53.8),
+        ("Qwen2.5-7B-Instruct", "none", 8192, 256, 17),
+    ],
+)
+def test_a_long_sample_fits_one_card(name, quantize, tokens, piece, limit, record_property):
+    traced, planned = published(name, tokens, 1, quantize, piece=piece)
+    record_property("gib", (traced / GIB, planned / GIB))
+    assert traced < limit * GIB
+    assert planned == pytest.approx(traced, rel=0.05)
+
+
+@pytest.mark.parametrize("recomputed", [0, 6])
+@pytest.mark.parametrize("leaves", [1, 8])
+def test_real_tensors_behind_a_trunk(leaves, recomputed):
+    sequences = [sequence([*range(900), *[i] * 50], range(905, 950)) for i in range(leaves)]
+    case = Case(small(), sequences, recomputed, "fp32", piece=128)
+    assert case.planned() == pytest.approx(case.traced(fake=False), rel=0.1)
+
+
+def test_memory_grows_by_keys_values_and_their_gradients_and_not_with_the_samples_behind_a_prefix():
+    def traced(prefix, leaves):
+        sequences = [sequence([*[7] * prefix, *[10 + i] * 32], range(prefix, prefix + 32)) for i in range(leaves)]
+        return Case(small(), sequences, piece=64, precision="fp32").traced()
+
+    config = small()
+    for_each_token = config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * (4 + 4)
+    assert traced(4096, 4) - traced(2048, 4) < 1.4 * 2048 * for_each_token
+    assert traced(2048, 64) == pytest.approx(traced(2048, 4), rel=0.001)
 
 
 @pytest.mark.parametrize("recomputed", [0, 3, 6])

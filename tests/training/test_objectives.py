@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 
 from common.batching.assignment import split_step
 from common.batching.packing import Piece, pack
+from common.batching.schedule import Action
 from common.fast import fast_path
 from common.fast.piece_forward import model_inputs
 from common.training.trainer import PackedTrainer
@@ -52,19 +53,29 @@ def test_loss_gradient_and_evaluation_equal_stock(objective, piece, plain, tmp_p
     if objective.metrics:
         margin = objective.margins_by_stock(stock, samples).mean().item()
         assert evaluation["eval_margin"] == pytest.approx(margin, rel=1e-4)
-    is_scored_first = objective.couples_sequences and (plain or piece < 9999)
-    assert bool(trainer.meter.counts["forward_only_tokens"]) == is_scored_first
+    is_scored_first = objective.couples_sequences if plain else piece < 9999
+    counts = trainer.meter.counts
+    assert (counts["forward_only_tokens"] >= counts["computed_tokens"]) == is_scored_first
 
 
-def test_a_step_that_is_scored_first_drops_the_same_numbers_again(tmp_path):
-    model, samples, seen = with_lora(tiny.model(), lora_dropout=0.5), random_samples(random.Random(0)), []
-    trainer = trainer_for(model, FirstIsPreferred(), samples, tmp_path, 100)
+@pytest.mark.parametrize("targets", ["all-linear", ["v_proj", "lm_head"]], ids=str)
+@pytest.mark.parametrize("piece", [30, 100])
+def test_a_step_that_is_scored_first_drops_the_same_numbers_again(piece, targets, tmp_path):
+    model, samples = with_lora(tiny.model(), targets, lora_dropout=0.5), random_samples(random.Random(0))
+    trainer, seen = trainer_for(model, FirstIsPreferred(), samples, tmp_path, piece), []
     model.register_forward_hook(lambda _, __, output: seen.append(output.logprobs.detach()))
+    firsts = []
     for _ in range(2):
-        trainer.training_step(model, trainer.builder(samples))
-    scored, replayed, next_step, _ = torch.cat(seen).chunk(4)
-    torch.testing.assert_close(scored, replayed)
-    assert not torch.allclose(scored, next_step, atol=0.01)
+        step = trainer.builder(samples)
+        trainer.training_step(model, step)
+        scored, later = seen[: len(step["walk"].passes)], seen[len(step["walk"].passes) :]
+        held = {visit.piece for visit in step["walk"].visits if visit.action is Action.HOLD}
+        ran = [visit.piece for visit in step["walk"].visits if visit.action is Action.HOLD or visit.piece not in held]
+        for number, logprobs in zip(ran, later, strict=True):
+            torch.testing.assert_close(logprobs, scored[number])
+        firsts.append(torch.cat(scored))
+        seen.clear()
+    assert not torch.allclose(*firsts, atol=0.01)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -28,7 +28,8 @@ from common.readers.rows import BadRow
 from common.tokenized import cache, tokens
 from common.tokenized.data import Data
 from common.tokenized.encoder import Encoder
-from common.training.steps import StepBuilder
+from common.training.steps import TreeSteps
+from common.training.walk import Walk
 
 from _evaluating.before import Before
 from _evaluating.summary import FORMAT_VERSION
@@ -142,9 +143,9 @@ class Answering:
 
     def _results(self, models: Models, title: str, tuned: bool) -> Results:
         models.use(tuned)
-        builder, eval_set = StepBuilder(models.fast, 2048), self._eval_set
+        builder, eval_set = TreeSteps(models.fast, 2048), self._eval_set
         sums = [
-            sum(models.loss(piece) * targets for piece, targets in builder([sample])["pieces"])
+            sum(models.loss(one.inputs) * one.supervised for one in Walk.of(builder([sample])).passes)
             for sample in tqdm(eval_set.samples, f"{title}: loss", unit="sample")
         ]
         answers = self._answers(models, eval_set.requests(models.tokenizer, tuned), title)
