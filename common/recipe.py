@@ -118,7 +118,7 @@ def read_inputs(flags: Flags, device: Device, objective: Objective) -> Inputs:
     folder = str(source.folder())
     tokenizer = model_files.load_tokenizer(folder)
     data = prepare(flags.data, pick(ReadOptions, flags), tokenizer, flags.eval_data, flags.eval_fraction)
-    weightless = models.without_weights(folder, tokenizer, data.longest)
+    weightless = models.without_weights(folder, tokenizer, data.longest, flags.yarn_factor)
     score = score_names.chosen(flags.metric_for_best_model)
     generated = None if score == "loss" else GeneratedScores(score, data, tokenizer, is_tuned=bool(flags.adapter))
     return Inputs(flags, device, objective, source, tokenizer, data, weightless, generated)
@@ -174,7 +174,7 @@ def loading(run: Run) -> Iterator[BaseWeights]:
 
 
 def prepare_model(base: BaseWeights, model: Any, enable: models.Enable = fast_path.enable) -> Ready:
-    """Recompute layers as planned, load `--adapter`, and switch the fast path on. The model is changed in place.
+    """Apply YaRN, recompute layers as planned, load `--adapter`, and switch the fast path on, all in place.
 
     `enable` is for a model that needs a fast path of its own.
     """
@@ -185,6 +185,7 @@ def prepare_model(base: BaseWeights, model: Any, enable: models.Enable = fast_pa
             "LoraConfig, and call get_peft_model before `recipe.prepare_model`; or, to train every weight, do neither."
         )
     with console.advising_on_memory(run.plan.next_to_try):
+        models.apply_yarn(model, inputs.flags.yarn_factor)
         recompute.enable(fast_path.base_of(model), setup.recompute)
         if inputs.flags.adapter:
             adapters.load(model, inputs.flags.adapter)

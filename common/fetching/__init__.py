@@ -6,4 +6,5 @@ In reading order:
     data_files   a data set's files
     splits       which of those files a config and a split mean
     clients      the two hubs behind one interface, and which to ask
+    yarn         `--yarn_factor`, as a change to a model's config
 """

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from common.base import known_errors
 from common.base.console import UserError, first_line, say, some
-from common.fetching import clients
+from common.fetching import clients, yarn
 
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*", "NOTICE*"]
 # Of those, what stock transformers fetches too. A cache that lacks one which the hub lists is half a download.
@@ -149,7 +150,11 @@ def require_suited(folder: str, config: Any, tokens: int, longest: int) -> None:
         )
     limit = getattr(text, "max_position_embeddings", longest)
     if longest > limit:
-        raise UserError(f"A sample has {longest:,} tokens, and this model reads {limit:,}. Pass --max_length {limit}.")
+        native = yarn.native_length(config)
+        longer = f" Or train with --yarn_factor {math.ceil(longest / native)}, to read more." if native else ""
+        raise UserError(
+            f"A sample has {longest:,} tokens, and this model reads {limit:,}. Pass --max_length {limit}.{longer}"
+        )
 
 
 def weight_files(folder: Path) -> set[str]:

@@ -21,7 +21,8 @@ _FIXED = """learning_rate lr_scheduler_type warmup_steps optim weight_decay adam
 _FOLLOW_THE_HELDOUT_LOSS = ("reduce_lr_on_plateau", "greedy")  # schedules that each evaluation moves
 _SHAPE = ("lora_rank", "lora_alpha", "lora_targets", "model", "model config", "model weights")  # that weights must fit
 NEXT_TOKEN = "next_token"  # the objective of a checkpoint that names none
-_WHERE_UNSTATED = {"quantize": "none", "adapter": "", "ZeRO stage": 0, "objective": NEXT_TOKEN}  # in older markers
+# What a marker means if it lacks the key.
+_WHERE_UNSTATED = {"quantize": "none", "adapter": "", "ZeRO stage": 0, "objective": NEXT_TOKEN, "yarn_factor": None}
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Tuning:
     lora_targets: str | list[str] | None = None
     objective: str = NEXT_TOKEN
     lora_dropout: float | None = None
+    yarn_factor: float | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class RunIdentity:
         }
         if tuning.objective != NEXT_TOKEN:  # or release 0.1, which lacks the key, could not read the marker
             settings["objective"] = tuning.objective
+        if tuning.yarn_factor:
+            settings["yarn_factor"] = tuning.yarn_factor
         further = {
             "lora_dropout": tuning.lora_dropout,
             "max_grad_norm": args.max_grad_norm,

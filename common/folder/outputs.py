@@ -22,7 +22,7 @@ from common.options import stock_flags
 from common.tokenized.data import Data
 from common.tokenized.tokens import stop_ids
 
-FORMAT_VERSION = 1  # of summary.json, and of the JSONL files beside it
+FORMAT_VERSION = 2  # of summary.json, and of the JSONL files beside it
 
 
 class Metrics(TrainerCallback):
@@ -67,6 +67,11 @@ def save_model_files(
         _name_base_model(folder, model.name)
 
 
+def format_version_for(settings: Mapping[str, Any]) -> int:
+    """Return the lowest version that holds a run with these settings. A reader of version 1 would overlook YaRN."""
+    return 2 if settings.get("yarn_factor") else 1
+
+
 def write_summary(
     args: TrainingArguments,
     state: TrainerState,
@@ -90,7 +95,7 @@ def write_summary(
     curves = Curves.of(history, data.heldout)
     honoured = {name: value for name, value in settings.items() if name not in stock_flags.REFUSED}
     summary = {
-        "format_version": FORMAT_VERSION,
+        "format_version": format_version_for(settings),
         **facts,
         "world_size": args.world_size,
         "steps": state.global_step,

@@ -39,9 +39,17 @@ def settings(folder: str) -> dict[str, Any]:
             run = json.loads(summary.read_bytes())["settings"]
             shape |= {name: run.get(name) for name in ("quantize", "system", "tools")}
             shape["columns"] = Remembered(run.get("columns") or {})
-        return shape | {"lora_targets": targets, "model": model}
+        return shape | {"lora_targets": targets, "model": model, "yarn_factor": _yarn_factor(Path(folder).expanduser())}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"--adapter {folder} can't be read: {first_line(error)}. {GIVE}") from None
+
+
+def _yarn_factor(folder: Path) -> float | None:
+    """Return the factor of a finished run or of a checkpoint. An adapter's own config does not record it."""
+    for name, section in (("summary.json", "settings"), ("complete.json", "run")):
+        if (folder / name).is_file():
+            return json.loads((folder / name).read_bytes())[section].get("yarn_factor")
+    return None
 
 
 def unusual(config: dict[str, Any]) -> str:

@@ -52,7 +52,7 @@ def parse(
     A recipe takes LoRA's flags if `defaults` has a `lora_rank`, and `--quantize` if it has that. `adjust` gets the
     finished parser, to add the recipe's own flags. With `can_generate`, --metric_for_best_model takes any score.
     """
-    parser = make_parser(description, defaults, adjust, takes_adapter="lora_rank" in defaults)
+    parser = make_parser(description, defaults, adjust, takes_adapter="lora_rank" in defaults, takes_yarn=True)
     flags = read(parser, argv, can_generate)
     plan_flags.check_and_resolve(flags)
     return Flags(**_NOT_TAKEN | vars(flags))
@@ -64,6 +64,7 @@ def make_parser(
     adjust: Adjust | None,
     takes_adapter: bool,
     takes_plan: bool = True,
+    takes_yarn: bool = False,
 ) -> Parser:
     parser = _RecipeParser(description)
     add = parser.add_argument_group("data").add_argument
@@ -94,6 +95,10 @@ def make_parser(
     if takes_adapter:
         add("--adapter", metavar="RUN", help="start from this run's adapter, with its model, rank, alpha and targets")
 
+    if takes_yarn:
+        parser.add_argument_group("long context").add_argument(
+            "--yarn_factor", type=_yarn_factor, metavar="X", help="read X times the model's native length, with YaRN"
+        )
     if takes_plan:
         plan_flags.add(parser)
     stock_flags.add(parser)
@@ -109,7 +114,10 @@ def read(parser: Parser, argv: Sequence[str] | None, can_generate: bool = False)
     """Parse, with the settings of `--adapter` in place of the recipe's defaults, and refuse what makes no sense."""
     flags = parser.read(argv)
     if adapter := vars(flags).get("adapter"):
-        parser.set_defaults(**{name: value for name, value in adapter_config.settings(adapter).items() if value})
+        inherited = {name: value for name, value in adapter_config.settings(adapter).items() if value}
+        if "yarn_factor" in inherited and "yarn_factor" not in flags:
+            raise UserError(f"{adapter} was trained with --yarn_factor, which this older recipe lacks. Copy it anew.")
+        parser.set_defaults(**inherited)
         flags = parser.read(argv)
     stock_flags.check_and_resolve(flags, can_generate)
     sources.require_existing(flags.data + (flags.eval_data or []))
@@ -139,6 +147,11 @@ class _HelpAll(argparse.Action):
     def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
         print(parser.format_all_help(), end="")
         parser.exit()
+
+
+def _yarn_factor(text: str) -> float | None:
+    factor = number(float, 1, 1024)(text)
+    return None if factor == 1 else factor
 
 
 def _recompute(text: str) -> str:

@@ -18,18 +18,20 @@ from common.devices import hardware, quantize
 from common.devices.hardware import Device
 from common.fast import fast_path
 from common.fast.fast_path import FastPath
-from common.fetching import model_files
+from common.fetching import model_files, yarn
 
 # Takes the model, the longest sequence, `--plain` and the device, as `fast_path.enable` does.
 Enable = Callable[[Any, int, bool, Any], FastPath]
 
 
-def without_weights(folder: str, tokenizer: PreTrainedTokenizerBase, longest: int) -> PreTrainedModel:
+def without_weights(
+    folder: str, tokenizer: PreTrainedTokenizerBase, longest: int, yarn_factor: float | None = None
+) -> PreTrainedModel:
     """Build the model on the meta device, which costs no memory and no download, and check that it suits the data."""
     if not Path(folder, "config.json").is_file():
         raise UserError(f"{folder} has no config.json. Give the base model's own folder, not an adapter's.")
     with model_files.loading(folder), torch.device("meta"):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), yarn_factor)
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     model_files.require_suited(folder, config, len(tokenizer), longest)
     return model
@@ -54,6 +56,17 @@ def loading(folder: str, device: Device) -> Iterator[None]:
     """Wrap a `from_pretrained` call: explain a damaged file, and keep bf16 off a chip that lacks it."""
     with model_files.loading(folder), hardware.converting_on_the_host(device):
         yield
+
+
+def apply_yarn(model: Any, factor: float | None) -> None:
+    """Give a loaded model the config and the rotary frequencies that it would have had with YaRN at that factor."""
+    if not factor:
+        return
+    base = fast_path.base_of(model)
+    yarn.stretch(base.config, factor)
+    for name, module in list(base.named_modules()):
+        if type(module).__name__.endswith("RotaryEmbedding"):
+            base.set_submodule(name, type(module)(base.config.get_text_config()).to(module.inv_freq.device))
 
 
 def make_ready(

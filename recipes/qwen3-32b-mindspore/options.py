@@ -42,6 +42,8 @@ def restrict(parser: Parser) -> None:
 
 def checked(flags: Flags) -> Flags:
     """Refuse the values that `TrainingArguments` would, and return the flags with every default resolved."""
+    if flags.yarn_factor:  # --adapter brought it
+        raise UserError("The adapter was trained with --yarn_factor, which MindSpore's recipe lacks. Use another one.")
     if flags.quantize != "none":  # --adapter brought it
         say(f"The adapter was trained on {flags.quantize} weights. This run goes on with the original ones.")
     for kind in ("logging", "eval", "save"):

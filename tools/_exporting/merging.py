@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
+from transformers import AutoConfig
 
 from common.base.commands import tool
 from common.base.console import UserError, say
 from common.devices import hardware
-from common.fetching import model_files
+from common.fetching import model_files, yarn
 from common.tokenized.tokens import stop_ids
 from common.training import models
 
@@ -87,6 +88,8 @@ def _carry_over(run: Run, base: Path, out: Path, dtype: torch.dtype | None, unti
             shutil.copyfile(run.weights / "config.json", out / "config.json")
     config, generation = _read(out / "config.json"), out / "generation_config.json"
     _change(out / "config.json", _config_changes(config, dtype, unties))
+    if run.yarn_factor:
+        _change(out / "config.json", _yarn_changes(_read(out / "config.json"), base, run.yarn_factor))
     listed = _read(generation if generation.exists() else out / "config.json").get("eos_token_id")
     if not isinstance(listed, list):
         listed = [] if listed is None else [listed]
@@ -107,6 +110,15 @@ def _config_changes(config: dict[str, Any], dtype: torch.dtype | None, unties: b
     if text := config.get("text_config"):  # beside a vision tower
         changes["text_config"] = text | _config_changes(text, dtype, unties)
     return changes
+
+
+def _yarn_changes(config: dict[str, Any], base: Path, factor: float) -> dict[str, Any]:
+    """Return the entries of `config.json` to set for YaRN, under the names that the file's own version uses."""
+    if text := config.get("text_config"):
+        return {"text_config": text | _yarn_changes(text, base, factor)}
+    rope, length = yarn.settings(AutoConfig.from_pretrained(base, trust_remote_code=False), factor)
+    name = "rope_parameters" if "rope_parameters" in config else "rope_scaling"
+    return {name: (config.get(name) or {}) | rope, "max_position_embeddings": length}
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -58,7 +58,8 @@ def export(options: Namespace) -> None:
     folder = adapter.base_folder(False) if adapter else model_files.fetch(name, False, options.hub)
     is_checkpoint = (source / MARKER).exists()  # which has no tokenizer of its own
     tokenizer = run.tokenizer() if run else model_files.load_tokenizer(str(source.parent if is_checkpoint else folder))
-    weightless = models.without_weights(str(folder), tokenizer, 1)
+    yarn_factor = run.yarn_factor if run else None
+    weightless = models.without_weights(str(folder), tokenizer, 1, yarn_factor)
     config, dtype = weightless.config, hardware.Device("cpu", "", options.dtype).dtype
     max_length = min(options.max_length, getattr(config, "max_position_embeddings", options.max_length))
     if config.model_type not in WITH_LEAN_LAYER or not fast_path.foresee(config, max_length).packing:
@@ -72,6 +73,7 @@ def export(options: Namespace) -> None:
         folder = adapter.base_folder() if adapter else model_files.fetch(name, hub=options.hub)
         with model_files.loading(str(folder)):
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
+        models.apply_yarn(model, yarn_factor)
         ids = onnx_graph.probe(config)
         model = run_models.with_adapter(model, adapter.weights) if adapter else model
         with torch.no_grad():

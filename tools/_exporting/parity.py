@@ -18,7 +18,7 @@ from common.devices import quantize
 from common.fast import recompute
 from common.fetching import model_files
 from common.tokenized.encoder import Encoder
-from common.training import adapters
+from common.training import adapters, models
 
 from _exporting.weight_files import EMBEDDING, HEAD, Weights
 from _shared.finished_run import Run
@@ -37,6 +37,7 @@ def check(run: Run, base: Path, merged: Path) -> None:
         got = _from_disk(merged, scratch)(ids, use_cache=False).logits[0]
         if run.is_adapter:
             model = _with_adapter(_from_disk(base, scratch), run.weights)
+            models.apply_yarn(model, run.yarn_factor)
             want, untuned = _with_and_without(model, ids)
         else:
             want, untuned = _from_disk(run.weights, scratch)(ids, use_cache=False).logits[0], None

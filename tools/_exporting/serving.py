@@ -41,12 +41,13 @@ def write(folder: Path, name: str, run: Run, weights: int) -> None:
     splits = [cards for cards in (1, 2, 4, 8) if config.num_attention_heads % cards == 0]
     cards = next((cards for cards in splits if 2 * weights / cards < 0.7 * chip.gib * GIB), splits[-1])
     length = min(getattr(config, "max_position_embeddings", 8192), max(8192, 2 * run.settings["max_length"]))
+    yarn = f"  # config.json has the run's YaRN factor, {run.yarn_factor:g}" if run.yarn_factor else ""
     flags = [
         shlex.quote(f"--served-model-name={name}"),
         '--host "${HOST:-127.0.0.1}" --port "${PORT:-8000}"  # vllm\'s default is open to the network, with no key',
         f'--tensor-parallel-size "${{CARDS:-{cards}}}"  # for cards of {chip.gib:g} GB',
         f"--dtype {'bfloat16' if chip.is_a2_or_later else 'float16'}",
-        f"--max-model-len {length}",
+        f"--max-model-len {length}{yarn}",
         "--generation-config vllm  # the base's file would add a repetition penalty that evaluation did not have",
     ]
     if chip.name.startswith("Ascend310P"):

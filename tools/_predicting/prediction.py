@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from common.base.console import UserError, count, first_line, say
 from common.base.ranks import Ranks
-from common.fetching import model_files
+from common.fetching import model_files, yarn
 from common.folder import log_lines, run_folder
 from common.generation import journal
 from common.generation.answers import Answer, Answerer
@@ -79,8 +79,8 @@ def _positions(run: Run) -> int:
     """Return the most tokens that the model reads. Only its config is fetched for that."""
     folder = str(run.base_folder(weights=False) if run.is_adapter else run.weights)
     with model_files.loading(folder):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-    return getattr(config, "max_position_embeddings", sys.maxsize)
+        config = yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), run.yarn_factor)
+    return getattr(config.get_text_config(), "max_position_embeddings", sys.maxsize)
 
 
 def _enough_tokens(run: Run) -> int:

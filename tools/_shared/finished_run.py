@@ -40,6 +40,10 @@ class Run:
         return self.summary["settings"]
 
     @property
+    def yarn_factor(self) -> float | None:
+        return self.settings.get("yarn_factor")
+
+    @property
     def name(self) -> str:
         return self.folder.name if self.weights == self.folder else f"{self.folder.name}/{self.weights.name}"
 
@@ -87,9 +91,9 @@ class Run:
 
     def summary_once_merged(self) -> dict[str, Any]:
         """Return the contents of `MERGED_SUMMARY`, which name no file of the training data."""
-        names = ("system", "tools", "max_length", "max_bad_fraction", "columns")
+        names = ("system", "tools", "max_length", "max_bad_fraction", "columns", "yarn_factor")
         return {
-            "format_version": outputs.FORMAT_VERSION,
+            "format_version": outputs.format_version_for(self.settings),
             "base_model": {"name": self.base, "weights": self.base_weights},
             "training_rows": {**self.summary.get("training_rows", {}), **self.prompt, "lowest_keys": ""},
             "settings": {"data": [], **{name: self.settings.get(name) for name in names}},

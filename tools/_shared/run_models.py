@@ -98,7 +98,8 @@ class Models:
 
     def _load(self, folder: Path) -> None:
         device = self._device
-        require_room(models.without_weights(str(folder), self.tokenizer, self._longest), device, self._quantize)
+        weightless = models.without_weights(str(folder), self.tokenizer, self._longest, self._run.yarn_factor)
+        require_room(weightless, device, self._quantize)
         quantize.choose_kernels(self._quantize, device.own, device.dtype, self._plain)
         quantization = self._quantization()
         if quantization:
@@ -111,6 +112,7 @@ class Models:
                 device_map={"": device.own},
                 trust_remote_code=False,
             )
+        models.apply_yarn(self._model, self._run.yarn_factor)  # the base too, or it could not read the same rows
         if self._run.is_adapter:
             self._adapted = with_adapter(self._model, self._run.weights)
         self.fast = models.make_ready(self._model, self._longest, self._plain, device)
