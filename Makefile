@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo lora qlora full qwen3.5 deepseek 310p mindspore evaluate predict chat merge export-onnx doctor monitor test test-slow test-lowest-torch lint bench bench-gpu bench-shares bench-data bench-dealing bench-predict
+.PHONY: help setup setup-mindspore docker demo lora qlora full qwen3.5 deepseek 310p mindspore evaluate predict chat merge export-onnx doctor monitor test test-slow test-lowest-torch lint bench bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -129,6 +129,12 @@ bench-gpu: $(TEST_READY) ## The same on one CUDA card, at the size of Qwen2.5-7B
 bench-shares: $(TEST_READY) ## Time each technique of the fast path, and ten times the rows
 	bash -c 'source common/env.sh && tune_for_a_cpu && exec "$$@"' - \
 	  $(BIN)/python -m tests.benchmarks.shares $(WORKLOADS) $(ARGS)
+
+bench-npu-costs: $(TEST_READY) ## Count FLOPs, bytes, launches and waits on the simulated NPU, beside stock PEFT
+	$(BIN)/python -m tests.benchmarks.npu_costs $(WORKLOADS) $(ARGS)
+
+bench-long: $(TEST_READY) ## Measure how a CPU run's memory grows from 2,048 to 16,384 tokens
+	$(BIN)/python -m tests.benchmarks.long_samples $(ARGS)
 
 bench-data: $(TEST_READY) ## Time the preparation of 50,000 and 500,000 rows beside datasets.map
 	$(BIN)/python -m tests.benchmarks.preparing $(ARGS)

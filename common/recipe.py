@@ -27,11 +27,12 @@ from common.base import console, score_names
 from common.base.console import UserError
 from common.base.parser import pick
 from common.devices import collectives, hardware, quantize
+from common.devices.choices import Choices
 from common.devices.hardware import Device
 from common.fast import fast_path, recompute
 from common.fetching import model_files
 from common.fetching.model_files import ModelSource
-from common.folder import disk, opening, outputs
+from common.folder import disk, opening, outputs, resuming
 from common.folder.disk import SaveOptions
 from common.folder.identity import RunIdentity, Tuning
 from common.objectives import Objective
@@ -43,7 +44,7 @@ from common.sizing import planning
 from common.sizing.memory import Job
 from common.sizing.plan import Plan
 from common.tokenized.data import Data, prepare
-from common.training import adapters, arguments, models, report, safe_trainer, trial
+from common.training import adapters, arguments, models, report, safe_trainer, task_queue, trial
 from common.training.generated_scores import GeneratedScores
 from common.training.trainer import PackedTrainer
 
@@ -109,6 +110,8 @@ def parse_flags(description: str | None, adjust: recipe_flags.Adjust | None = No
 
 def choose_device(flags: Flags) -> Device:
     """Take this process's NPU, else its CUDA card, else the CPU, and choose the precision."""
+    if not (flags.plan or flags.use_cpu or flags.plain):
+        task_queue.choose(ModelSource(flags.model, flags.hub), flags.dtype, flags.quantize)
     return hardware.choose_device(flags.dtype, flags.use_cpu, flags.chip)
 
 
@@ -147,7 +150,9 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: type[Job] = Jo
     safe_trainer.require_private_methods()
     settings = arguments.checked_settings(flags, device, data) | {"deepspeed": plan.setup.deepspeed}
     args = arguments.start_ranks(settings, device, delivers_best=bool(flags.patience))
-    arguments.check_fused_optimizer(args, device)
+    device = device.with_choices(Choices.of_run(_resumed_folder(args), plan.largest_pass.computed))
+    adapter = [weight.shape for weight in weightless.parameters() if weight.requires_grad] if lora else None
+    arguments.check_fused_optimizer(args, device, adapter)
 
     identity = RunIdentity.of(source, pick(Tuning, flags, objective=inputs.objective.name), args, data)
     total = functools.partial(collectives.total, device=args.device)
@@ -158,7 +163,13 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: type[Job] = Jo
 
     plan.agree_across_ranks(args)
     quantize.choose_kernels(flags.quantize, device.own, device.dtype, flags.plain)
-    return Run(inputs, lora, plan, args, output)
+    return Run(replace(inputs, device=device), lora, plan, args, output)
+
+
+def _resumed_folder(args: TrainingArguments) -> Path:
+    """Return the folder of the run that this one would continue."""
+    named = resuming.named_checkpoint(args)
+    return named.parent if named else Path(args.output_dir)
 
 
 @contextlib.contextmanager
@@ -191,6 +202,8 @@ def prepare_model(base: BaseWeights, model: Any, enable: models.Enable = fast_pa
             adapters.load(model, inputs.flags.adapter)
         models.say_trainable(model)
         fast = models.make_ready(model, inputs.data.longest, setup.plain, inputs.device, enable)
+    if run.args.should_save:
+        inputs.device.choices.write(Path(run.args.output_dir))
     options = {
         "model": model,
         "args": run.args,

@@ -24,6 +24,11 @@ def mismatch(got: Sequence[Any], want: Sequence[Any], precision: str, framework:
     return ""
 
 
+def is_skipped(name: str) -> bool:
+    """Whether the user has switched this operator off."""
+    return name in os.environ.get("SKIP_OPERATORS", "").replace(",", " ").split()
+
+
 def on_every_rank(
     name: str, find_fault: Callable[[], str], total: Callable[[int], int], framework: str = "PyTorch"
 ) -> bool:
@@ -31,8 +36,7 @@ def on_every_rank(
 
     `find_fault` returns this rank's fault, or "". `total` sums a number over the ranks.
     """
-    skipped = name in os.environ.get("SKIP_OPERATORS", "").replace(",", " ").split()
-    fault = "SKIP_OPERATORS names it" if skipped else find_fault()
+    fault = "SKIP_OPERATORS names it" if is_skipped(name) else find_fault()
     if failures := total(bool(fault)):
         why = fault or "it failed its check on another card"
         say(f"{name} is switched off, because {why}. Plain {framework} takes its place.")

@@ -116,7 +116,7 @@ def _by_size(subtrees: list[Subtree], max_tokens: int) -> tuple[list[Subtree], l
 def _follow_trunk(tree: Tree, subtree: Subtree, max_tokens: int) -> tuple[int, int, list[Subtree], list[Subtree]]:
     """Follow a large subtree until what is left fits a piece, or parts into several large subtrees.
 
-    Returns a sequence that runs along the whole trunk, the trunk's end, the leaves that branch off it, and those subtrees.
+    Returns a sequence that runs along the whole trunk, the trunk's end, its leaves, and those subtrees.
     """
     leaves: list[Subtree] = []
     while True:

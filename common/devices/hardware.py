@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from common.base.commands import SET_UP, tool
 from common.base.console import UserError, first_line, say
 from common.base.host import has_nvidia_card
 from common.base.ranks import Ranks
+from common.devices.choices import Choices
 from common.folder import log_lines
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -27,6 +28,10 @@ class Device:
     type: str  # npu, cuda or cpu
     name: str
     precision: str  # bf16, fp16 or fp32
+    choices: Choices = field(default_factory=Choices, compare=False, repr=False, kw_only=True)  # what was timed on it
+
+    def with_choices(self, choices: Choices) -> "Device":
+        return replace(self, choices=choices)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear, pad
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common.base import patches, upstream
 from common.base.commands import missing_extra, tool
@@ -69,12 +70,34 @@ def adapt(model: torch.nn.Module, plain: bool = False) -> tuple[str, ...]:
         elif type(layer).__name__ == "Linear8bitLt" and layer.weight.device.type == "npu" and not plain:
             patches.bind(layer, "forward", _int8_forward)
             used.add("npu_int8")
+    if _registered and not plain:
+        _unpack_once_where_recomputed(model)
     if is_ragged and torch.backends.cpu.get_cpu_capability() == "AVX512":
         say(
             f"Warning: on this CPU, bitsandbytes misreads 4-bit layers whose width is no multiple of {_BLOCK}, as "
             "this model's is. Train on a card, or with --quantize none."
         )
     return tuple(used)
+
+
+def _unpack_once_where_recomputed(model: torch.nn.Module) -> None:
+    """Let a recomputed layer's backward pass use the weights that it has just unpacked.
+
+    bitsandbytes would unpack them a third time, and on an NPU each time moves about 22 bytes for each weight.
+    """
+    for block in model.modules():
+        if isinstance(block, GradientCheckpointingLayer) and block.gradient_checkpointing:
+            for layer in block.modules():
+                if type(layer).__module__.startswith("bitsandbytes.") and type(layer).__name__ == "Linear4bit":
+                    patches.bind(layer, "forward", _unpacked_forward)
+
+
+def _unpacked_forward(layer: Any, x: Tensor) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    dtype = layer.compute_dtype or x.dtype
+    weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).to(dtype)
+    return linear(x.to(dtype), weight, None if layer.bias is None else layer.bias.to(dtype)).to(x.dtype)
 
 
 def layer_fault(kind: str, device: torch.device, dtype: torch.dtype) -> str:

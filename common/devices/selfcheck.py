@@ -60,7 +60,7 @@ def first_fault(name: str, checks: list[Check], device: torch.device | str, dtyp
     if fault and not _still_computes(device):
         raise UserError(
             f"The card stopped computing when {name} was tried: {fault}. Run again with SKIP_OPERATORS={name}, and "
-            "without TASK_QUEUE_ENABLE=2."
+            "TASK_QUEUE_ENABLE=1."
         )
     return fault
 

@@ -10,6 +10,7 @@ In reading order:
     trunk          the keys and values that a piece leaves for those that continue it
     loss           each target's log-probability, a chunk of positions at a time
     layers         a leaner decoder layer
+    functions      its norm, rotary positions and SwiGLU
     lora           LoRA layers with a backward pass of their own
     kernels        which of a card's kernels one model uses
     products       matrix products for those backward passes

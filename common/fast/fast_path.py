@@ -55,6 +55,7 @@ def enable(
         return FastPath()
 
     if device and device.type != "cpu":  # our own backward passes are checked on a card, as its operators are
+        _choose_how_lora_adds(model, device)
         fused_lora = backward_checks.lora_is_sound(model, device.own, device.dtype) and lora.fuse(model)
         piece_forward.accept_pieces(model, backward_checks.loss_is_sound(model, device.own, device.dtype))
     else:
@@ -64,6 +65,8 @@ def enable(
     if not obstacle:
         attention.use_packed_attention(model)
         layers.use_lean_layers(model)
+        if fused_lora:
+            layers.join_projections(model)
     operators = _install_operators(model, device, own) if device else ()
 
     fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=fused_lora, operators=operators)
@@ -100,7 +103,14 @@ def _install_operators(model: PreTrainedModel, device: Device, own: Mapping[str,
         operators = {**cuda.operators_for(device.dtype), **(own or {})}
     else:
         operators = own or {}
-    return install_checked(model, device.own, device.dtype, operators)
+    return install_checked(model, device.own, device.dtype, operators, device.choices if device.type != "cpu" else None)
+
+
+def _choose_how_lora_adds(model: PreTrainedModel, device: Device) -> None:
+    if device.type == "npu" and any(map(lora.is_plain_lora, model.modules())):
+        race = backward_checks.adding_race(model, device.choices.tokens)
+        adds = device.choices.is_faster("lora_adds_in_products", race, device.own, device.dtype)
+        kernels.attach(model).adds_in_products = adds
 
 
 def _is_known(config: PreTrainedConfig) -> bool:

@@ -23,6 +23,8 @@ class Kernels:
     swiglu: Kernel | None = None  # (gate, up)
     # For layers that run as stock: the name of the rotary function in the model's source file, and its replacement.
     stock_rotary: tuple[str, Callable[..., Any]] | None = None
+    joined_swiglu: Kernel | None = None  # (gate and up, side by side)
+    adds_in_products: bool = True  # see `products.add_product`
 
 
 def of(module: Any) -> Kernels:

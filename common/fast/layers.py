@@ -1,19 +1,18 @@
 """A decoder layer's forward pass over a packed piece, with fewer passes over memory and less kept for backward."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from common.base import patches
 from common.fast import kernels
 from common.fast.attention import Layout, attend
 from common.fast.families import WITH_LEAN_LAYER
-from common.fast.lora import has_hooks, project
+from common.fast.functions import plain_joined_swiglu, plain_rms_norm, plain_swiglu, rotated
+from common.fast.lora import has_hooks, join_weights, project, project_joined
 
 
 def use_lean_layers(model: PreTrainedModel) -> None:
@@ -22,6 +21,14 @@ def use_lean_layers(model: PreTrainedModel) -> None:
     for layer in others:
         patches.replace_forward(layer, _forward)
     patches.replace_forward(last, _last_forward)
+
+
+def join_projections(model: PreTrainedModel) -> None:
+    """Let each lean layer compute q, k and v as one product, and gate and up as another, where they are frozen."""
+    if model.config.model_type in WITH_LEAN_LAYER:
+        for layer in model.model.layers:
+            join_weights(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj)
+            join_weights(layer.mlp.gate_proj, layer.mlp.up_proj)
 
 
 def _last_forward(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -68,80 +75,30 @@ def can_skip_positions(layer: Any) -> bool:
 
 
 def _attention(attention: Any, x: Tensor, layout: Layout, cos: Tensor, sin: Tensor) -> Tensor:
-    projected = project(x, attention.q_proj, attention.k_proj, attention.v_proj)
+    projections = attention.q_proj, attention.k_proj, attention.v_proj
+    if (joined := project_joined(x, *projections)) is None:
+        projected = project(x, *projections)
+    else:
+        projected = list(joined.split([projection.out_features for projection in projections], 1))
+        projected[2] = projected[2].contiguous()  # or the values would keep the queries and keys alive
     query, key, value = (tensor.unflatten(1, (-1, attention.head_dim)) for tensor in projected)
     if hasattr(attention, "q_norm"):
         query, key = _norm(attention.q_norm, query), _norm(attention.k_norm, key)
-    rotate = kernels.of(attention).rotate or _rotate
-    query, key = (_Rotary.apply(t, cos.transpose(0, 1), sin.transpose(0, 1), rotate) for t in (query, key))
+    kernel = kernels.of(attention).rotate
+    query, key = (rotated(tensor, cos.transpose(0, 1), sin.transpose(0, 1), kernel) for tensor in (query, key))
     return attend(attention, query, key, value, layout).flatten(1)
 
 
 def _mlp(mlp: Any, x: Tensor) -> Tensor:
-    gate, up = project(x, mlp.gate_proj, mlp.up_proj)
+    own, joined = kernels.of(mlp), project_joined(x, mlp.gate_proj, mlp.up_proj)
+    gate, up = project(x, mlp.gate_proj, mlp.up_proj) if joined is None else joined.chunk(2, 1)
     if mlp.config.hidden_act != "silu":
         return mlp.down_proj(mlp.act_fn(gate) * up)
-    swiglu = kernels.of(mlp).swiglu or _SwiGLU.apply
-    return project(swiglu(gate, up), mlp.down_proj)[0]
+    if joined is None or (own.swiglu and not own.joined_swiglu):
+        return project((own.swiglu or plain_swiglu)(gate, up), mlp.down_proj)[0]
+    return project((own.joined_swiglu or plain_joined_swiglu)(joined), mlp.down_proj)[0]
 
 
 def _norm(norm: Any, x: Tensor) -> Tensor:
-    rms_norm = kernels.of(norm).rms_norm or _RMSNorm.apply
+    rms_norm = kernels.of(norm).rms_norm or plain_rms_norm
     return rms_norm(x, norm.weight, norm.variance_epsilon)
-
-
-class _RMSNorm(torch.autograd.Function):
-    """RMSNorm that keeps its input as it came, where the stock one keeps fp32 copies."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).to(x.dtype).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, scale = ctx.saved_tensors
-        of_x = gradient * scale  # in fp32
-        both = of_x * x
-        of_weight = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        along_x = both.mul_(weight).mean(-1, keepdim=True).mul_(scale.square())
-        return of_x.mul_(weight).addcmul_(x, along_x, value=-1), of_weight, None
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply rotary positions to `x` [tokens, heads, size]. The angles are [tokens, 1, size], with two equal halves."""
-    result, half = x * cos, x.shape[-1] // 2
-    result[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-1)
-    result[..., half:].addcmul_(x[..., :half], sin[..., :half])
-    return result
-
-
-class _Rotary(torch.autograd.Function):
-    """Rotary positions that keep only the angles, since a rotation's gradient is the rotation back."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, rotate: Callable[..., Tensor]) -> Tensor:
-        ctx.rotate = rotate
-        ctx.save_for_backward(cos, sin)
-        return rotate(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        cos, sin = ctx.saved_tensors
-        return ctx.rotate(gradient, cos, -sin), None, None, None
-
-
-class _SwiGLU(torch.autograd.Function):
-    """SwiGLU that keeps its two inputs, and not the activation as well."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(gradient, gate).mul_(up), silu(gate).mul_(gradient)

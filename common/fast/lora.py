@@ -1,18 +1,21 @@
 """LoRA layers with a backward of their own. The weights, and so the saved adapter, are PEFT's.
 
 PEFT builds each update at full width, scales it and adds it, and under dropout keeps a copy of the input for each
-projection. Here every product adds into the one before, and projections that share an input keep it once.
+projection. Here the narrow result is scaled, projections that share an input keep it once, and where their frozen
+weights lie side by side, they are one product.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import Linear
 from torch import Tensor
+from torch.nn.functional import linear
 
 from common.base import patches
-from common.fast.products import product
+from common.fast import kernels
+from common.fast.products import add_product, product
 
 _LINEAR = ("Linear", "Linear4bit", "Linear8bitLt")  # naming the quantised two would import bitsandbytes
 
@@ -41,6 +44,68 @@ def project(x: Tensor, *layers: Any) -> list[Tensor]:
     return [next(results) if layer in fused else layer(x) for layer in layers]
 
 
+def join_weights(*layers: Any) -> None:
+    """Move the frozen weights of layers that share an input into one tensor, of which each keeps its rows."""
+    bases = [getattr(layer, "base_layer", layer) for layer in layers]
+    weights = [base.weight for base in bases if _is_plain(base) and not hasattr(base.weight, "ds_id")]
+    if len(weights) < len(layers) or len({weight.dtype for weight in weights}) > 1 or _joined(weights) is not None:
+        return
+    together = torch.cat([weight.data for weight in weights])
+    for weight, rows in zip(weights, together.split([len(weight) for weight in weights]), strict=True):
+        weight.data = rows
+
+
+def are_joined(*layers: Any) -> bool:
+    """Whether `join_weights` has served these layers."""
+    bases = [getattr(layer, "base_layer", layer) for layer in layers]
+    return all(map(_is_plain, bases)) and _joined([base.weight for base in bases]) is not None
+
+
+def project_joined(x: Tensor, *layers: Any) -> Tensor | None:
+    """Return the layers' results side by side, from one product, or None if they can't be computed as one."""
+    dtype, adapted = _compute_dtype(x), [layer for layer in layers if _adapter(layer)]
+    bases = [layer.base_layer if layer in adapted else layer for layer in layers]
+    settings = {_setting(layer) for layer in adapted}
+    if not all(map(_is_plain, bases)) or len(settings) > 1 or len({base.bias is None for base in bases}) > 1:
+        return None
+    weight = _joined([base.weight for base in bases])
+    if weight is None or weight.dtype != dtype:
+        return None
+    bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
+    if not adapted:
+        return linear(x, weight, bias)
+    matrices = [_matrices(layer) if layer in adapted else layer.out_features for layer in layers]
+    return side_by_side(x.to(dtype), settings.pop(), weight, bias, matrices)
+
+
+def side_by_side(
+    x: Tensor, setting: "Setting", weight: Tensor, bias: Tensor | None, matrices: list[tuple[Tensor, Tensor] | int]
+) -> Tensor:
+    """Run several layers as one. `matrices` has each layer's A and B or, if it has no adapter, its width."""
+    downs = [pair[0] for pair in matrices if isinstance(pair, tuple)]
+    ups = [pair[1] if isinstance(pair, tuple) else downs[0].new_empty(pair, 0) for pair in matrices]
+    setting = setting._replace(masks=len(downs) if setting.dropout else 1)
+    down, up = torch.cat(downs).to(x.dtype), torch.block_diag(*ups).to(x.dtype)
+    return Projections.apply(x, [setting], weight, bias, down, up)[0]
+
+
+def _joined(weights: list[Tensor]) -> Tensor | None:
+    """Return the weights as one matrix, if they lie end to end. A copy or a cast of the model parts them."""
+    first, end = weights[0], weights[0].storage_offset()
+    for weight in weights:
+        is_next = weight.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+        if not (is_next and weight.storage_offset() == end and weight.is_contiguous() and weight.dim() == 2):
+            return None
+        end += weight.numel()
+    return first.detach().as_strided((sum(map(len, weights)), first.shape[1]), first.stride())
+
+
+def _is_plain(base: Any) -> bool:
+    """Whether a layer is a frozen linear one that does nothing but its product."""
+    is_frozen = type(base) is torch.nn.Linear and not base.weight.requires_grad
+    return is_frozen and "forward" not in vars(base) and not has_hooks(base)
+
+
 def _adapter(layer: Linear) -> str | None:
     """Return the name of a fused layer's only adapter, while that is switched on."""
     if patches.forward_function(layer) is not _forward or layer.disable_adapters or layer.merged:
@@ -54,40 +119,60 @@ def _forward(layer: Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _project(x.flatten(0, -2), [layer])[0].unflatten(0, x.shape[:-1])
 
 
+class Setting(NamedTuple):
+    scaling: float
+    dropout: float
+    adds_in_products: bool = True  # see `products.add_product`
+    masks: int = 1  # for several layers as one: A has that many equal parts, each with a dropout mask of its own
+    rank: int = 0  # of one layer
+
+
+def _setting(layer: Linear) -> Setting:
+    name = layer.active_adapters[0]
+    dropout = layer.lora_dropout[name]
+    rate = getattr(dropout, "p", 0) if dropout.training else 0
+    return Setting(layer.scaling[name], rate, kernels.of(layer).adds_in_products, rank=layer.r[name])
+
+
+def _matrices(layer: Linear) -> tuple[Tensor, Tensor]:
+    name = layer.active_adapters[0]
+    return layer.lora_A[name].weight, layer.lora_B[name].weight
+
+
+def _compute_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 def _project(x: Tensor, layers: list[Linear]) -> tuple[Tensor, ...]:
-    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-    settings, tensors = [], []
+    dtype, tensors = _compute_dtype(x), []
     for layer in layers:
-        name, base = layer.active_adapters[0], layer.base_layer
-        dropout = layer.lora_dropout[name]
-        settings.append((layer.scaling[name], getattr(dropout, "p", 0) if dropout.training else 0))
+        base = layer.base_layer
         # Any other base, such as a quantised one, makes its own product, which takes the place of the bias.
-        is_plain = type(base) is torch.nn.Linear and base.weight.dtype == dtype and not base.weight.requires_grad
-        is_plain = is_plain and "forward" not in vars(base) and not has_hooks(base)
-        tensors += [base.weight, base.bias] if is_plain else [None, base(x)]
-        tensors += [layer.lora_A[name].weight, layer.lora_B[name].weight]
-    return Projections.apply(x.to(dtype), settings, *tensors)
+        tensors += [base.weight, base.bias] if _is_plain(base) and base.weight.dtype == dtype else [None, base(x)]
+        tensors += _matrices(layer)
+    return Projections.apply(x.to(dtype), [_setting(layer) for layer in layers], *tensors)
 
 
 class Projections(torch.autograd.Function):
-    """Several LoRA layers on one input.
-
-    `settings` has each layer's scaling and dropout, and `tensors` its weight, bias, A and B, end to end.
-    """
+    """Several LoRA layers on one input. `tensors` has each layer's weight, bias, A and B, end to end."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, settings: list[tuple[float, float]], *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, settings: list[Setting], *tensors: Any) -> tuple[Tensor, ...]:
         results, saved = [], []
-        for number, (scaling, dropout) in enumerate(settings):
+        for number, setting in enumerate(settings):
             weight, bias, down, up = tensors[4 * number : 4 * number + 4]
-            kept, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
-            narrow = product(kept, down.to(x.dtype).T).mul_(scaling)
-            if bias is None:
-                results.append(product(x, weight.T).addmm_(narrow, up.to(x.dtype).T))
+            narrows, masks = [], []
+            for part in down.to(x.dtype).chunk(setting.masks):
+                kept, mask = torch.native_dropout(x, setting.dropout, True) if setting.dropout else (x, None)
+                narrows.append(product(kept, part.T))
+                masks.append(mask)
+            narrow = _concatenated(narrows, 1).mul_(setting.scaling)
+            if weight is None:
+                results.append(product(narrow, up.to(x.dtype).T).add_(bias))
             else:
-                result = torch.addmm(bias, narrow, up.to(x.dtype).T)
-                results.append(result if weight is None else product(x, weight.T, result))
-            saved += [weight, down, up, narrow, mask]
+                result = product(x, weight.T) if bias is None else torch.addmm(bias, x, weight.T)
+                results.append(add_product(result, narrow, up.to(x.dtype).T, setting.adds_in_products))
+            saved += [weight, down, up, narrow, *masks]
         ctx.settings = settings
         ctx.save_for_backward(x, *saved)
         return tuple(results)
@@ -96,21 +181,29 @@ class Projections(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         of_x, of_tensors = None, []
-        for number, (gradient, (scaling, dropout)) in enumerate(zip(gradients, ctx.settings, strict=True)):
-            weight, down, up, narrow, mask = saved[5 * number : 5 * number + 5]
-            # The mask is the device's own, and only this operator can read it: an NPU packs it into bits.
-            drop = functools.partial(torch.ops.aten.native_dropout_backward, mask=mask, scale=1 / (1 - dropout))
-            of_narrow = product(gradient, up.to(x.dtype)).mul_(scaling)
+        for number, (gradient, setting) in enumerate(zip(gradients, ctx.settings, strict=True)):
+            (weight, down, up, narrow, *masks), saved = saved[: 4 + setting.masks], saved[4 + setting.masks :]
+            # A mask is the device's own, and only this operator can read it: an NPU packs it into bits.
+            drop = functools.partial(torch.ops.aten.native_dropout_backward, scale=1 / (1 - setting.dropout))
+            of_narrows = product(gradient, up.to(x.dtype)).mul_(setting.scaling).chunk(setting.masks, 1)
+            of_downs = [
+                product(of_narrow.T, drop(x, mask) if setting.dropout else x)
+                for of_narrow, mask in zip(of_narrows, masks, strict=True)
+            ]
             of_bias = gradient if ctx.needs_input_grad[3 + 4 * number] else None  # autograd sums it to its shape
-            of_down = product(of_narrow.T, drop(x) if dropout else x)
-            of_tensors += [None, of_bias, of_down, product(narrow.T, gradient).T]
+            of_tensors += [None, of_bias, _concatenated(of_downs, 0), product(narrow.T, gradient).T]
             if not ctx.needs_input_grad[0]:
                 continue
             if weight is not None:
-                of_x = product(gradient, weight, of_x)
-            if of_x is not None and not dropout:
-                of_x.addmm_(of_narrow, down.to(x.dtype))
-            else:
-                through = drop(of_narrow @ down.to(x.dtype)) if dropout else of_narrow @ down.to(x.dtype)
-                of_x = through if of_x is None else of_x.add_(through)
+                of_x = add_product(of_x, gradient, weight, setting.adds_in_products)
+            for of_narrow, part, mask in zip(of_narrows, down.to(x.dtype).chunk(setting.masks), masks, strict=True):
+                if setting.dropout:
+                    through = drop(of_narrow @ part, mask)
+                    of_x = through if of_x is None else of_x.add_(through)
+                else:
+                    of_x = add_product(of_x, of_narrow, part, setting.adds_in_products)
         return of_x, None, *of_tensors
+
+
+def _concatenated(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

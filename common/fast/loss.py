@@ -8,6 +8,14 @@ from torch.utils.checkpoint import checkpoint
 from common.fast.products import product
 
 CHUNK = 128  # positions; with Qwen's 152k vocabulary, 78 MB for each fp32 copy of the logits
+_CHUNK_ON_A_CARD = 1024  # each chunk reads the whole head twice, and with fewer positions a card waits for that
+
+
+def chunk_size(device_type: str, own_backward: bool) -> int:
+    """Return how many positions are scored at a time. Autograd keeps twice the bytes for each, so it gets half."""
+    if device_type == "cpu":
+        return CHUNK
+    return _CHUNK_ON_A_CARD if own_backward else _CHUNK_ON_A_CARD // 2
 
 
 def token_logprobs(
@@ -19,7 +27,8 @@ def token_logprobs(
     """
     at_once = own_backward and hidden.requires_grad and len(targets) and has_own_backward(head, hidden.dtype)
     score = _differentiated_at_once if at_once else _recomputed
-    chunks = zip(hidden.split(CHUNK), targets.split(CHUNK), strict=True)
+    size = chunk_size(hidden.device.type, bool(at_once))
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
     return torch.cat([score(head, rows, wanted, temperature) for rows, wanted in chunks])
 
 

@@ -41,6 +41,11 @@ class TrunkStore:
         self._states, self._gradients, self.random_states = {}, {}, {}
 
 
+def writes_behind(stored: int, tokens: int, is_trunk: bool) -> bool:
+    """Whether a piece writes its keys into the store. Leaves copy a shorter trunk instead, which keeps it small."""
+    return is_trunk or tokens <= stored
+
+
 class Past:
     """A piece's place behind the stored tokens. `TreePiece` says what the fields mean."""
 
@@ -82,6 +87,8 @@ class _Joined(torch.autograd.Function):
     def forward(ctx: Any, own: Tensor, past: Past, name: tuple[int, str]) -> Tensor:
         ctx.past, ctx.buffer_name = past, name
         joined = past.store.states(name, own)[: past.stored + len(own)]
+        if not writes_behind(past.stored, len(own), past.is_trunk):
+            return torch.cat([joined[: past.stored], own])
         joined[past.stored :] = own
         return joined.data
 

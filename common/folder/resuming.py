@@ -49,13 +49,13 @@ def _is_damaged(args: TrainingArguments, chosen: Path, total: Callable[[int], in
     has_others = args.world_size > 1
     if has_others:
         total(0)  # every rank has read the marker, so the checkpoint may now be renamed
-    if _named(args):
+    if named_checkpoint(args):
         is_damaged = args.should_save and bool(checkpoint.damaged_file(chosen))
     else:
         is_damaged = args.should_save and checkpoint.set_aside_if_damaged(chosen)
     if has_others:
         is_damaged = bool(total(int(is_damaged)))
-    if is_damaged and _named(args):
+    if is_damaged and named_checkpoint(args):
         raise UserError(
             f"{chosen} is damaged: a file has changed since it was saved. Name another checkpoint, or leave out "
             "--resume_from_checkpoint."
@@ -63,7 +63,7 @@ def _is_damaged(args: TrainingArguments, chosen: Path, total: Callable[[int], in
     return is_damaged
 
 
-def _named(args: TrainingArguments) -> Path | None:
+def named_checkpoint(args: TrainingArguments) -> Path | None:
     """Return the checkpoint that `--resume_from_checkpoint` names, if it names one."""
     wanted = args.resume_from_checkpoint
     return Path(wanted) if wanted and wanted.lower() != "true" else None
@@ -72,7 +72,7 @@ def _named(args: TrainingArguments) -> Path | None:
 def _candidate(args: TrainingArguments, identity: RunIdentity, samples: int, whole: list[Path]) -> Path | None:
     """Return the named checkpoint, or else the newest of `whole`, if this command may continue it."""
     folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
-    chosen = _named(args) or (whole[-1] if whole else None)
+    chosen = named_checkpoint(args) or (whole[-1] if whole else None)
     is_in_place = chosen is not None and chosen.resolve().parent == folder.resolve()
     steps = _steps(vars(args), args, samples)
 

@@ -185,6 +185,8 @@ def _state(job: Job, setup: Setup) -> _State:
         # One matrix is unpacked at a time. An NPU's NF4 goes by way of int32 codes and fp32 values.
         on_the_way = 6 if job.device.type == "npu" and setup.quantize == "nf4" else 0
         unpacked = shape.largest_matrix * (width + on_the_way)
+        if on_the_way and setup.recompute and not setup.plain:  # a recomputed layer keeps its weights unpacked
+            unpacked += width * (shape.quantizable // shape.layers - shape.largest_matrix)
     moments = 0 if job.optimizer in ("sgd", "adafactor") else 2 if "8bit" in job.optimizer else 8
     scratch = 4 if job.optimizer == "adamw_torch" else 0
     if not setup.deepspeed:
@@ -234,7 +236,8 @@ def _stored(job: Job, setup: Setup) -> float:
         return 0
     path = work.trunk + work.computed
     mask = work.computed * path * width if job.device.type == "cpu" and work.trunk > work.computed else 0
-    return job.shape.layers * job.shape.keys_and_values * (width * path + 4 * work.trunk) + mask
+    held = work.trunk + min(work.trunk, work.computed)
+    return job.shape.layers * job.shape.keys_and_values * (width * held + 4 * work.trunk) + mask
 
 
 def _attending_to_a_trunk(job: Job, setup: Setup) -> float:
@@ -302,9 +305,11 @@ def _loss(job: Job, setup: Setup) -> float:
     vocabulary, hidden = shape.config.vocab_size, shape.config.hidden_size
     if not job.path(setup).chunked_loss:
         return work.computed * (vocabulary * 12 + hidden * 8)  # log-probabilities and two gradients, in fp32
-    rows, chunk = work.supervised * hidden * (2 * width + 4), min(loss.CHUNK, work.supervised) * vocabulary
-    if not shape.has_trained_head and job.device.precision != "fp16":
+    at_once = not shape.has_trained_head and job.device.precision != "fp16"
+    positions = loss.chunk_size(job.device.type, at_once)
+    rows, chunk = work.supervised * hidden * (2 * width + 4), min(positions, work.supervised) * vocabulary
+    if at_once:
         return rows + chunk * (4 + width if width < 4 else 4)
     head = width * vocabulary * hidden if shape.has_trained_head else 0  # one chunk's gradient
-    earlier_chunks = head if work.supervised > loss.CHUNK else 0
+    earlier_chunks = head if work.supervised > positions else 0
     return rows + earlier_chunks + max(12 * chunk, width * chunk + head)

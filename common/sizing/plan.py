@@ -16,6 +16,7 @@ from common.base.renaming import renamed_members
 from common.devices import collectives
 from common.sizing.fitting import Fitter, Remedy
 from common.sizing.memory import Setup
+from common.sizing.workload import Pass
 
 FORMAT_VERSION = 1  # of plan.json
 _PARTS = {
@@ -40,6 +41,10 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         return self.fitter.peak(self.setup)
+
+    @property
+    def largest_pass(self) -> Pass:
+        return self.fitter.job.largest_pass(self.setup)
 
     @property
     def least_bytes(self) -> int:
@@ -82,7 +87,7 @@ class Plan:
             "device_name": fitter.job.device.name,
             "dtype": fitter.job.device.precision,
             "settings": vars(setup),
-            "largest_pass": vars(fitter.job.largest_pass(setup)),
+            "largest_pass": vars(self.largest_pass),
             "advice": [
                 {
                     "flags": _flags(one),
@@ -162,7 +167,7 @@ class Plan:
     def _choices(self) -> str:
         setup, job = self.setup, self.fitter.job
         recomputed = f"{setup.recompute} of {count(job.shape.layers, 'layer')} recomputed"
-        work = job.largest_pass(setup)
+        work = self.largest_pass
         passes = f"up to {work.computed:,} tokens in a pass"
         if work.trunk > work.computed:
             passes += f", behind the stored keys and values of up to {work.trunk:,}"

@@ -69,6 +69,8 @@ class Workload:
         shared = min(self.longest_shared, alone - 1)
         share = min(1.0, piece / max(1, most.computed - shared))  # of a step's leaves, in one piece
         keys = max(piece, min(int(most.keys * share), KEYS_FOR_EACH_TOKEN * piece))
+        if shared > KEYS_FOR_EACH_TOKEN * piece:  # attention then keeps no copy of a path
+            keys = piece
         supervised = max(int(most.supervised * share), min(piece, self.longest_answer))
         return Pass(piece, keys, supervised, math.ceil(most.segments * share), max(shared, alone - 1 - piece))
 

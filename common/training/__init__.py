@@ -12,6 +12,7 @@ In reading order:
     models            checking, loading and preparing a model
     adapters          reading a saved adapter
     trial             `--trial`
+    task_queue        the trial of an NPU's TASK_QUEUE_ENABLE=2
     report            what the summary needs from torch
     flops             how much of the card's peak a run used
 """

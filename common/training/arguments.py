@@ -70,11 +70,20 @@ def start_ranks(settings: dict[str, Any], device: Device, delivers_best: bool = 
     return args
 
 
-def check_fused_optimizer(args: TrainingArguments, device: Device) -> None:
-    """Fall back on plain AdamW unless an NPU's fused one passes its check on every rank."""
-    is_fused = device.type == "npu" and args.optim == "adamw_torch_fused"
-    if is_fused and not proves_itself("fused_adamw", [npu.FUSED_ADAMW], device.own, torch.float32):
+def check_fused_optimizer(args: TrainingArguments, device: Device, adapter: list[torch.Size] | None = None) -> None:
+    """Fall back on plain AdamW unless an NPU's fused one passes its check on every rank.
+
+    With the shapes of an `adapter`, it must also be faster. For a whole model, the plain one needs too much memory.
+    """
+    if device.type != "npu" or args.optim != "adamw_torch_fused":
+        return
+    if not proves_itself("fused_adamw", [npu.FUSED_ADAMW], device.own, torch.float32):
         args.optim = OptimizerNames.ADAMW_TORCH
+    elif adapter and not args.deepspeed:  # which flattens them
+        race = npu.adamw_race([tuple(shape) for shape in adapter])
+        if not device.choices.is_faster("fused_adamw", race, device.own, torch.float32):
+            say("fused_adamw is switched off, because it is slower on this card. Plain PyTorch takes its place.")
+            args.optim = OptimizerNames.ADAMW_TORCH
 
 
 def _check_evaluation(flags: Namespace, needs_best: bool, has_heldout: bool) -> None:

@@ -15,7 +15,7 @@ from common.batching.targets import Targets
 from common.batching.tree import TreePiece
 from common.fast.fast_path import FastPath
 from common.fast.piece_forward import model_inputs
-from common.fast.trunk import Past, TrunkStore
+from common.fast.trunk import Past, TrunkStore, writes_behind
 from common.objectives import NextToken, Objective
 from common.training.walk import Walk, passes_of
 
@@ -71,7 +71,7 @@ class StepBuilder:
 
 
 class TreeSteps(StepBuilder):
-    """Cuts a step as a tree, in which a piece may continue another. A model that can't be packed is as `StepBuilder`."""
+    """Cuts a step as a tree, in which a piece may continue another. Without packing, it is a `StepBuilder`."""
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
         """Return the step as `StepBuilder` does. If any rank has a trunk, it also has a `walk`.
@@ -116,5 +116,6 @@ class TreeSteps(StepBuilder):
 
 
 def _store_for(pieces: list[TreePiece]) -> TrunkStore:
-    ends = [piece.stored + len(piece.input_ids) for piece in pieces if piece.stored or piece.is_trunk]
+    sizes = [(piece.stored, len(piece.input_ids), piece.is_trunk) for piece in pieces]
+    ends = [stored + tokens for stored, tokens, is_trunk in sizes if writes_behind(stored, tokens, is_trunk)]
     return TrunkStore(max((piece.stored for piece in pieces), default=0), max(ends, default=0))

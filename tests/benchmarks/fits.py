@@ -13,10 +13,18 @@ from tests.helpers.support import FULL, HYBRID, MOE, OLD_CHIPS, QLORA, RECIPE, S
 CHIPS = {"Ascend910B2": "910B1 to B3, 64 GB", "Ascend910B4": "910B4, 32 GB"}
 OLDER = {"Ascend310P3": "310P, 21 GB", "Ascend310P3-44GB": "310P, 44 GB", "Ascend910B": "First 910, 32 GB"}
 CASES = {
-    RECIPE: ("Qwen2.5-7B-Instruct", [(1, 2048, ""), (1, 8192, ""), (1, 32768, ""), (1, 8192, "--quantize nf4")]),
+    RECIPE: (
+        "Qwen2.5-7B-Instruct",
+        [(1, 2048, ""), (1, 8192, ""), (1, 32768, ""), (1, 131072, "--yarn_factor 4"), (1, 8192, "--quantize nf4")],
+    ),
     QLORA: (
         "Qwen3-32B",
-        [(2, 2048, ""), (2, 8192, ""), *((n, 2048, "--quantize none --deepspeed zero3") for n in (2, 8))],
+        [
+            (2, 2048, ""),
+            (2, 8192, ""),
+            (1, 32768, ""),
+            *((n, 2048, "--quantize none --deepspeed zero3") for n in (2, 8)),
+        ],
     ),
     FULL: ("Qwen2-7B-Instruct", [(1, 2048, ""), (2, 2048, ""), (4, 2048, ""), (8, 2048, ""), (8, 8192, "")]),
     HYBRID: ("Qwen3.5-0.8B", [(1, 2048, ""), (1, 8192, ""), (1, 32768, "")]),
@@ -28,7 +36,15 @@ CASES = {
 }
 
 
-def cell(recipe, scratch, *flags):
+def write_case(scratch, model, rows):
+    (scratch / "model").mkdir(exist_ok=True)
+    tiny.tokenizer().save_pretrained(scratch / "model")  # any will do, since the rows fill --max_length
+    for source in (SHARED / "models" / model).iterdir():
+        shutil.copyfile(source, scratch / "model" / source.name)
+    support.write_jsonl(scratch / "rows.jsonl", rows)
+
+
+def plan(recipe, scratch, *flags):
     with (
         contextlib.suppress(SystemExit),
         contextlib.redirect_stdout(io.StringIO()),
@@ -36,11 +52,16 @@ def cell(recipe, scratch, *flags):
     ):
         common = ["--model", scratch / "model", "--data", scratch / "rows.jsonl", "--output_dir", scratch / "out"]
         support.run_script(recipe / "train.py", *common, "--plan", "--eval_fraction", 0, *flags)
-    plan = json.loads((scratch / "out/plan.json").read_text())
+    found = json.loads((scratch / "out/plan.json").read_text())
     shutil.rmtree(scratch / "out")
+    return found
+
+
+def cell(recipe, plan):
     chosen, parts = plan["settings"], [f"{plan['peak_bytes'] / 2**30:.0f} GiB"]
     parts += [f"`{chosen['deepspeed']}`"] * (recipe == FULL)
     parts += [f"{chosen['recompute']} layers recomputed"] * bool(chosen["recompute"])
+    parts += [f"pieces of {chosen['micro_batch_tokens']:,}"] * (chosen["micro_batch_tokens"] < chosen["max_length"])
     parts += [f"host {plan['host_bytes'] / 2**30:.0f} GiB"] * ("offload" in str(chosen["deepspeed"]))
     return ", ".join(parts) if plan["fits"] else "does not fit"
 
@@ -53,14 +74,10 @@ def table(recipe):
     ]
     with tempfile.TemporaryDirectory() as folder:
         scratch, (model, cases) = Path(folder), CASES[recipe]
-        (scratch / "model").mkdir()
-        tiny.tokenizer().save_pretrained(scratch / "model")  # any will do, since the rows fill --max_length
-        for source in (SHARED / "models" / model).iterdir():
-            shutil.copyfile(source, scratch / "model" / source.name)
         for cards, length, more in cases:
-            support.write_jsonl(scratch / "rows.jsonl", [{"text": f"{i}" + " late" * (length - 2)} for i in range(8)])
+            write_case(scratch, model, [{"text": f"{i}" + " late" * (length - 2)} for i in range(8)])
             flags = ["--cards", cards, "--max_length", length, *more.split()]
-            cells = [cell(recipe, scratch, "--chip", chip, *flags) for chip in chips]
+            cells = [cell(recipe, plan(recipe, scratch, "--chip", chip, *flags)) for chip in chips]
             lines.append(f"| {cards} | {length:,} | {more and f'`{more}`'} | {' | '.join(cells)} |")
     return "\n".join(lines)
 

@@ -34,6 +34,7 @@ TRL = """--use_peft --lora_r 16 --lora_target_modules all-linear --max_length 51
     --assistant_only_loss true"""
 # Everyone gets the allocator settings that run.sh gives us.
 ON_A_CPU = {"OMP_NUM_THREADS": "2", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+ON_A_CPU["SKIP_OPERATORS"] = "onednn_products"  # they help only some CPUs, and the figures must hold without them
 ONE_AT_A_TIME = "--per_device_train_batch_size 1 --gradient_accumulation_steps 8"
 
 

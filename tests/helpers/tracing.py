@@ -148,9 +148,9 @@ class Case:
                 walk = Walk.of(self.builder(fast, self.piece, even=True)([self.sequences]))
                 with walk.freeing_its_store():
                     for visit in _telling(walk.visits) if fake and walk.store else walk.visits:
-                        with torch.set_grad_enabled(visit.action is Action.TRAIN):
-                            with torch.autocast("cpu", self.device.dtype, enabled=self.precision != "fp32"):
-                                loss = model(**walk.pass_for(visit).inputs).loss
+                        autocast = torch.autocast("cpu", self.device.dtype, enabled=self.precision != "fp32")
+                        with torch.set_grad_enabled(visit.action is Action.TRAIN), autocast:
+                            loss = model(**walk.pass_for(visit).inputs).loss
                         if loss.requires_grad:
                             loss.backward()
                 optimizer.step()

@@ -14,7 +14,7 @@ from torch_npu import chip, faults, ledger
 from common.base.console import UserError
 from common.devices import quantize, selfcheck
 from common.devices.hardware import Device
-from common.fast import attention, fast_path, layers, lora
+from common.fast import attention, fast_path, functions, lora
 from common.fast.cards import backward_checks, npu
 from common.fast.cards.operators import install_checked
 from common.fast.families import WITH_LEAN_LAYER
@@ -282,11 +282,11 @@ def test_the_frozen_heads_loss_gives_way_to_autograd_where_the_card_gets_it_wron
 
 @pytest.mark.parametrize(("scale", "status"), [(1, "ok"), (1.2, "fault")])
 def test_the_doctors_lora_step_sees_a_wrong_gradient(scale, status, monkeypatch, capsys):
-    def spoilt(*args, sound=layers._SwiGLU.backward):
+    def spoilt(*args, sound=functions._SwiGLU.backward):
         return tuple(scale * part for part in sound(*args))
 
     monkeypatch.setenv("SKIP_OPERATORS", "npu_swiglu")
-    monkeypatch.setattr(layers._SwiGLU, "backward", staticmethod(spoilt))
+    monkeypatch.setattr(functions._SwiGLU, "backward", staticmethod(spoilt))
     runpy.run_path(str(ROOT / "tools/_diagnosing/probe.py"))["lora_step"](Device("npu", "", "bf16"))
     finding = json.loads(capsys.readouterr().out)
     assert (finding["status"], "fused_lora" in finding["facts"]["fast_paths"]) == (status, True)

@@ -73,9 +73,9 @@ def test_a_long_sample_fits_one_card(name, quantize, tokens, piece, limit, recor
 
 
 @pytest.mark.parametrize("recomputed", [0, 6])
-@pytest.mark.parametrize("leaves", [1, 8])
-def test_real_tensors_behind_a_trunk(leaves, recomputed):
-    sequences = [sequence([*range(900), *[i] * 50], range(905, 950)) for i in range(leaves)]
+@pytest.mark.parametrize(("prefix", "leaves"), [(900, 1), (300, 8), (1100, 8)])
+def test_real_tensors_behind_a_trunk(prefix, leaves, recomputed):
+    sequences = [sequence([*range(prefix), *[i] * 65], range(prefix + 5, prefix + 65)) for i in range(leaves)]
     case = Case(small(), sequences, recomputed, "fp32", piece=128)
     assert case.planned() == pytest.approx(case.traced(fake=False), rel=0.1)
 

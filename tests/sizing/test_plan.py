@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from common.base import chips
 from common.base.console import UserError
-from common.batching.packing import pack
+from common.batching.tree import cut
 from common.devices.hardware import Device
 from common.fast import fast_path
 from common.fetching import model_files
@@ -158,9 +158,9 @@ def test_the_parts_are_the_known_figures(plan):
     ("recipe", "flags", "first"),
     [
         (FULL, ["--chip", "910B2", "--deepspeed", "zero2"], "--deepspeed zero2_offload"),
-        (RECIPE, ["--chip", "910B4", "--recompute", "none", "--max_length", 4096], "--recompute "),
-        (RECIPE, ["--chip", "910B4", "--recompute", 16, "--micro_batch_tokens", 16384], "--micro_batch_tokens "),
-        (RECIPE, ["--chip", "310P3"], "--quantize nf4"),
+        (RECIPE, ["--chip", "910B4", "--recompute", "none", "--micro_batch_tokens", 4096], "--micro_batch_tokens "),
+        (RECIPE, ["--chip", "910B4", "--recompute", 16, "--micro_batch_tokens", 16384], "--recompute "),
+        (RECIPE, ["--chip", "310P3"], "--micro_batch_tokens "),
     ],
     ids=str,
 )
@@ -233,9 +233,49 @@ def test_full_tuning_takes_the_lightest_config_that_fits(cards, card_gib, host_g
 def test_the_largest_pass_covers_every_piece_of_a_step(seed):
     rng = random.Random(seed)
     sequences, limit = random_step(rng), rng.choice([16, 64, 200, 2048])
-    planned = Workload(max(map(len, sequences)), Pass.of([sequences])).largest_pass(limit, 2048)
-    largest = max(len(piece.input_ids) for piece in pack(sequences, limit))
-    assert largest <= planned.computed <= max(largest + 1, limit)
+    planned, pieces = (
+        Workload.of([[sequences]], max(map(len, sequences))).largest_pass(limit, 2048),
+        cut(sequences, limit),
+    )
+    assert max(len(piece.input_ids) for piece in pieces) <= planned.computed <= limit
+    assert max(piece.stored for piece in pieces) <= planned.trunk
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("recipe", "model", "chip", "tokens"),
+    [
+        (RECIPE, "Qwen2.5-7B-Instruct", "910B4", 32768),
+        (RECIPE, "Qwen2.5-7B-Instruct", "910B2", 131072),
+        (QLORA, "Qwen3-32B", "910B2", 32768),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_long_sample_fits_one_card(recipe, model, chip, tokens, tmp_path):
+    tables.write_case(tmp_path, model, [{"text": " late" * (tokens - 2)}])
+    found = tables.plan(recipe, tmp_path, "--chip", chip, "--cards", 1, "--max_length", tokens, "--yarn_factor", 4)
+    assert found["fits"]
+    assert found["largest_pass"]["computed"] + found["largest_pass"]["trunk"] > tokens - 10
+
+
+@needs_shared
+def test_no_advice_cuts_into_the_prompts(tmp_path):
+    rows = [support.chat(f"{number}" + " late" * 16_000, "refund") for number in range(2)]
+    tables.write_case(tmp_path, "Qwen3-32B", rows)
+    flags = ["--chip", "910B4", "--max_length", 16384]
+    refused = tables.plan(QLORA, tmp_path, *flags, "--cards", 2)
+    assert (refused["fits"], bool(refused["advice"])) == (False, True)
+    for way in refused["advice"]:
+        assert "max_length" not in way["flags"]
+        assert tables.plan(QLORA, tmp_path, *flags, *shlex.split(way["flags"]), "--cards", way["cards"])["fits"]
+
+
+def test_a_plan_that_fills_the_card_says_how_little_would_do(plan):
+    filled = plan("--chip", "910B2", "--max_length", 8192)
+    least, flags = re.search(r"needs at least ([\d.]+) GiB \((.*?)\)", filled["printed"]).groups()
+    assert float(least) == pytest.approx(filled["least_bytes"] / GIB, abs=0.05)
+    lean = plan("--chip", "910B2", "--max_length", 8192, *shlex.split(flags))
+    assert lean["peak_bytes"] == filled["least_bytes"] < filled["peak_bytes"] / 2
 
 
 def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_read(seven_b, long_rows, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The fused operators of NPUs and GPUs. Each goes into a model only if it agrees with plain PyTorch on that card.
+"""The fused operators of NPUs and GPUs. Each goes into a model only if it is right and faster on that card.
 
 In reading order:
 

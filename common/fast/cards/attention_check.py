@@ -1,5 +1,6 @@
 """The self-check of a variable-length attention kernel, with shared prefixes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,7 @@ def checks(kernel: Callable[..., Tensor], model: PreTrainedModel) -> list[Check]
     config, layer = model.config, model.model.layers[0].self_attn
     if not attention.is_packed(model) or config.attention_dropout:
         return []
-    heads = config.num_attention_heads, config.num_key_value_heads
-    size = (layer.qk_head_dim, layer.v_head_dim) if hasattr(layer, "v_head_dim") else (layer.head_dim,) * 2
+    heads, size = _heads_and_size(model)
     branching = [range(40), [*range(25), *range(40, 60)], [60], [*range(10), *range(61, 77)]]
     return [
         _check(kernel, [40, 20, 1, 16], branching, heads, size, layer.scaling),
@@ -29,6 +29,27 @@ def checks(kernel: Callable[..., Tensor], model: PreTrainedModel) -> list[Check]
         # Fewer queries than keys, as behind a long shared prefix.
         _check(kernel, [300, 45], [range(2304), [*range(2100), *range(2304, 2349)]], heads, size, 4 * layer.scaling),
     ]
+
+
+def race(kernel: Callable[..., Tensor], model: PreTrainedModel, tokens: int) -> Check:
+    """Return the kernel beside SDPA, on a piece of four samples that share an eighth of its tokens."""
+    (heads, key_heads), (size, value_size) = _heads_and_size(model)
+    shared, own = tokens // 8, tokens // 4
+    paths = [range(own), *([*range(shared), *range(start, start + own)] for start in range(own, tokens, own))]
+    index = torch.tensor([token for path in paths for token in path])
+    layout_on = functools.cache(lambda device: Layout([own] * 4, [len(path) for path in paths], index.to(device)))
+
+    def with_layout(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda query, key, value: function(query, key, value, layout_on(query.device), size**-0.5)
+
+    shapes: list[tuple[int, ...]] = [(tokens, heads, size), (tokens, key_heads, size), (tokens, key_heads, value_size)]
+    return Check(with_layout(kernel), with_layout(attention.by_segments), shapes)
+
+
+def _heads_and_size(model: PreTrainedModel) -> tuple[_Pair, _Pair]:
+    config, layer = model.config, model.model.layers[0].self_attn
+    size = (layer.qk_head_dim, layer.v_head_dim) if hasattr(layer, "v_head_dim") else (layer.head_dim,) * 2
+    return (config.num_attention_heads, config.num_key_value_heads), size
 
 
 def _check(kernel: Any, lengths: list[int], paths: list, heads: _Pair, size: _Pair, scale: float) -> Check:

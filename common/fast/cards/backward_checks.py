@@ -11,11 +11,22 @@ from transformers import PreTrainedModel
 from common.base.console import UserError
 from common.devices.hardware import same_random_numbers
 from common.devices.selfcheck import Check, draw, first_fault, proves_itself
-from common.fast import lora, loss
+from common.fast import kernels, lora, loss
+from common.fast.products import add_product
 
 LORA, LOSS = "fused_lora", "frozen_head_loss"
 _TOKENS, _OUTPUTS, _RANK = 77, 96, 16
 _SCALING = 2.0
+
+
+def adding_race(model: PreTrainedModel, tokens: int) -> Check:
+    """Return LoRA's update added inside its product, beside a product and then a sum."""
+
+    def adding(in_the_product: bool) -> Callable[..., Tensor]:
+        return lambda total, narrow, up: add_product(total, narrow, up.T, in_the_product)
+
+    width = max(layer.out_features for layer in model.modules() if lora.is_plain_lora(layer))
+    return Check(adding(True), adding(False), [(tokens, width), (tokens, _RANK), (width, _RANK)], differentiable=False)
 
 
 def lora_is_sound(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> bool:
@@ -24,7 +35,8 @@ def lora_is_sound(model: PreTrainedModel, device: torch.device, dtype: torch.dty
     if not layers:
         return False
     rate = max(getattr(module, "p", 0) for layer in layers for module in layer.lora_dropout.values())
-    if proves_itself(LORA, [lora_check(layers[0].in_features, rate, dtype)], device, dtype):
+    check = lora_check(layers[0].in_features, rate, dtype, kernels.of(model).adds_in_products)
+    if proves_itself(LORA, [check], device, dtype):
         return True
     # PEFT's layers take over, and their dropout may run on the very kernel that is at fault.
     if rate and (fault := first_fault("dropout", [_dropout_check(rate, dtype)], device, dtype)):
@@ -39,8 +51,12 @@ def loss_is_sound(model: PreTrainedModel, device: torch.device, dtype: torch.dty
     return proves_itself(LOSS, [loss_check(model.config.vocab_size, dtype)], device, dtype)
 
 
-def lora_check(width: int, rate: float, dtype: torch.dtype) -> Check:
-    """Check three projections of one input, with dropout at `rate`: plain, with a bias, and quantised."""
+def lora_check(width: int, rate: float, dtype: torch.dtype, adds_in_products: bool = True) -> Check:
+    """Check three projections of one input, with dropout at `rate`: plain, with a bias, and quantised.
+
+    The first two then run again as one product, with a layer that has no adapter between them.
+    """
+    setting = lora.Setting(_SCALING, rate, adds_in_products)
 
     def frozen(x: Tensor) -> tuple[Tensor, Tensor]:
         weight, bias = draw([(_OUTPUTS, width), (_OUTPUTS,)], x.device, dtype, seed=2)
@@ -55,7 +71,12 @@ def lora_check(width: int, rate: float, dtype: torch.dtype) -> Check:
         bases = [(weight, None), (weight, bias), (None, linear(x, weight))]  # a quantised base brings its product
         tensors = [tensor for base, own in zip(bases, adapters(downs, ups), strict=True) for tensor in (*base, *own)]
         with same_random_numbers(x.device), _autocast(x):
-            return torch.cat(lora.Projections.apply(x, [(_SCALING, rate)] * len(bases), *tensors))
+            results = lora.Projections.apply(x, [setting] * len(bases), *tensors)
+        first, second, _ = adapters(downs, ups)
+        biases = torch.cat([torch.zeros_like(bias), bias, bias])
+        with same_random_numbers(x.device), _autocast(x):
+            joined = lora.side_by_side(x, setting, torch.cat([weight] * 3), biases, [first, _OUTPUTS, second])
+        return torch.cat([*results, *joined.chunk(3, 1)])
 
     def plain(x: Tensor, downs: Tensor, ups: Tensor) -> Tensor:
         weight, bias = frozen(x)
@@ -64,13 +85,13 @@ def lora_check(width: int, rate: float, dtype: torch.dtype) -> Check:
             for own_bias, (down, up) in zip((None, bias, None), adapters(downs, ups), strict=True):
                 kept = _dropped(x, rate, dtype, lambda ones: torch.native_dropout(ones, rate, True)[0])
                 results.append(linear(x, weight, own_bias) + _SCALING * linear(linear(kept, down), up))
-        return torch.cat(results)
+        return torch.cat([*results, results[0], linear(x, weight, bias), results[1]])
 
     return Check(fast, plain, [(_TOKENS, width), (3, _RANK, width), (3, _OUTPUTS, _RANK)])
 
 
 def loss_check(vocabulary: int, dtype: torch.dtype) -> Check:
-    """Check two chunks of positions over the whole vocabulary, with a narrow head: a real one takes a gigabyte."""
+    """Check some positions over the whole vocabulary, with a narrow head: a real one takes a gigabyte."""
     positions, width = loss.CHUNK + 5, 32
     targets = torch.linspace(0, vocabulary - 1, positions, dtype=torch.float64).long()
 

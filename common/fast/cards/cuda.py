@@ -14,7 +14,8 @@ from common.fast.cards.operators import Operator
 def operators_for(dtype: torch.dtype) -> dict[str, Operator]:
     """Return the operators to try. The kernel needs 16 bits; on a card older than Ampere it fails its check."""
     checks = functools.partial(attention_check.checks, _attention)
-    operator = Operator(checks, lambda model: attention.use_kernel(model, _attention))
+    race = functools.partial(attention_check.race, _attention)
+    operator = Operator(checks, lambda model: attention.use_kernel(model, _attention), race)
     return {"flash_attention": operator} if dtype.itemsize == 2 else {}
 
 

@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Mapping
 from itertools import accumulate
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from common.devices.selfcheck import Check
-from common.fast import attention, kernels
+from common.fast import attention, functions, kernels, lora
 from common.fast.attention import Layout
 from common.fast.cards import attention_check
 from common.fast.cards.operators import TOKENS, Operator
@@ -66,6 +67,14 @@ def _rms_norm_checks(model: PreTrainedModel) -> list[Check]:
     return [Check(functools.partial(rms_norm, epsilon=epsilon), plain, [shape, shape[-1:]]) for shape in shapes]
 
 
+def _rms_norm_race(model: PreTrainedModel, tokens: int) -> Check:
+    def with_a_frozen_weight(norm: kernels.Kernel) -> kernels.Kernel:
+        return lambda x: norm(x, x.detach()[0], model.config.rms_norm_eps)
+
+    shape = (tokens, model.config.hidden_size)
+    return Check(with_a_frozen_weight(rms_norm), with_a_frozen_weight(functions.plain_rms_norm), [shape])
+
+
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply rotary positions to `x` [batch, heads, tokens, size]. The angles have no axis for heads."""
     return _torch_npu().npu_rotary_mul(x, cos.unsqueeze(1).to(x.dtype), sin.unsqueeze(1).to(x.dtype))
@@ -83,13 +92,29 @@ def _rotary_checks(model: PreTrainedModel) -> list[Check]:
         cos, sin = angles.cos().to(x.device), angles.sin().to(x.device)
         return x.transpose(1, 2) * cos + torch.cat([-second, first], -1) * sin
 
+    def fast_with_tokens_first(x: Tensor) -> Tensor:
+        cos, sin = (part.transpose(0, 1).to(x.device) for part in (angles.cos(), angles.sin()))
+        return _rotate_tokens_first(x[0], cos, sin).transpose(0, 1)[None]
+
     heads = sorted({model.config.num_attention_heads, model.config.num_key_value_heads})
-    return [Check(fast, plain, [(1, TOKENS, count, size)]) for count in heads]
+    return [Check(way, plain, [(1, TOKENS, count, size)]) for way in (fast, fast_with_tokens_first) for count in heads]
 
 
-def _rotate_tokens_first(*tensors: Tensor) -> Tensor:
-    x, cos, sin = (tensor.transpose(0, 1) for tensor in tensors)
-    return rotary(x.unsqueeze(0), cos, sin).squeeze(0).transpose(0, 1)
+def _rotary_race(model: PreTrainedModel, tokens: int) -> Check:
+    def with_kernel(kernel: kernels.Kernel | None) -> kernels.Kernel:
+        def rotate(x: Tensor) -> Tensor:
+            angles = x.new_ones(tokens, 1, x.shape[-1])
+            return functions.rotated(x, angles, angles, kernel)
+
+        return rotate
+
+    shape = (tokens, model.config.num_attention_heads, model.model.layers[0].self_attn.head_dim)
+    return Check(with_kernel(_rotate_tokens_first), with_kernel(None), [shape])
+
+
+def _rotate_tokens_first(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate `x` [tokens, heads, size] as it lies. Given the heads first, the operator would copy it."""
+    return _torch_npu().npu_rotary_mul(x[None], cos[None].to(x.dtype), sin[None].to(x.dtype)).squeeze(0)
 
 
 def _rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,8 +126,36 @@ def _install_rotary(model: PreTrainedModel) -> None:
     kernels.use_stock_rotary(model, "apply_rotary_pos_emb", _rotate_both)
 
 
+def _joined_swiglu(joined: Tensor) -> Tensor:
+    return _torch_npu().npu_swiglu(joined, dim=-1)
+
+
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _torch_npu().npu_swiglu(torch.cat([gate, up], -1), dim=-1)
+    return _joined_swiglu(_SideBySide.apply(gate, up))
+
+
+class _SideBySide(torch.autograd.Function):
+    """Concatenates, and copies the gradient's halves apart once. Each product that reads a half would copy it anew."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        return torch.cat([gate, up], -1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return tuple(half.contiguous() for half in gradient.chunk(2, -1))
+
+
+def _swiglu_race(model: PreTrainedModel, tokens: int) -> Check:
+    mlp, width = model.model.layers[0].mlp, model.config.intermediate_size
+    if hasattr(mlp, "gate_proj") and lora.are_joined(mlp.gate_proj, mlp.up_proj):
+        return Check(_joined_swiglu, functions.plain_joined_swiglu, [(tokens, 2 * width)])
+    return Check(_swiglu, functions.plain_swiglu, [(tokens, width)] * 2)
+
+
+def _install_swiglu(model: PreTrainedModel) -> None:
+    kernels.use_swiglu(model, _swiglu)
+    kernels.of(model).joined_swiglu = _joined_swiglu
 
 
 def _swiglu_checks(model: PreTrainedModel) -> list[Check]:
@@ -118,13 +171,31 @@ def _adamw_update(weight: Tensor, *gradients: Tensor, fused: bool) -> Tensor:
     return trained - weight
 
 
+def adamw_race(shapes: list[tuple[int, ...]]) -> Check:
+    """Return the fused update of weights of these shapes, beside torch's usual one."""
+
+    def update(*weights: Tensor, fused: bool) -> Tensor:
+        for weight in weights:
+            weight.grad = weight.detach()
+        if fused not in optimizers:  # made once, so that the timings leave out its state's first filling
+            optimizers[fused] = torch.optim.AdamW(weights, fused=fused or None)
+        optimizers[fused].step()
+        return weights[0]
+
+    optimizers: dict[bool, torch.optim.AdamW] = {}
+    fast, plain = functools.partial(update, fused=True), functools.partial(update, fused=False)
+    return Check(fast, plain, shapes, differentiable=False)
+
+
 OPERATORS = {
     "npu_fusion_attention": Operator(
-        functools.partial(attention_check.checks, _attention), lambda model: attention.use_kernel(model, _attention)
+        functools.partial(attention_check.checks, _attention),
+        lambda model: attention.use_kernel(model, _attention),
+        functools.partial(attention_check.race, _attention),
     ),
-    "npu_rms_norm": Operator(_rms_norm_checks, lambda model: kernels.use_rms_norm(model, rms_norm)),
-    "npu_rotary_mul": Operator(_rotary_checks, _install_rotary),
-    "npu_swiglu": Operator(_swiglu_checks, lambda model: kernels.use_swiglu(model, _swiglu)),
+    "npu_rms_norm": Operator(_rms_norm_checks, lambda model: kernels.use_rms_norm(model, rms_norm), _rms_norm_race),
+    "npu_rotary_mul": Operator(_rotary_checks, _install_rotary, _rotary_race),
+    "npu_swiglu": Operator(_swiglu_checks, _install_swiglu, _swiglu_race),
 }
 FUSED_ADAMW = Check(  # in fp32, as trained weights are
     functools.partial(_adamw_update, fused=True),

@@ -1,6 +1,7 @@
 """A test double for torch_npu: an `npu` device and an `hccl` backend that compute on the host. Never a real device.
 
-It refuses what the chip that it plays would refuse, and knows nothing of CANN's numerics, speed or allocator.
+It refuses what the chip that it plays would refuse, and knows nothing of CANN's numerics, speed or allocator. Its
+events read the clock of `costs`.
 
 SIMULATED_NPU_CHIP      Ascend910B2 (the default), Ascend910B4, Ascend910B (first generation) or Ascend310P3
 SIMULATED_NPU_CARDS     how many are visible (1)

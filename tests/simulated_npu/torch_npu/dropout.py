@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 
-from . import faults, ledger
+from . import costs, faults, ledger
 from .memory import to_card, to_host
 
 
 def _forward(tensor, p, train):
     ledger.note("aten", "aten::native_dropout")
+    costs.add(moved=2 * costs.size(tensor) + tensor.numel() // 4, launches=2)  # the mask is made, and then applied
     result, mask = torch.native_dropout(to_host(tensor), p, train)
     if 0 < p < 1 and train is not False:
         bits = np.pad(mask.flatten().numpy(), (0, -mask.numel() % 128))
@@ -24,6 +25,7 @@ def _backward(gradient, mask, scale):
         return gradient * scale
     if (mask.dtype, mask.shape) != (torch.uint8, (-(-gradient.numel() // 128) * 16,)):
         raise RuntimeError("aclnnDropoutDoMask takes the packed mask of a tensor of this size")
+    costs.kernel([gradient, mask], [gradient])
     order = "big" if faults.PLANTED.get("native_dropout_backward") == "other_bits" else "little"
     bits = np.unpackbits(to_host(mask).numpy(), count=gradient.numel(), bitorder=order)
     kept = torch.tensor(bits, dtype=torch.bool).view(gradient.shape)

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from . import costs
 from .chip import require
 
 PLANTED = {}
@@ -28,6 +29,7 @@ def _faulty(name, operator):
         fault = PLANTED.get(name)
         require(fault != "exception", "ACL_ERROR_RT_FEATURE_NOT_SUPPORT")
         require(fault != "launch", "the kernel could not be launched", in_the_queue=True)
+        costs.add(launches=10**4 if fault == "slow" else 0)
         is_behind_a_long_prefix = name == "npu_fusion_attention" and len(args[1]) > max(2048, len(args[0]))
         if fault == "long_prefix" and is_behind_a_long_prefix:
             kwargs["sparse_mode"] = 2

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from . import faults, ledger
+from . import costs, faults, ledger
 from .allocated import Allocated
 from .chip import CHIP, STOPPED, require
 from .memory import card, describe_as, to_card, to_host
@@ -50,6 +50,7 @@ def _account(name, args, tensors):
     masked = name in _INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1])
     if name in _ANSWERS_ON_HOST or masked:
         ledger.note("host read", f"{name} of {tensors[0].numel()}")
+        costs.add(launches=0, waits=1)
     family = name.strip("_")
     if masked or family in _AI_CPU_ALWAYS or (tensors and tensors[0].dtype in _AI_CPU_FOR.get(family, ())):
         ledger.note("ai cpu", name)
@@ -88,6 +89,7 @@ def run(operator, *args, **kwargs):
     require(name != "_grouped_mm", "the real torch-npu has no kernel for _grouped_mm")
     if name == "_fused_adamw_":
         require(CHIP.is_a2, "aclnnApplyAdamWV2 does not support this chip")
+        costs.add(launches=10**4 if faults.PLANTED.get("fused_adamw") == "slow" else 0)
         kwargs = faults.in_adamw({k: v for k, v in kwargs.items() if k not in ("grad_scale", "found_inf")})
 
     pairs = {}  # by the id of the host's view: that view, and the NPU tensor that it stands for
@@ -106,7 +108,9 @@ def run(operator, *args, **kwargs):
         _saturate(value.zero_() if STOPPED else value)
         return pairs[id(value)][1] if id(value) in pairs else to_card(value, device)
 
-    result = _on_host(operator, name, _mapped(lower, args), {k: _mapped(lower, value) for k, value in kwargs.items()})
+    args = _mapped(lower, args)
+    result = _on_host(operator, name, args, {k: _mapped(lower, value) for k, value in kwargs.items()})
+    costs.of_aten(name, args, result)
     result = faults.in_aten(name, result) if name in faults.PLANTED else result
     if schema.is_mutable:  # `out=` and `resize_` may have changed the shape or the bytes
         for host, tensor in pairs.values():
@@ -115,6 +119,10 @@ def run(operator, *args, **kwargs):
 
 
 def _copy(source, target, non_blocking=False):
+    if _is_on_card(source) and _is_on_card(target):
+        costs.add(moved=costs.size(source) + costs.size(target))
+    else:  # a blocking copy, either way, first waits for all that is queued
+        costs.add(moved=costs.size(target), waits=int(not non_blocking))
     if not _is_on_card(target):
         ledger.note("host read", f"copy of {source.numel()}")
         return target.copy_(to_host(source))

@@ -3,12 +3,11 @@
 import contextlib
 import os
 import sys
-import time
 from types import SimpleNamespace
 
 import torch
 
-from . import backend, ledger
+from . import backend, costs, ledger
 from .allocated import Allocated
 from .chip import CHIP
 
@@ -113,13 +112,13 @@ class Event:
     __init__ = synchronize = wait = _nothing
 
     def record(self, stream=None):
-        self.time = time.perf_counter()
+        self.time = costs.TOTALS["milliseconds"]
 
     def query(self):
         return True
 
     def elapsed_time(self, end_event):
-        return (end_event.time - self.time) * 1e3
+        return end_event.time - self.time
 
 
 def current_stream(device=None):

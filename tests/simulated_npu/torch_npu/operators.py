@@ -10,7 +10,7 @@ from itertools import compress, pairwise
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import ledger
+from . import costs, ledger
 from .allocated import Allocated
 from .chip import CHIP, require
 from .kernels import one_card
@@ -26,7 +26,10 @@ class _OnHost(torch.autograd.Function):
     def forward(ctx, function, names, *values):
         ctx.function, ctx.names, ctx.others = function, names, [None if torch.is_tensor(v) else v for v in values]
         results = function(**{n: to_host(v) if torch.is_tensor(v) else v for n, v in zip(names, values, strict=True)})
-        results = tree_map_only(torch.Tensor, lambda result: result.contiguous().to(values[0].device), results)
+        with costs.paused():
+            results = tree_map_only(torch.Tensor, lambda result: result.contiguous().to(values[0].device), results)
+        ctx.flops = _attention_flops(**dict(zip(names, values, strict=True))) if "actual_seq_qlen" in names else 0
+        costs.kernel(_operands(names, values), tree_leaves(results)[:1], ctx.flops)
         result = results[0] if function.__name__ == "npu_fusion_attention" else None
         ctx.save_for_backward(result, *(value if torch.is_tensor(value) else None for value in values))
         return results
@@ -43,7 +46,20 @@ class _OnHost(torch.autograd.Function):
         values = [other if tensor is None else to_host(tensor).requires_grad_(need) for tensor, other, need in given]
         result = tree_leaves(ctx.function(**dict(zip(ctx.names, values, strict=True))))[0]
         found = iter(torch.autograd.grad(result, list(compress(values, needed)), to_host(gradient)))
-        return None, None, *(next(found).to(gradient.device) if need else None for need in needed)
+        with costs.paused():
+            gradients = [next(found).contiguous().to(gradient.device) if need else None for need in needed]
+        costs.kernel([gradient, *_operands(ctx.names, saved)], list(compress(gradients, needed)), ctx.flops * 5 // 2)
+        return None, None, *gradients
+
+
+def _operands(names, values):
+    """Of attention's fixed mask, the kernel reads only the blocks on the diagonal."""
+    return [value for name, value in zip(names, values, strict=True) if torch.is_tensor(value) and name != "atten_mask"]
+
+
+def _attention_flops(query, actual_seq_qlen, actual_seq_kvlen, key, **_):
+    segments = zip(_lengths(actual_seq_qlen, query), _lengths(actual_seq_kvlen, key), strict=True)
+    return 4 * query.shape[1] * query.shape[2] * sum(q * (2 * k - q + 1) // 2 for q, k in segments)
 
 
 def _exposed(function):
