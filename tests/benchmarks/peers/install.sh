@@ -4,12 +4,14 @@ set -euo pipefail
 here=$(dirname "${BASH_SOURCE[0]}")
 # shellcheck source=scripts/venv.sh
 source "$here/../../../scripts/venv.sh"
+# shellcheck source=scripts/torch.sh
+source "$here/../../../scripts/torch.sh"
 
 build=${3:-cpu}
 rm -f "$2/installed"
 create_venv "$2"
 "$2/bin/python" -m pip uninstall --quiet --yes torch 2>/dev/null # it may be the other build
-[ "$build" != cpu ] || install_cpu_torch "$2" "$TESTED_TORCH"
+[ "$build" != cpu ] || install_torch "$2" "$TESTED_TORCH" cpu
 "$2/bin/python" -m pip install --quiet "torch==$TESTED_TORCH" -r "$here/$1.txt"
 if [ "$1" = llama-factory ]; then
   "$2/bin/python" -m pip install --quiet --no-deps llamafactory==0.9.5
