@@ -6,7 +6,8 @@ weights lie side by side, they are one product.
 """
 
 import functools
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from peft.tuners.lora import Linear
@@ -18,6 +19,17 @@ from common.fast import kernels
 from common.fast.products import add_product, product
 
 _LINEAR = ("Linear", "Linear4bit", "Linear8bitLt")  # naming the quantised two would import bitsandbytes
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How one entry of `Projections` runs."""
+
+    scaling: float
+    dropout: float
+    adds_in_products: bool = True  # see `products.add_product`
+    masks: int = 1  # for several layers as one: A has that many equal parts, each with a dropout mask of its own
+    rank: int = 0  # of one layer; only layers with equal settings run as one
 
 
 def fuse(model: torch.nn.Module) -> bool:
@@ -79,12 +91,12 @@ def project_joined(x: Tensor, *layers: Any) -> Tensor | None:
 
 
 def side_by_side(
-    x: Tensor, setting: "Setting", weight: Tensor, bias: Tensor | None, matrices: list[tuple[Tensor, Tensor] | int]
+    x: Tensor, setting: Setting, weight: Tensor, bias: Tensor | None, matrices: list[tuple[Tensor, Tensor] | int]
 ) -> Tensor:
     """Run several layers as one. `matrices` has each layer's A and B or, if it has no adapter, its width."""
     downs = [pair[0] for pair in matrices if isinstance(pair, tuple)]
     ups = [pair[1] if isinstance(pair, tuple) else downs[0].new_empty(pair, 0) for pair in matrices]
-    setting = setting._replace(masks=len(downs) if setting.dropout else 1)
+    setting = replace(setting, masks=len(downs) if setting.dropout else 1)
     down, up = torch.cat(downs).to(x.dtype), torch.block_diag(*ups).to(x.dtype)
     return Projections.apply(x, [setting], weight, bias, down, up)[0]
 
@@ -117,14 +129,6 @@ def _forward(layer: Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if args or kwargs or not _adapter(layer):
         return patches.earlier_forward(layer)(x, *args, **kwargs)
     return _project(x.flatten(0, -2), [layer])[0].unflatten(0, x.shape[:-1])
-
-
-class Setting(NamedTuple):
-    scaling: float
-    dropout: float
-    adds_in_products: bool = True  # see `products.add_product`
-    masks: int = 1  # for several layers as one: A has that many equal parts, each with a dropout mask of its own
-    rank: int = 0  # of one layer
 
 
 def _setting(layer: Linear) -> Setting:

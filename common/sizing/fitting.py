@@ -140,11 +140,12 @@ class Fitter:
         work, longest = self.job.largest_pass(self.resolve(wish)), min(self.job.workload.longest, wish.max_length)
         prompt = self.job.workload.longest_prompt  # a row that is cut within its prompt has nothing to train
         can_shard = self.job.device.type != "cpu" and self.job.takes_deepspeed
+        quantizations = ["nf4", "none"] if self.job.shape.quantizable else []  # ZeRO-3 needs none
         return {
             "plain": [False] if wish.plain else [],
             "micro_batch_tokens": _sizes_below(work.computed),
             "recompute": [AUTO] if wish.recompute != AUTO else [],
-            "quantize": ["nf4"] if self.job.shape.quantizable and wish.quantize != "nf4" else [],
+            "quantize": [kind for kind in quantizations if kind != wish.quantize],
             "deepspeed": [name for name in _CONFIGS if can_shard and wish.deepspeed not in (name, "auto")],
             "cards": [cards for cards in (2, 4, 8, 16, 32, 64) if can_shard and cards > wish.cards],
             "max_length": [size for size in _sizes_below(longest) if size > prompt],

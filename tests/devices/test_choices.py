@@ -29,7 +29,8 @@ def run(model_folder, chats, tmp_path):
 
 @pytest.mark.slow
 def test_what_is_slow_on_one_card_is_off_on_all(run):
-    said, summary = run("--optim", "adamw_torch_fused", faults="npu_rms_norm=slow@1,fused_adamw=slow@1", NPROC="2")
+    flags = ["--optim", "adamw_torch_fused", "--dtype", "bf16", "--learning_rate", 1e-3]
+    said, summary = run(*flags, faults="npu_rms_norm=slow@1,fused_adamw=slow@1", NPROC="2")
     assert summary["fast_paths"] == support.PORTABLE + [name for name in ascend.FUSED if name != "npu_rms_norm"]
     for name in ("npu_rms_norm", "fused_adamw"):
         assert said.count(f"{name} is switched off, because it is slower") == 1

@@ -1,6 +1,8 @@
 """Run by `test_npu.py`, in a process that has the simulated NPU: its own traps, the self-check and the NF4 kernels."""
 
+import copy
 import json
+import random
 import runpy
 
 import bitsandbytes.functional as bnb
@@ -9,17 +11,23 @@ import torch
 import torch_npu
 from peft import LoraConfig, get_peft_model
 from torch.nn.functional import scaled_dot_product_attention
-from torch_npu import chip, faults, ledger
+from torch_npu import chip, costs, faults, ledger
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainingArguments
 
 from common.base.console import UserError
 from common.devices import quantize, selfcheck
 from common.devices.hardware import Device
-from common.fast import attention, fast_path, functions, lora
+from common.fast import attention, fast_path, functions, lora, recompute
 from common.fast.cards import backward_checks, npu
 from common.fast.cards.operators import install_checked
 from common.fast.families import WITH_LEAN_LAYER
+from common.training import models
+from common.training.steps import TreeSteps
+from common.training.trainer import PackedTrainer
+from common.training.walk import Walk
 from tests.helpers import tiny
 from tests.helpers.ascend import FUSED
+from tests.helpers.reference import assert_close, gradients, random_step, sequence, stock_loss, with_lora
 from tests.helpers.support import ROOT
 
 CARD = torch.device("npu:0")
@@ -255,6 +263,26 @@ def test_our_own_backward_passes_are_checked_with_dropout(precision, capsys):
     assert ("aten::scatter_add.out" in ran) == (precision != "fp16")
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_random_trees_equal_stock_on_the_host(seed, tmp_path):
+    rng = random.Random(seed)
+    model, sequences = with_lora(tiny.model(["qwen2", "qwen3"][seed % 2])).train(), random_step(rng)
+    stock = copy.deepcopy(model)
+    want = stock_loss(stock, sequences)
+    want.backward()
+    recompute.enable(model.get_base_model(), rng.randint(0, 3))
+    fast = fast_path.enable(model.to(CARD), 999, device=Device("npu", "Ascend910B2", "fp32"))
+    assert "npu_fusion_attention" in fast.names
+    args = TrainingArguments(tmp_path, disable_tqdm=True)
+    trainer = PackedTrainer(model=model, args=args, fast=fast, micro_batch_tokens=rng.choice([12, 30, 64]))
+    trainer.current_gradient_accumulation_steps, step = 1, trainer.builder([[one] for one in sequences])
+    waits = costs.TOTALS["waits"]
+    loss = trainer.training_step(model, step)
+    assert costs.TOTALS["waits"] - waits == 1  # for all its pieces
+    assert loss.item() == pytest.approx(want.item(), rel=1e-4)
+    assert_close({name: gradient.cpu() for name, gradient in gradients(model).items()}, gradients(stock))
+
+
 def test_fused_lora_gives_way_to_peft_where_the_card_gets_it_wrong(monkeypatch, capsys):
     monkeypatch.setitem(faults.PLANTED, "addmm", "scale")
     model, fast = enabled()
@@ -282,11 +310,11 @@ def test_the_frozen_heads_loss_gives_way_to_autograd_where_the_card_gets_it_wron
 
 @pytest.mark.parametrize(("scale", "status"), [(1, "ok"), (1.2, "fault")])
 def test_the_doctors_lora_step_sees_a_wrong_gradient(scale, status, monkeypatch, capsys):
-    def spoilt(*args, sound=functions._SwiGLU.backward):
-        return tuple(scale * part for part in sound(*args))
+    def spoilt(*args, sound=functions._JoinedSwiGLU.backward):
+        return scale * sound(*args)
 
     monkeypatch.setenv("SKIP_OPERATORS", "npu_swiglu")
-    monkeypatch.setattr(functions._SwiGLU, "backward", staticmethod(spoilt))
+    monkeypatch.setattr(functions._JoinedSwiGLU, "backward", staticmethod(spoilt))
     runpy.run_path(str(ROOT / "tools/_diagnosing/probe.py"))["lora_step"](Device("npu", "", "bf16"))
     finding = json.loads(capsys.readouterr().out)
     assert (finding["status"], "fused_lora" in finding["facts"]["fast_paths"]) == (status, True)
@@ -326,6 +354,26 @@ def test_nf4_weights_equal_bitsandbytes_bit_for_bit(options, shape, dtype):
     got = bnb.dequantize_4bit(*ours)
     assert {kind for _, kind, *_ in ledger._counts} == {"aten", "memory"}
     assert torch.equal(got.cpu().view(torch.uint8), dequantized_as_one_row(*theirs).view(torch.uint8))
+
+
+def test_a_recomputed_layer_unpacks_nf4_twice_and_has_the_same_gradient(tmp_path):
+    quantize.choose_kernels("nf4", CARD, torch.float32)
+    folder, found, unpacked = tiny.save_model(tmp_path, **tiny.IN_WHOLE_BLOCKS), [], []
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    for recomputed in (0, 3):
+        base = AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, device_map={"": CARD})
+        recompute.enable(base, recomputed)
+        model = with_lora(base, ["q_proj", "v_proj"]).train()
+        fast = models.make_ready(model, 99, False, None)
+        step = TreeSteps(fast, 99)([[sequence(list(range(20)), range(20))]])
+        ledger._counts.clear()
+        model(**Walk.of(step).on(CARD).passes[0].inputs).loss.backward()
+        unpacked.append(sum(n for (_, _, what, _), n in ledger._counts.items() if "index_select" in str(what)))
+        found.append({name: gradient.cpu() for name, gradient in gradients(model).items()})
+    assert_close(*found)
+    assert (
+        2 * 21 - 3 <= unpacked[0] <= unpacked[1] < 2.5 * 21
+    )  # three layers of seven matrices, and a few other look-ups
 
 
 def test_a_recipe_that_is_edited_to_fp4_works_too():

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from transformers import AutoConfig
@@ -31,7 +33,9 @@ def published(name, tokens, share, quantize="none", plain=False, piece=10**6):
     config = AutoConfig.from_pretrained(SHARED / "models" / name)
     recomputed = int(share * config.num_hidden_layers)
     case = Case(config, text(tokens), recomputed, targets=TARGETS[name], quantize=quantize, plain=plain, piece=piece)
-    return case.traced(), case.planned()
+    # In a process of its own: the untouched gigabytes would stay in this one's heap, and it could no longer fork.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(case.traced).result(), case.planned()
 
 
 @pytest.mark.slow

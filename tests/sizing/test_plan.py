@@ -386,6 +386,7 @@ def test_a_trial_scales_its_time_to_the_run_and_ends_with_the_largest_step(model
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]], ids=str)
 def test_flops_equal_torchs_count_of_the_products(targets, plain, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # torch does not count its products
+    monkeypatch.setattr("common.fast.layers.join_projections", lambda _: None)  # which pads LoRA's B with zeros
     model = with_lora(tiny.model(num_hidden_layers=6), targets).train()
     fast = fast_path.enable(model, 999, plain)
     step = StepBuilder(fast, 2048)([random_step(random.Random(4))])

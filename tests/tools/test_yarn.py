@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from common.base.console import UserError
+from common.base.console import UserError, printable
 from common.fetching import yarn
 from tests.helpers import results, support, tiny
 from tests.helpers.reference import stock_loss, stock_sequences
@@ -80,7 +80,7 @@ def test_prediction_chat_and_onnx_answer_as_stock_with_yarn(run, short_model, tm
     assert support.read_jsonl(tmp_path / "out.jsonl")[0]["prediction"] == want
     capsys.readouterr()
     run_script(results.CHAT, run, "--prompt", chat[-1]["content"], "--use_cpu", "--max_new_tokens", 6)
-    assert capsys.readouterr().out.strip() == want
+    assert capsys.readouterr().out.strip() == printable(want)
     run_script(results.EXPORT, run, tmp_path / "onnx")
     (written,) = test_export_onnx.greedy(tmp_path / "onnx/model.onnx", [results.prompt_ids(tokenizer, chat)], 6)
     assert tokenizer.decode(written).strip() == want
