@@ -131,7 +131,7 @@ def _one_call(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: La
 def by_segments(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, dropout: float = 0) -> Tensor:
     """Attend with torch's SDPA, one segment at a time."""
     keys, values = (layout.paths(tensor).split(layout.key_lengths) for tensor in (key, as_wide_as(key, value)))
-    options = {"scale": scale, "dropout_p": dropout}
+    options: dict[str, Any] = {"scale": scale, "dropout_p": dropout}
     masks = layout.biases(query.dtype) if query.is_cpu else layout.masks
     segments = zip(query.split(layout.query_lengths), keys, values, masks, strict=True)
     return torch.cat([_segment(*segment, **options) for segment in segments])[..., : value.shape[-1]]

@@ -23,7 +23,7 @@ class Pass:
 def passes_of(step: dict[str, Any]) -> list[Pass]:
     """Return the passes that a builder has listed. One that was written for release 0.1 may give no `targets`."""
     targets = step.get("targets", [None] * len(step["pieces"]))
-    return [Pass(*piece, own) for piece, own in zip(step["pieces"], targets, strict=True)]
+    return [Pass(inputs, supervised, own) for (inputs, supervised), own in zip(step["pieces"], targets, strict=True)]
 
 
 @dataclass
