@@ -212,6 +212,7 @@ def prepare_model(base: BaseWeights, model: Any, enable: models.Enable = fast_pa
         "callbacks": [outputs.Metrics(inputs.data, inputs.flags.adapter or inputs.flags.model), *run.output.callbacks],
         "fast": fast,
         "micro_batch_tokens": setup.micro_batch_tokens,
+        "held_tokens": setup.held_tokens,
         "objective": inputs.objective,
         "generated_scores": inputs.generated_scores,
     }

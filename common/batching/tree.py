@@ -86,10 +86,11 @@ class TreePiece(Piece):
         return calls
 
 
-def cut(sequences: Iterable[Sequence], max_tokens: int, most_held: int = 0) -> list[TreePiece]:
+def cut(sequences: Iterable[Sequence], max_tokens: int, most_held: int = 0, spare: int = 0) -> list[TreePiece]:
     """Cut the sequences' tree into pieces of at most `max_tokens`. Each piece comes after those that it continues.
 
     A trunk of up to `most_held` tokens is held, if it and any one piece of its leaves fit `max_tokens` together.
+    There is room for `spare` held tokens beside a full piece.
     """
     tree = Tree(sequences)
     if not tree.sequences:
@@ -100,9 +101,10 @@ def cut(sequences: Iterable[Sequence], max_tokens: int, most_held: int = 0) -> l
         subtree = waiting.pop()
         guide, end, leaves, large = _follow_trunk(tree, subtree, max_tokens)
         trunk, length = _trunk_pieces(tree, subtree, guide, end, max_tokens), end - subtree.start
-        is_held = length <= most_held and not large and all(length + leaf.tokens <= max_tokens for leaf in leaves)
-        trunk[0].is_held = is_held
-        pieces += trunk + _leaf_pieces(tree, leaves, end, max_tokens - length if is_held else max_tokens)
+        room = max_tokens - max(0, length - spare)  # for leaves, while the trunk is held
+        is_short = length <= min(max(most_held, spare), max_tokens)
+        trunk[0].is_held = is_short and not large and all(leaf.tokens <= room for leaf in leaves)
+        pieces += trunk + _leaf_pieces(tree, leaves, end, room if trunk[0].is_held else max_tokens)
         waiting += large
     return pieces
 

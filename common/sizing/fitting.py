@@ -73,6 +73,18 @@ class Fitter:
 
     def resolve(self, wish: Setup) -> Setup:
         """Fill in what `wish` leaves open, with the fastest choices that fit or, if none do, the leanest."""
+        setup = self._resolve_flags(replace(wish, held_tokens=0))
+        work = self.job.largest_pass(setup)
+        # Holding a trunk saves its second forward pass. It is for one process that recomputes nothing else either.
+        can_hold = setup.cards == 1 and not setup.deepspeed and not setup.recompute and work.trunk <= work.computed
+        holding = replace(setup, held_tokens=work.trunk)
+        return holding if can_hold and self._leaves_room(holding) else setup
+
+    def _leaves_room(self, setup: Setup) -> bool:
+        """Whether a quarter of the available memory stays free. A small gain in speed is not worth a full card."""
+        return self.peak(setup) <= 0.75 * self.available(setup)
+
+    def _resolve_flags(self, wish: Setup) -> Setup:
         options = [replace(wish, micro_batch_tokens=piece) for piece in self._pieces(wish)]
         if wish.recompute == AUTO:
             options = [replace(option, recompute=self.job.shape.layers) for option in options]
@@ -89,8 +101,7 @@ class Fitter:
         while wish.micro_batch_tokens == AUTO and self.job.device.type != "cpu":
             larger = replace(setup, micro_batch_tokens=2 * setup.micro_batch_tokens)
             is_fuller = self.job.largest_pass(larger) != self.job.largest_pass(setup)
-            has_room = self.peak(larger) <= 0.75 * self.available(larger)  # the gain is not worth a full card
-            if not (is_fuller and has_room and larger.micro_batch_tokens <= _LARGEST_PIECE):
+            if not (is_fuller and self._leaves_room(larger) and larger.micro_batch_tokens <= _LARGEST_PIECE):
                 break
             setup = larger
         return setup
@@ -98,7 +109,8 @@ class Fitter:
     def leanest(self, setup: Setup) -> Setup:
         """Return the setup with the piece size and the recomputation that need the least memory."""
         pieces = [setup.micro_batch_tokens, *_sizes_below(setup.micro_batch_tokens)]
-        options = (replace(setup, micro_batch_tokens=piece, recompute=self.job.shape.layers) for piece in pieces)
+        recomputing = replace(setup, recompute=self.job.shape.layers, held_tokens=0)
+        options = (replace(recomputing, micro_batch_tokens=piece) for piece in pieces)
         return min(options, key=self.peak)
 
     def _pieces(self, wish: Setup) -> list[int]:

@@ -88,6 +88,7 @@ class Setup:
     max_length: int
     micro_batch_tokens: int
     recompute: int
+    held_tokens: int = 0  # of a trunk, whose activations wait for its leaves. No flag sets it
 
 
 @dataclass(frozen=True)
@@ -226,6 +227,7 @@ def _activations(job: Job, setup: Setup) -> tuple[float, float]:
     layer, others = job.layer(setup), job.shape.layers - setup.recompute
     inputs = setup.recompute * layer.input
     kept = inputs + others * layer.kept - (layer.skipped if others else 0)
+    kept += kept * setup.held_tokens / job.largest_pass(setup).computed
     return kept, max(kept, inputs + layer.kept) + max(layer.spare, _attending_to_a_trunk(job, setup))
 
 

@@ -41,6 +41,7 @@ class StepBuilder:
     ranks: int = 1
     even: bool = False  # under ZeRO, each pass is a collective, so all ranks must make as many
     objective: Objective = field(default_factory=NextToken, kw_only=True)
+    held_tokens: int = field(default=0, kw_only=True)  # of a trunk, whose activations fit beside a full piece's
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
         """Return the step as `split_step` does, with each pass as the model's keywords.
@@ -101,9 +102,9 @@ class TreeSteps(StepBuilder):
     def passes(self, sequences: list[Sequence]) -> list[Any]:
         if not self.fast.packing:
             return super().passes(sequences)
-        # DDP and ZeRO need each forward pass to be followed by its own backward pass.
-        can_hold = self.ranks == 1 and not self.even
-        return tree.cut(sequences, self.max_tokens, self.max_tokens // _HELD_SHARE if can_hold else 0)
+        if self.ranks > 1 or self.even:  # DDP and ZeRO need each forward pass to be followed by its own backward pass
+            return tree.cut(sequences, self.max_tokens)
+        return tree.cut(sequences, self.max_tokens, self.max_tokens // _HELD_SHARE, self.held_tokens)
 
     def inputs(self, one: Piece | Sequence) -> dict[str, Any]:
         inputs = super().inputs(one)

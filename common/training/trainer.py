@@ -42,12 +42,15 @@ class PackedTrainer(SafeTrainer):
         builder: type[StepBuilder] = TreeSteps,
         objective: Objective | None = None,
         generated_scores: GeneratedScores | None = None,
+        held_tokens: int = 0,
         **kwargs: Any,
     ) -> None:
         self.step_size = samples_in_a_step(args, args.world_size)
         self.builder = builder(fast, micro_batch_tokens, args.process_index, args.world_size, bool(args.deepspeed))
         if objective:
             self.builder = replace(self.builder, objective=objective)
+        if held_tokens:
+            self.builder = replace(self.builder, held_tokens=held_tokens)
         self._scorer, self._unlogged_denominator = Scorer(objective or NextToken()), 0.0
         self._generated_scores = generated_scores
         args = copy.copy(args)

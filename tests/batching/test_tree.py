@@ -34,7 +34,8 @@ def test_each_token_is_trained_once_behind_its_own_prefix_and_each_target_is_sco
     rng = random.Random(seed)
     sequences = [one for _ in range(rng.randint(1, 3)) for one in random_step(rng, rng.choice([2, 500]))]
     limit = rng.choice([1, 2, 7, 16, 64, 200, 9999])
-    pieces, seen, scored = tree.cut(sequences, limit, limit // 4), [], []
+    spare = rng.choice([0, limit // 2, limit])
+    pieces, seen, scored = tree.cut(sequences, limit, limit // 4, spare), [], []
     for piece, found in replayed(pieces):
         assert 0 < len(piece.input_ids) <= limit
         assert [len(prefix) - 1 for prefix in found] == piece.position_ids
@@ -54,7 +55,7 @@ def test_each_token_is_trained_once_behind_its_own_prefix_and_each_target_is_sco
         if pieces[number].is_held:
             held = len(pieces[number].input_ids) if action is Action.HOLD else 0
         else:
-            assert held + len(pieces[number].input_ids) <= limit
+            assert held + len(pieces[number].input_ids) <= limit + spare
 
 
 def behind(prefix, leaves, length):

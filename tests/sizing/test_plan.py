@@ -203,6 +203,14 @@ def test_auto_recomputes_no_more_layers_than_the_card_needs():
     assert counts[0] > counts[1] > counts[2] > counts[3] == 0
 
 
+def test_a_trunk_is_held_only_by_one_process_with_room_to_spare():
+    def held(gib, **changes):
+        return fitter(gib, 3000).resolve(wish(micro_batch_tokens=2048, **changes)).held_tokens
+
+    assert held(64) == 3000 - 1 - 2048
+    assert [held(36), held(64, cards=2), held(64, recompute=1), held(64, deepspeed="zero2")] == [0] * 4
+
+
 def test_the_piece_grows_only_into_spare_room_and_only_if_it_was_left_open():
     def piece(gib, **changes):
         return fitter(gib).resolve(wish(max_length=2048, **changes)).micro_batch_tokens
