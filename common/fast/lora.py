@@ -104,6 +104,8 @@ def side_by_side(
 def _joined(weights: list[Tensor]) -> Tensor | None:
     """Return the weights as one matrix, if they lie end to end. A copy or a cast of the model parts them."""
     first, end = weights[0], weights[0].storage_offset()
+    if hasattr(first, "ds_id"):  # ZeRO-3 may gather them into one buffer, which it frees before the backward pass
+        return None
     for weight in weights:
         is_next = weight.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
         if not (is_next and weight.storage_offset() == end and weight.is_contiguous() and weight.dim() == 2):

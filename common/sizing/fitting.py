@@ -78,11 +78,14 @@ class Fitter:
         # Holding a trunk saves its second forward pass. It is for one process that recomputes nothing else either.
         can_hold = setup.cards == 1 and not setup.deepspeed and not setup.recompute and work.trunk <= work.computed
         holding = replace(setup, held_tokens=work.trunk)
-        return holding if can_hold and self._leaves_room(holding) else setup
+        if not (can_hold and self._leaves_room(holding)):
+            return setup
+        # Under a `limit`, one recomputed layer is what keeps a run from holding.
+        return holding if self.fits(holding) or wish.recompute != AUTO else replace(setup, recompute=1)
 
     def _leaves_room(self, setup: Setup) -> bool:
         """Whether a quarter of the available memory stays free. A small gain in speed is not worth a full card."""
-        return self.peak(setup) <= 0.75 * self.available(setup)
+        return self.peak(setup) <= 0.75 * (self.card(setup) - self.reserve(setup))
 
     def _resolve_flags(self, wish: Setup) -> Setup:
         options = [replace(wish, micro_batch_tokens=piece) for piece in self._pieces(wish)]
