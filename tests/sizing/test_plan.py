@@ -316,10 +316,12 @@ def test_the_summary_has_the_piece_size_that_the_ranks_agreed_on(model_folder, c
     assert train(model_folder, chats, tmp_path / "out", "--max_steps", 1)["settings"]["micro_batch_tokens"] == 77
 
 
-def test_running_out_of_memory_ends_with_the_next_setting(model_folder, long_rows, tmp_path, monkeypatch):
+def test_running_out_of_memory_ends_with_a_leaner_setting(model_folder, long_rows, tmp_path, monkeypatch, plan):
     planted.plant(monkeypatch.setattr, "out_of_memory", 1)
     said = refusal(RECIPE / "train.py", *recipe_flags(model_folder, long_rows, tmp_path / "out", "--eval_fraction", 0))
-    assert re.search(r"try next: --recompute [1-3] --micro_batch_tokens 2048$", said)
+    advice = re.search(r"try next: (--recompute [0-3] --micro_batch_tokens \d+)$", said)[1]
+    before, after = (plan(*flags, model=model_folder)["peak_bytes"] for flags in ([], advice.split()))
+    assert after <= 0.85 * before
 
 
 @pytest.mark.parametrize(
