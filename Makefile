@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo lora qlora full qwen3.5 deepseek 310p mindspore evaluate predict chat merge export-onnx doctor monitor test test-slow test-lowest-torch lint bench bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
+.PHONY: help setup setup-mindspore docker demo lora dpo qlora full qwen3.5 deepseek 310p mindspore evaluate predict chat merge export-onnx doctor monitor test test-slow test-lowest-torch lint bench bench-dpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -55,6 +55,9 @@ demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU
 
 lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora ARGS="--data chats.xlsx"
 	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(ARGS)
+
+dpo: $(READY) ## Learn from pairs or ratings: make dpo ARGS="--data pairs.xlsx --adapter output/qwen2.5-7b-lora"
+	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-dpo/run.sh $(ARGS)
 
 qlora: $(READY) ## QLoRA on Qwen3-32B, on two cards: make qlora ARGS="--data chats.xlsx"
 	PYTHON=$(BIN)/python bash recipes/qwen3-32b-qlora-2card/run.sh $(ARGS)
@@ -122,6 +125,9 @@ lint: $(LINT_READY) ## Run ruff, import-linter, mypy and shellcheck
 
 bench: $(TEST_READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in about 40 minutes
 	$(BIN)/python -m tests.benchmarks.training $(WORKLOADS) $(ARGS)
+
+bench-dpo: $(TEST_READY) ## Time DPO beside ms-swift and TRL, with the reference's pass
+	$(BIN)/python -m tests.benchmarks.preferences $(ARGS)
 
 bench-gpu: $(TEST_READY) ## The same on one CUDA card, at the size of Qwen2.5-7B
 	$(BIN)/python -m tests.benchmarks.gpu $(ARGS)

@@ -11,11 +11,12 @@ import abc
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from common.batching.packing import Sample, Sequence
+from common.batching.packing import Sample, Sequence, Side
 from common.batching.targets import Targets
 
 
@@ -71,6 +72,14 @@ class Objective(abc.ABC):
     # that spreads a sequence's targets over pieces is scored once more beforehand.
     sums_over_targets: bool = False
 
+    def settings(self) -> dict[str, Any]:
+        """Return the values, by flag, that a run must keep if it is resumed."""
+        return {}
+
+    def logged(self, means: dict[str, float]) -> dict[str, float]:
+        """Return what is logged, given each of `metrics` over the denominator."""
+        return means
+
     @abc.abstractmethod
     def denominator(self, samples: list[Sample]) -> float:
         """Return what the loss of a whole step, over all ranks, is divided by."""
@@ -91,3 +100,60 @@ class NextToken(Objective):
 
     def loss_sum(self, scored: Scored) -> LossSum:
         return LossSum(-scored.logprobs.sum())
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Some whole answers. Each tensor has one value for each of them."""
+
+    logprob: Tensor  # the sum over its tokens, with the one that ends it
+    tokens: Tensor
+    reference: Tensor  # its `logprob` as the run started, or 0 if the objective needs none
+
+    @property
+    def mean_logprob(self) -> Tensor:
+        return self.logprob / self.tokens
+
+    @property
+    def gain(self) -> Tensor:
+        """How far its log-probability has risen since the run started."""
+        return self.logprob - self.reference
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preference(Objective):
+    """An objective on pairs or on rated answers. Its loss is the mean over a step's rows.
+
+    It is for `recipe.read_preferences` and `PreferenceTrainer`.
+    """
+
+    couples_sequences = True
+    needs_reference = False  # with it, every answer is scored once before the first step
+    needs_baseline = False
+    # With that, the trainer sets this for each step: the mean gain of answers that are put behind the wrong prompts.
+    baseline: Tensor | float = 0.0
+
+    @abc.abstractmethod
+    def compare(self, preferred: Answers, dispreferred: Answers) -> LossSum:
+        """Return the loss of some rows: the chosen and rejected answers of pairs, in step, or the good and bad ones."""
+
+    def denominator(self, samples: list[Sample]) -> float:
+        return len(samples)
+
+    def loss_sum(self, scored: Scored) -> LossSum:
+        sums = scored.sequence_sums()
+        return self.compare(_answers(scored, sums, Side.PREFERRED), _answers(scored, sums, Side.DISPREFERRED))
+
+
+def _answers(scored: Scored, sequence_sums: Tensor, side: Side) -> Answers:
+    """Return that side's answer of each sample that has one. An answer of several turns may be several sequences."""
+    sequences = scored.sequences
+    by_sample = ([index for index in sample if sequences[index].extras["side"] == side] for sample in scored.samples())
+    answers = [indices for indices in by_sample if indices]
+    belongs = torch.zeros(len(answers), len(sequences))
+    for number, indices in enumerate(answers):
+        belongs[number, indices] = 1
+    tokens = [sum(sequences[index].supervised for index in indices) for indices in answers]
+    reference = [sequences[indices[0]].extras.get("reference", 0.0) for indices in answers]
+    logprob = (belongs.to(sequence_sums.device) * sequence_sums).sum(1)
+    return Answers(logprob, *logprob.new_tensor([tokens, reference]))

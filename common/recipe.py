@@ -35,16 +35,19 @@ from common.fetching.model_files import ModelSource
 from common.folder import disk, opening, outputs, resuming
 from common.folder.disk import SaveOptions
 from common.folder.identity import RunIdentity, Tuning
-from common.objectives import Objective
+from common.objectives import Objective, Preference
 from common.options import recipe_flags
 from common.options.plan_flags import PlanOptions
 from common.options.recipe_flags import Flags
-from common.readers.read_options import ReadOptions
+from common.readers import reading, sources
+from common.readers.preferences import Counts
+from common.readers.read_options import PREFERENCES, ReadOptions
 from common.sizing import planning
 from common.sizing.memory import Job
 from common.sizing.plan import Plan
+from common.tokenized import preferences
 from common.tokenized.data import Data, prepare
-from common.training import adapters, arguments, models, report, safe_trainer, task_queue, trial
+from common.training import adapters, arguments, models, preference_trainer, report, safe_trainer, task_queue, trial
 from common.training.generated_scores import GeneratedScores
 from common.training.trainer import PackedTrainer
 
@@ -117,13 +120,32 @@ def choose_device(flags: Flags) -> Device:
 
 def read_inputs(flags: Flags, device: Device, objective: Objective) -> Inputs:
     """Read and tokenise the data, and check the model against it. Only the config and the tokenizer are fetched."""
+    return _read(flags, device, pick(ReadOptions, flags), lambda data: objective)
+
+
+def read_preferences(flags: Flags, device: Device, choose: Callable[[Counts], Preference]) -> Inputs:
+    """Do as `read_inputs` does, for pairs or rated answers. `choose` returns the objective for them, or refuses them.
+
+    It first gets the counts of the first few rows, so that the wrong kind of file is refused before any download.
+    """
+    options = pick(ReadOptions, flags, reads=PREFERENCES)
+    if paths := sources.find_here(flags.data):
+        choose(reading.first_preferences(paths, options))
+    inputs = _read(flags, device, options, lambda data: choose(preferences.count(data.train)))
+    preference_trainer.check_heldout(inputs.data, score_names.chosen(flags.metric_for_best_model))
+    return inputs.with_flags(**inputs.objective.settings())
+
+
+def _read(flags: Flags, device: Device, options: ReadOptions, objective_for: Callable[[Data], Objective]) -> Inputs:
     source = ModelSource(flags.model, flags.hub)
     folder = str(source.folder())
     tokenizer = model_files.load_tokenizer(folder)
-    data = prepare(flags.data, pick(ReadOptions, flags), tokenizer, flags.eval_data, flags.eval_fraction)
+    data = prepare(flags.data, options, tokenizer, flags.eval_data, flags.eval_fraction)
+    objective = objective_for(data)
     weightless = models.without_weights(folder, tokenizer, data.longest, flags.yarn_factor)
-    score = score_names.chosen(flags.metric_for_best_model)
-    generated = None if score == "loss" else GeneratedScores(score, data, tokenizer, is_tuned=bool(flags.adapter))
+    score, generated = score_names.chosen(flags.metric_for_best_model), None
+    if score != "loss" and not (score == score_names.OF_PREFERENCES and data.train.are_preferences):
+        generated = GeneratedScores(score, data, tokenizer, is_tuned=bool(flags.adapter))
     return Inputs(flags, device, objective, source, tokenizer, data, weightless, generated)
 
 
@@ -154,7 +176,8 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: type[Job] = Jo
     adapter = [weight.shape for weight in weightless.parameters() if weight.requires_grad] if lora else None
     arguments.check_fused_optimizer(args, device, adapter)
 
-    identity = RunIdentity.of(source, pick(Tuning, flags, objective=inputs.objective.name), args, data)
+    tuning = pick(Tuning, flags, objective=inputs.objective.name, objective_settings=inputs.objective.settings())
+    identity = RunIdentity.of(source, tuning, args, data)
     total = functools.partial(collectives.total, device=args.device)
     output = opening.open_folder(args, identity, len(data.train), read_paths, flags.patience, total)
     trained, weights = models.count_parameters(weightless)

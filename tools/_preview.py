@@ -15,13 +15,14 @@ from transformers import PreTrainedTokenizerBase
 
 from common.base.console import UserError, count, printable, say
 from common.base.parser import pick
-from common.batching.packing import IGNORE, Sequence
+from common.batching.packing import IGNORE, Sample, Sequence, Side
 from common.batching.tree import Tree
 from common.fetching import model_files
+from common.judging.ranking import Ranking
 from common.readers import reading, sources
 from common.readers.read_options import ReadOptions
 from common.readers.reading import Entry
-from common.tokenized import labels
+from common.tokenized import labels, preferences
 from common.tokenized.data import Samples, usable
 
 _STEPS_SAMPLED = 200
@@ -37,7 +38,8 @@ def preview(options: Namespace) -> None:
         raise UserError(f"--save {options.save} is not empty. Name a new folder.")
 
     tokenizer = model_files.load_tokenizer(model_files.fetch(options.model, weights=False, hub=options.hub))
-    samples, rejected = usable(options.data, pick(ReadOptions, options), tokenizer)
+    read_options = pick(ReadOptions, options)
+    samples, rejected = usable(options.data, read_options, tokenizer)
     if options.save:
         _save(samples, rejected, options.save)
     if options.json:
@@ -47,7 +49,11 @@ def preview(options: Namespace) -> None:
     _print_samples(samples, options.samples, tokenizer)
     _print_histogram(samples.column("length"))
     _print_savings(samples, options.step_size)
+    if samples.are_preferences:
+        _print_answer_lengths(samples)
     _print_labels_and_split(samples, options.eval_fraction)
+    notes = samples.source.table["notes"].combine_chunks().flatten().unique().to_pylist()
+    reading.say_how_to_see_preferences(read_options, notes, rejected)
 
 
 def _save(samples: Samples, rejected: list[Entry], folder: Path) -> None:
@@ -67,7 +73,10 @@ def _save(samples: Samples, rejected: list[Entry], folder: Path) -> None:
 def _print_json(samples: Samples) -> None:
     for line, sample in zip(samples.column("line").tolist(), samples, strict=True):
         for sequence in sample:
-            print(json.dumps({"line": line, "input_ids": list(sequence.input_ids), "labels": list(sequence.labels)}))
+            fields = {"line": line, "input_ids": list(sequence.input_ids), "labels": list(sequence.labels)}
+            if samples.are_preferences:
+                fields["preferred"] = sequence.extras["side"] == Side.PREFERRED
+            print(json.dumps(fields))
 
 
 def _print_samples(samples: Samples, wanted: int, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -82,10 +91,29 @@ def _print_samples(samples: Samples, wanted: int, tokenizer: PreTrainedTokenizer
         entry, sample = next(samples.source.entries(samples.lines[[index]])), samples[index]
         for number, sequence in enumerate(sample, 1):
             part = f", sequence {number} of {len(sample)}" if len(sample) > 1 else ""
-            place = printable(f"{entry.file}:{entry.line}{part}")
+            place = printable(f"{entry.file}:{entry.line}{part}{_side_of(sequence, sample)}")
             print(f"\n--- {place}: {len(sequence):,} tokens, {sequence.supervised:,} trained")
             stretches = _stretches(sequence, tokenizer)
             print("".join(before + text + after if trained else text for trained, text in stretches))
+
+
+def _side_of(sequence: Sequence, sample: Sample) -> str:
+    if "side" not in sequence.extras:
+        return ""
+    is_a_pair = len({one.extras["side"] for one in sample}) > 1
+    preferred, other = (", chosen", ", rejected") if is_a_pair else (", rated as good", ", rated as bad")
+    return preferred if sequence.extras["side"] == Side.PREFERRED else other
+
+
+def _print_answer_lengths(samples: Samples) -> None:
+    """Print how far length alone tells the preferred answers, since a model readily learns that in place of quality."""
+    tokens = preferences.answer_tokens(samples)
+    if (longer := Ranking(tokens, tokens)).is_defined:
+        preferred, others = (side[side > 0].mean() for side in tokens.T)
+        print(
+            f"\nThe preferred answers have {preferred:,.0f} tokens on average, and the others {others:,.0f}. Always "
+            f"preferring the longer answer would be right {longer.accuracy():.0%} of the time."
+        )
 
 
 def _stretches(sequence: Sequence, tokenizer: PreTrainedTokenizerBase) -> list[tuple[bool, str]]:

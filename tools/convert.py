@@ -30,15 +30,17 @@ def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("data", nargs="+", metavar="FILE", help="files, folders, a prepared folder or a hub id")
     parser.add_argument("--rejected", type=Path, metavar="FILE", help="a new file to list the skipped rows in")
+    flags.add_preferences_flag(parser)
     flags.add_reading_flags(parser)
     clients.add_flag(parser)
     options = parser.read()
     if options.rejected and (options.rejected.exists() or not options.rejected.parent.is_dir()):
         raise UserError(f"--rejected {options.rejected} exists already, or its folder does not. Name a new file.")
 
+    read_options = pick(ReadOptions, options)
     notices, bad, notes, rows = list[str](), list[Entry](), Counter[str](), 0
     with tempfile.TemporaryFile() as spool:  # a refused file leaves no half of itself in the output
-        for entry in _entries(options.data, pick(ReadOptions, options), notices):
+        for entry in _entries(options.data, read_options, notices):
             rows += 1
             notes.update(entry.notes)
             if entry.reason:
@@ -54,6 +56,7 @@ def main() -> None:
         say(notice)
     say(f"Wrote {count(rows - len(bad), 'row')}.")
     reading.say_changes(notes, bad)
+    reading.say_how_to_see_preferences(read_options, notes, bad)
 
 
 def _entries(names: list[str], options: ReadOptions, notices: list[str]) -> Iterator[Entry]:

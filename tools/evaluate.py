@@ -32,6 +32,7 @@ def main() -> None:
     tool_flags.add_endpoint(parser, "also score this OpenAI-style server")
     add("--output_dir", type=Path, help="(RUN/evaluation)")
     tool_flags.add_device(parser)
+    flags.add_preferences_flag(parser)
     flags.add_reading_flags(parser)
     parser.set_defaults(max_bad_fraction=None)
     options = parser.read()

@@ -16,8 +16,10 @@ TITLES = {
     "valid_json": "Valid JSON",
     "field_accuracy": "Fields right",
     "all_fields": "All fields right",
+    "preference_accuracy": "Preference accuracy",
 }
 OF_THE_LOSS = ("loss", "perplexity")  # they need no generating, and lower is better
+OF_PREFERENCES = "preference_accuracy"  # it needs no generating either
 
 
 def chosen(metric_for_best_model: str | None) -> str:
@@ -27,7 +29,7 @@ def chosen(metric_for_best_model: str | None) -> str:
 
 
 def generated_in(logged: dict[str, float]) -> dict[str, float]:
-    """Return the scores of generated answers that an entry of Trainer's log holds."""
+    """Return the scores, other than the loss, that an entry of Trainer's log holds."""
     return {name: logged[f"eval_{name}"] for name in TITLES if f"eval_{name}" in logged and name not in OF_THE_LOSS}
 
 

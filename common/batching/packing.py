@@ -3,11 +3,20 @@
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 IGNORE = -100  # the label of a token that is not trained
 KEYS_FOR_EACH_TOKEN = 8  # each segment copies its whole path's keys and values, so those need a limit too
 MOST_SEGMENTS = 1_000  # that Ascend's fused attention takes in one call
+
+
+class Side(IntEnum):
+    """Which answer of a preference a sequence belongs to. It stands in the sequence's `extras`, as "side"."""
+
+    PREFERRED = 0  # chosen, or rated as good
+    DISPREFERRED = 1
+    MISMATCHED = 2  # another row's answer, behind this row's prompt
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class Sequence:
         return [offset for offset, label in enumerate(self.labels) if offset and label != IGNORE]
 
 
-Sample = list[Sequence]  # of one record: a single sequence, unless the chat template rewrites earlier turns
+Sample = list[Sequence]  # of one record: one sequence, two of a pair, or more if the template rewrites earlier turns
 
 
 @dataclass

@@ -13,5 +13,6 @@ In reading order:
     progress    counting tokens and seconds, and the progress bar
     log_lines   plain lines in place of progress bars, when the output goes to a file
     curves      whether the losses show that a run has diverged, overfitted or made the model worse
+    rewards     the metrics of preference tuning: a warning while it runs, and their plot
     outputs     `metrics.jsonl`, `summary.json` and the plot
 """

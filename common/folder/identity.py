@@ -27,7 +27,7 @@ _WHERE_UNSTATED = {"quantize": "none", "adapter": "", "ZeRO stage": 0, "objectiv
 
 @dataclass(frozen=True)
 class Tuning:
-    """What is trained, and toward what. Each field but the objective is the flag of that name."""
+    """What is trained, and toward what. Each field but the objective's is the flag of that name."""
 
     quantize: str = "none"
     adapter: str | None = None
@@ -37,6 +37,7 @@ class Tuning:
     objective: str = NEXT_TOKEN
     lora_dropout: float | None = None
     yarn_factor: float | None = None
+    objective_settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class RunIdentity:
             "max_grad_norm": args.max_grad_norm,
             "metric_for_best_model": score_names.chosen(args.metric_for_best_model),
             "lr_scheduler_kwargs": json.loads(json.dumps(args.lr_scheduler_kwargs or {}, default=str)),  # as read back
+            **tuning.objective_settings,
         }
         if args.lr_scheduler_type in _FOLLOW_THE_HELDOUT_LOSS:
             further |= {name: getattr(args, name) for name in ("eval_strategy", "eval_steps", "eval_delay")}

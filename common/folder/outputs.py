@@ -15,7 +15,7 @@ from common.base import score_names
 from common.base.commands import tool
 from common.base.console import count, say, size
 from common.fetching.model_files import ModelSource, sample_of_weights
-from common.folder import run_folder
+from common.folder import rewards, run_folder
 from common.folder.curves import Curves
 from common.folder.progress import Meter
 from common.options import stock_flags
@@ -87,7 +87,7 @@ def write_summary(
     """
     folder, history, base = Path(args.output_dir), state.log_history, model.folder()
     evaluations = [
-        {"step": entry["step"], "loss": entry["eval_loss"], **score_names.generated_in(entry)}
+        {"step": entry["step"], "loss": entry["eval_loss"], **score_names.generated_in(entry), **rewards.heldout(entry)}
         for entry in history
         if "eval_loss" in entry
     ]
@@ -113,10 +113,14 @@ def write_summary(
         "training_rows": data.describe_training_rows(),
         "settings": {**honoured, **data.settings, "optim": args.optim},
     }
-    _plot(folder / "loss.png", [entry for entry in history if "loss" in entry], evaluations, score)
+    steps, shown = [entry for entry in history if "loss" in entry], score
+    if data.train.are_preferences:
+        rewards.plot(folder / "rewards.png", steps, evaluations)
+        shown = score_names.OF_PREFERENCES if score == "loss" else score
+    _plot(folder / "loss.png", steps, evaluations, shown)
     written = [path for path in folder.iterdir() if path.is_file()]
     run_folder.write_last(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n", written)
-    _say_result(summary, score)
+    _say_result(summary, shown)
     for advice in curves.advice(args.load_best_model_at_end, state.best_model_checkpoint, by_loss=score == "loss"):
         say(advice)
 

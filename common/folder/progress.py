@@ -26,6 +26,14 @@ class Meter(TrainerCallback, ExportableState):
     def add(self, counts: dict[str, int]) -> None:
         self.counts.update(counts)
 
+    def count_the_time_so_far(self) -> float:
+        """Count the time since training began, for work that comes before the first step, and return it."""
+        seconds = time.perf_counter() - self._clock
+        self.seconds += seconds
+        self._last_reading = (self.counts["tokens"], self.seconds)
+        self._restart_clock()
+        return seconds
+
     def recent_speed(self) -> float:
         """Return the tokens a second since the last call."""
         (tokens, seconds), self._last_reading = self._last_reading, (self.counts["tokens"], self.seconds)

@@ -7,4 +7,5 @@ In reading order:
     metrics   one answer's value on each score
     scores    one model's scores over all rows
     classes   those of labels: by class, and macro-F1
+    ranking   that of preferences: whether the better answer is the likelier one
 """

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from common.batching.packing import IGNORE
+from common.batching.packing import IGNORE, Sample, Side
 from common.generation.answers import Answer, Request, Tools
 from common.judging.task import LABELS, Task
+from common.readers.preferences import conversations
 from common.readers.records import Message, trained_turns
+from common.tokenized import preferences
 from common.tokenized.data import Samples
 from common.tokenized.template import Template
 
@@ -33,20 +35,27 @@ class Question:
 
 
 class EvalSet:
-    """The rows to evaluate on: a question for each trained answer of a chat, and the plain texts."""
+    """The rows to evaluate on: a question for each trained answer of a chat, and the plain texts.
+
+    Of a pair, the chosen answer is the expected one.
+    """
 
     def __init__(self, samples: Samples, trained_labels: Mapping[str, int] | None = None) -> None:
         self.samples, starts = samples, samples.source.starts_row[samples.lines]
         self.row_of_sample = np.cumsum(starts) - 1  # a long text is several samples
-        self.keys = samples.rows().column("key")
-        self.tokens = np.bincount(self.row_of_sample, [sum(sequence.supervised for sequence in one) for one in samples])
+        self.keys = samples.rows().split_keys()
+        self.answer_tokens = preferences.answer_tokens(samples) if samples.are_preferences else None
+        self.tokens = np.bincount(self.row_of_sample, [_preferred_targets(sample) for sample in samples])
         self.questions, self.texts = list[Question](), dict[int, str]()
+        self.rejected = dict[int, Answer]()  # by row, of pairs
         for row, (sample, line) in enumerate(zip(np.flatnonzero(starts).tolist(), samples.records(), strict=True)):
             record = json.loads(line)
             if "text" in record:
                 self.texts[row] = record["text"][:1000]
-            else:
-                self._add_questions(row, sample, record["messages"], record.get("tools"))
+            elif preferred := conversations(record).get(True):  # an answer that was rated as bad is not one to expect
+                self._add_questions(row, sample, preferred["messages"], record.get("tools"))
+            if "rejected" in record:
+                self.rejected[row] = Answer.of(record["rejected"][0], record.get("tools"))
         self.task = Task.of([question.expected.text for question in self.questions], trained_labels or {})
 
     def _add_questions(self, row: int, sample: int, messages: list[Message], tools: Tools) -> None:
@@ -84,3 +93,12 @@ class EvalSet:
             end += next((len(skip) for skip in skips if ids[end : end + len(skip)] == skip), 0)
             thinking = template.thinking_switch(bool(question.expected.reasoning)) if template else None
             yield Request(number, ids[:end], question.history, question.tools, thinking)
+
+
+def of_side(sample: Sample, side: Side) -> Sample:
+    """Return a sample's sequences of one side. All those of a chat or a text are preferred ones."""
+    return [sequence for sequence in sample if sequence.extras.get("side", Side.PREFERRED) == side]
+
+
+def _preferred_targets(sample: Sample) -> int:
+    return sum(sequence.supervised for sequence in of_side(sample, Side.PREFERRED))

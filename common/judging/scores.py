@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from common.base.score_names import TITLES
+from common.base.score_names import OF_PREFERENCES, TITLES
 from common.generation.answers import Answer
 from common.judging.classes import Classified
 from common.judging.eval_set import EvalSet
 from common.judging.metrics import metrics, right_fields
+from common.judging.ranking import Ranking
 from common.judging.task import LABELS
 
 _MOST_FIELDS = 100  # where the keys are data themselves, there is no end of them
@@ -24,12 +25,14 @@ class Results:
     losses: list[float] = field(default_factory=list)  # summed over each row's tokens; a server gives none
     answers: list[Answer] = field(default_factory=list)
     precision: str = ""
+    dispreferred_losses: list[float] = field(default_factory=list)  # of rejected answers, and those rated as bad
 
 
 class Scores:
     """One model's metrics for each answer, and their totals for each row.
 
-    Most scores are a sum over a count, and `tallies` keeps both for each row. Duplicate rows count as one.
+    Most scores are a sum over a count, and `tallies` keeps both for each row. Duplicate rows count as one, and so
+    do preferences on one prompt.
     """
 
     def __init__(self, eval_set: EvalSet, results: Results) -> None:
@@ -39,13 +42,18 @@ class Scores:
         group = np.unique(eval_set.keys, return_inverse=True)[1]
         self.groups = group[[question.row for question in eval_set.questions]]  # each answer's place in a tally
         self.tallies: dict[str, np.ndarray] = {}
-        if results.losses:
+        if results.losses and eval_set.tokens.any():
             self.tallies["loss"] = np.stack([np.bincount(group, results.losses), np.bincount(group, eval_set.tokens)])
         for place, given in zip(self.groups, self.metrics, strict=True):
             for name, value in given.items():
                 if name not in self.tallies:
                     self.tallies[name] = np.zeros((2, group.max() + 1))
                 self.tallies[name][:, place] += value, 1
+        self.row_groups, self.ranking = group, None
+        if eval_set.answer_tokens is not None and results.losses:
+            self.logprobs = -np.stack([results.losses, results.dispreferred_losses], axis=1)
+            ranking = Ranking.by_likelihood(self.logprobs, eval_set.answer_tokens)
+            self.ranking = ranking if ranking.is_defined else None
         self.classified = None
         if eval_set.task.kind == LABELS:
             texts = ([answer.text for answer in answers] for answers in (self._expected, results.answers))
@@ -59,6 +67,8 @@ class Scores:
             means["perplexity"] = math.exp(min(means["loss"], 700))
         if self.classified:
             means["macro_f1"] = self.classified.macro_f1()
+        if self.ranking:
+            means[OF_PREFERENCES] = self.ranking.accuracy()
         return {name: means.get(name) for name in TITLES}
 
     def details(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from common.base.console import say
 from common.base.parser import Parser, number
 from common.readers import files, json_rows
 from common.readers.columns import JOINABLE, PARTS
+from common.readers.read_options import ANSWERS, PREFERENCES
 from common.readers.rows import BadRow
 from common.readers.shapes import calls, ratings
 
@@ -31,6 +32,18 @@ def add_reading_flags(parser: Parser, skips_rows: bool = True) -> None:
         default=0.05,
         metavar="X",
         help="share of bad rows to skip (0.05; in evaluation, the run's)",
+    )
+
+
+def add_preferences_flag(parser: Parser) -> None:
+    """Add the flag with which a tool reads rows as the preference recipe does."""
+    parser.add_argument(
+        "--preferences",
+        dest="reads",
+        action="store_const",
+        const=PREFERENCES,
+        default=ANSWERS,
+        help="read pairs and rated answers whole; otherwise only the preferred answers",
     )
 
 

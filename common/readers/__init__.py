@@ -15,4 +15,5 @@ In reading order:
     rows          what a reader yields, and the limits on one row
     columns       which column plays which part
     records       from a row to a record
+    preferences   from a row to a pair or a rated answer
 """

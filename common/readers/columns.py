@@ -74,6 +74,8 @@ class Columns:
     """Finds columns by their usual names, or by those given with `--columns`, whatever their case and spacing."""
 
     needs_answer = True
+    # For the message about columns that are not known.
+    usual_header, how_to_name, may_be_guessed = "question,answer", HOW_TO_NAME, True
 
     def __init__(self, named: dict[str, str] | None = None) -> None:
         self.named = named or {}
@@ -146,6 +148,17 @@ class Columns:
             return {}
         self.seen |= named.keys()
         return named
+
+
+class PreferenceColumns(Columns):
+    """Finds the columns of pairs and of rated answers."""
+
+    usual_header = "question,chosen,rejected"
+    how_to_name = (
+        "name them with --columns prompt=NAME,chosen=NAME,rejected=NAME, or --columns "
+        "prompt=NAME,response=NAME,rating=NAME"
+    )
+    may_be_guessed = False  # a wrong guess at which answer is the better one would teach the opposite
 
 
 class QuestionColumns(Columns):

@@ -120,7 +120,7 @@ def _text_rows(path: Path, stream: TextIO, columns: Columns, notify: Notify) -> 
     elif kind in JSON_SUFFIXES:
         yield from json_rows.read(name, stream, columns)
     elif kind in TABLE_SUFFIXES or _is_tab_separated(head):
-        raise tables.unknown_header(name, tables.widest_split(head), columns.needs_answer)
+        raise tables.unknown_header(name, tables.widest_split(head), columns)
     elif kind in ("", *TEXT_SUFFIXES):
         yield from _passages(name, stream) if columns.needs_answer else _lines(name, stream)
     else:
@@ -214,7 +214,7 @@ def _workbook(
         if head and hidden:
             notify(f"{place} is hidden, and was left out.")
         elif head and not tables.find_header(head, columns):
-            refusals.append((place, tables.unknown_header(place, head, columns.needs_answer)))
+            refusals.append((place, tables.unknown_header(place, head, columns)))
         elif head:
             used = True
             # A cell beyond the header is someone's remark: unlike in CSV, it can't be a split answer.

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+# What rows are read for. The objective chooses: one file may serve for both.
+ANSWERS, PREFERENCES = "answers", "preferences"
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -17,3 +20,4 @@ class ReadOptions:
     # Only tokenising needs these.
     max_length: int = 2048
     model: str = ""
+    reads: str = ANSWERS

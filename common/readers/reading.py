@@ -11,11 +11,12 @@ from typing import Any
 from common import HOME
 from common.base.console import UserError, count, printable, say, some
 from common.readers import files
-from common.readers.columns import Columns
-from common.readers.read_options import ReadOptions
-from common.readers.records import Cleaner, Record
+from common.readers.columns import Columns, PreferenceColumns
+from common.readers.preferences import Counts, PreferenceCleaner
+from common.readers.read_options import PREFERENCES, ReadOptions
+from common.readers.records import OF_A_PAIR, Cleaner, Record
 from common.readers.rows import BadRow, Row
-from common.readers.shapes.values import NOT_PREFERRED
+from common.readers.shapes.values import NO_PREFERENCE, NOT_PREFERRED
 
 READ_AS = "Read as"  # begins the line that says which columns were used
 _ODD_SPACES = "no-break spaces, or spaces around the text, which are trained as they are"
@@ -43,8 +44,11 @@ class Entry:
 
 def entries(paths: list[Path], options: ReadOptions, notify: files.Notify) -> Iterator[Entry]:
     """Yield an entry for each row of the files: its clean record, or why it was rejected."""
-    columns = Columns(options.columns)
-    cleaner = Cleaner(columns, options.system, options.tools)
+    if options.reads == PREFERENCES:
+        cleaner: Cleaner = PreferenceCleaner(PreferenceColumns(options.columns), options.system, options.tools)
+    else:
+        cleaner = Cleaner(Columns(options.columns), options.system, options.tools)
+    columns = cleaner.columns
     for path in paths:
         for row in rows_of(path, columns, options.encoding, notify):
             try:
@@ -67,6 +71,24 @@ def entries(paths: list[Path], options: ReadOptions, notify: files.Notify) -> It
         notify(printable(f"{READ_AS} {how}."))
     if cleaner.unused:
         notify(printable(f"Columns that are not used: {some(cleaner.unused, 20)}."))
+
+
+def first_preferences(paths: list[Path], options: ReadOptions) -> Counts:
+    """Count the preferences up to the first pair, or until both a good and a bad answer were met.
+
+    That is quick, and tells what kind of rows the files hold. Files with no usable preference are refused.
+    """
+    counts, bad, notices = Counts(), list[Entry](), list[str]()
+    for entry in entries(paths, options, notices.append):
+        if entry.reason:
+            bad.append(entry)
+            continue
+        counts.add(json.loads(entry.record))
+        if counts.pairs or (counts.good and counts.bad):
+            break
+    if counts == Counts():
+        require_usable(bad, len(bad), options.max_bad_fraction, notices)
+    return counts
 
 
 def rows_of(path: Path, columns: Columns, encoding: str | None, notify: files.Notify) -> Iterator[Row]:
@@ -103,17 +125,29 @@ def say_changes(notes: Mapping[str, int], rejected: list[Entry]) -> None:
         say(f"Skipped {count(len(rejected), 'row')}:\n{describe(rejected)}")
 
 
+def say_how_to_see_preferences(options: ReadOptions, notes: Iterable[str], rejected: list[Entry]) -> None:
+    """Point to `--preferences`, if rows that were read without it have lost a rejected answer."""
+    if options.reads != PREFERENCES and (OF_A_PAIR in notes or any(one.reason == NOT_PREFERRED for one in rejected)):
+        say("That is what a supervised recipe trains. --preferences shows the pairs and ratings of qwen2.5-7b-dpo.")
+
+
 def require_usable(bad: list[Entry], rows: int, max_bad_fraction: float, notices: list[str]) -> None:
     """Refuse the data if all its rows are bad, or more of them than `max_bad_fraction` allows.
 
     Before a refusal, `notices` are printed, because a wrong encoding is often the cause.
     """
     if len(bad) < rows:
-        bad = [entry for entry in bad if entry.reason != NOT_PREFERRED]  # those are left out on purpose
+        bad = [entry for entry in bad if entry.reason not in (NOT_PREFERRED, NO_PREFERENCE)]  # which are sound
     if len(bad) < rows and len(bad) / rows <= max_bad_fraction:
         return
     for notice in notices:
         say(notice)
+    if len(bad) == rows and any(entry.reason == NO_PREFERENCE for entry in bad):
+        raise UserError(
+            f"The data holds no preferences:\n{describe(bad)}\nA row needs a chosen and a rejected answer, or one "
+            f"answer and its rating. If the columns are there, {PreferenceColumns.how_to_name}. To train on answers "
+            "alone, use a supervised recipe, such as qwen2.5-7b-lora."
+        )
     if len(bad) == rows:
         manual = HOME / "docs/data.md"
         raise UserError(f"No row can be used:\n{describe(bad)}\nMend these rows. {manual} shows the formats.")

@@ -4,15 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.base.console import UserError, some
-from common.readers.columns import (
-    HOW_TO_NAME,
-    Choice,
-    Columns,
-    Remembered,
-    how_to_name_the_question,
-    likely_flag,
-    normalise,
-)
+from common.readers.columns import Choice, Columns, Remembered, how_to_name_the_question, likely_flag, normalise
 from common.readers.rows import BadRow
 from common.readers.shapes import documents, exchanges, ratings
 from common.readers.shapes.calls import clean_tools
@@ -31,7 +23,7 @@ _TITLES = {"prompt": "question", "response": "answer", "messages": "conversation
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     """How rows with one set of columns are read."""
 
     choices: dict[str, Choice]
@@ -46,8 +38,8 @@ class Cleaner:
     def __init__(self, columns: Columns, system: str | None = None, tools: list[dict[str, Any]] | None = None) -> None:
         self.columns, self.system, self.tools = columns, system, tools
         self.unused: dict[str, None] = {}  # columns that play no part, in the order met
-        self._layouts: dict[tuple[str, ...], _Layout] = {}
-        self._used: dict[tuple[str, ...], _Layout] = {}
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._used: dict[tuple[str, ...], Layout] = {}
         self._ratings: dict[str, None] = {}
 
     def clean(self, row: Any) -> tuple[Record, list[str]]:
@@ -92,24 +84,28 @@ class Cleaner:
         (cells, also_read), notes = exchanges.cells_of(row, layout.choices), list[str]()
         if not self.columns.needs_answer:
             return self._question(row, layout, cells), notes
+        return self._record(row | dict.fromkeys(also_read) if also_read else row, layout, cells, notes), notes
+
+    def _record(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any], notes: list[str]) -> Record:
+        """Return the record of a row whose parts are in `cells`, and add to `notes`."""
         if "text" in cells:
-            return self._text(row, layout, exchanges.text_cell(cells["text"], self.columns.ignored), notes), notes
+            return self._text(row, layout, exchanges.text_cell(cells["text"], self.columns.ignored), notes)
         if layout.others:
             exchanges.require_nothing_lost(row, layout.choices, layout.others)
-            self._judge(row | dict.fromkeys(also_read), layout, notes)
+            self._judge(row, layout, notes)
         if "chosen" in cells or "rejected" in cells:
             _judge_pair(cells, notes)
         turns = exchanges.turns_of(cells, self.columns.ignored)
         if text := exchanges.xtuner_document(turns, self.columns.ignored):
-            return {"text": text}, notes
+            return {"text": text}
         record = self._conversation(turns, cells, notes)
         if OF_A_PAIR in notes and _last_text(cells.get("rejected")) == (record["messages"][-1]["content"] or None):
             raise BadRow(NOT_PREFERRED, "its answer is the rejected one")
         if ENDS_UNANSWERED in notes:
             _require_no_answer_beside(row, layout.others)
-        return record, notes
+        return record
 
-    def _layout_of(self, row: dict[str, Any]) -> _Layout:
+    def _layout_of(self, row: dict[str, Any]) -> Layout:
         names = tuple(row)
         layout = self._layout(names)
         # In a table or a Parquet file of mixed schemas, a row has the other schemas' columns too, but empty.
@@ -121,23 +117,23 @@ class Cleaner:
         if not layout.choices and not self.columns.needs_answer:
             raise BadRow(f"no question among {some(row, 12) or 'no columns'}; {how_to_name_the_question(list(names))}")
         if not layout.choices:
-            likely = likely_flag(list(names))
-            remedy = f"{HOW_TO_NAME}; perhaps {likely}" if likely else HOW_TO_NAME
+            likely, how = likely_flag(list(names)) if self.columns.may_be_guessed else "", self.columns.how_to_name
+            remedy = f"{how}; perhaps {likely}" if likely else how
             raise BadRow(f"no known columns among {some(row, 12) or 'none'}; {remedy}")
         self._used[names] = layout
         return layout
 
-    def _layout(self, names: tuple[str, ...]) -> _Layout:
+    def _layout(self, names: tuple[str, ...]) -> Layout:
         if names not in self._layouts:
             choices = self.columns.choices(names)
             taken = {column for choice in choices.values() for column in choice.columns}
             unread = [name for name in names if name not in taken]
             others = [name for name in unread if normalise(name) not in self.columns.ignored]
             rules = ratings.rules_for(others, self.columns.named.get("rating"))
-            self._layouts[names] = _Layout(choices, others, rules, unread)
+            self._layouts[names] = Layout(choices, others, rules, unread)
         return self._layouts[names]
 
-    def _judge(self, row: dict[str, Any], layout: _Layout, notes: list[str]) -> None:
+    def _judge(self, row: dict[str, Any], layout: Layout, notes: list[str]) -> None:
         """Raise `BadRow` for a row that was rated as bad."""
         verdicts = {rule.column: rule.is_preferred(row[rule.column]) for rule in layout.rules}
         rated = [column for column, verdict in verdicts.items() if verdict is not None]
@@ -152,7 +148,7 @@ class Cleaner:
     def _note_unused(self, row: dict[str, Any], names: list[str]) -> None:
         self.unused.update({name: None for name in names if not is_empty(row[name])})
 
-    def _text(self, row: dict[str, Any], layout: _Layout, text: str, notes: list[str]) -> Record:
+    def _text(self, row: dict[str, Any], layout: Layout, text: str, notes: list[str]) -> Record:
         if not text.strip():
             raise BadRow("the text is empty")
         is_named = "text" in self.columns.seen  # the user has said that it is text
@@ -169,7 +165,7 @@ class Cleaner:
             documents.require_document(layout.choices["text"].columns[0], text, others)
         return {"text": text}
 
-    def _question(self, row: dict[str, Any], layout: _Layout, cells: dict[str, Any]) -> Record:
+    def _question(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any]) -> Record:
         """Return a conversation that awaits an answer. If the row has a last answer already, that is left off."""
         exchanges.require_nothing_lost(row, layout.choices, layout.others)
         conversation = Conversation(exchanges.turns_to_answer(cells, self.columns.ignored), self.columns.ignored)

@@ -1,5 +1,7 @@
 """Resolving the names in `--data` to files on this machine."""
 
+import contextlib
+import io
 import re
 import shlex
 from collections.abc import Iterator
@@ -54,6 +56,14 @@ def find(names: list[str], heldout: bool = False, hub: str | None = None) -> lis
     if len(unique) < len(paths):
         say(f"{count(len(paths) - len(unique), 'file')} named twice: each is read once.")
     return list(unique.values())
+
+
+def find_here(names: list[str]) -> list[Path]:
+    """Return the files for a first look, in silence. There are none if the data is prepared, or is on a hub."""
+    if prepared_folder(names) or not all(Path(name).expanduser().exists() for name in names):
+        return []
+    with contextlib.redirect_stderr(io.StringIO()):  # `find` says it when the files are read
+        return find(names)
 
 
 def _files(name: str, heldout: bool, hub: str | None) -> list[Path]:

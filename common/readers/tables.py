@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import chain, islice, zip_longest
 
 from common.base.console import UserError, say
-from common.readers.columns import HOW_TO_NAME, Columns, how_to_name_the_question, likely_flag
+from common.readers.columns import Columns, how_to_name_the_question, likely_flag
 from common.readers.rows import MAX_CHARACTERS, TOO_LONG, BadRow, Row
 
 HEADER_WITHIN = 30  # rows; a title and notes may stand above it
@@ -141,7 +141,7 @@ def read(
     head = list(islice(lines, HEADER_WITHIN))
     header = find_header(head, columns)
     if not header:
-        raise unknown_header(name, head, columns.needs_answer)
+        raise unknown_header(name, head, columns)
     names = _cells(header[1])
     try:
         columns.parts(names)
@@ -204,20 +204,21 @@ def _leave_out(totals: list[Row], columns: Columns, notify: Callable[[str], None
     totals.clear()
 
 
-def unknown_header(name: str, head: list[Line], needs_answer: bool = True) -> UserError:
+def unknown_header(name: str, head: list[Line], columns: Columns | None = None) -> UserError:
     """Return the error for a table with no known columns, which shows what seems to be its header."""
     names = [cell.strip() for cell in _likely_header(head) if cell.strip()]
     shown = ", ".join(cell[:200] for cell in names[:30])
-    if not needs_answer:
+    columns = columns or Columns()
+    if not columns.needs_answer:
         return UserError(
             f"{name} has no column that is known to hold the question. Its header seems to be: {shown}. If that is "
             f"data, add a header such as question. Otherwise {how_to_name_the_question(names)}"
         )
-    likely = likely_flag(names)
+    likely = likely_flag(names) if columns.may_be_guessed else ""
     perhaps = f" Perhaps: {likely}" if likely else ""
     return UserError(
         f"{name} has no columns that are known to hold training text. Its header seems to be: {shown}. "
-        f"If that is data, add a header such as question,answer. Otherwise {HOW_TO_NAME}.{perhaps}"
+        f"If that is data, add a header such as {columns.usual_header}. Otherwise {columns.how_to_name}.{perhaps}"
     )
 
 

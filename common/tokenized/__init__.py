@@ -2,14 +2,15 @@
 
 In reading order:
 
-    data       a run's training and held-out samples
-    labels     telling that the answers are labels, and what may be wrong with them
-    row_files  where a run's held-out rows came from, and which questions it was trained on
-    prepared   the folder of tokenised data, which is also the cache
-    cache      which cached folders stay, and which are removed
-    workers    processes that tokenise, and end with their parent
-    encoder    from one record to the sequences that train it
-    prompts    a conversation's prompts, each made from the one before it
-    template   what the model's chat template makes of a prompt and an answer
-    tokens     from text to ids, where a typed control token stays text
+    data         a run's training and held-out samples
+    labels       telling that the answers are labels, and what may be wrong with them
+    preferences  the answers of pairs and of rated rows
+    row_files    where a run's held-out rows came from, and which questions it was trained on
+    prepared     the folder of tokenised data, which is also the cache
+    cache        which cached folders stay, and which are removed
+    workers      processes that tokenise, and end with their parent
+    encoder      from one record to the sequences that train it
+    prompts      a conversation's prompts, each made from the one before it
+    template     what the model's chat template makes of a prompt and an answer
+    tokens       from text to ids, where a typed control token stays text
 """

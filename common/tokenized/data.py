@@ -15,11 +15,11 @@ from transformers import PreTrainedTokenizerBase
 
 from common.base.console import UserError, count, say, some
 from common.base.renaming import renamed_members
-from common.batching.packing import IGNORE, Sample, Sequence
+from common.batching.packing import IGNORE, Sample, Sequence, Side
 from common.readers import reading
-from common.readers.read_options import ReadOptions
+from common.readers.read_options import PREFERENCES, ReadOptions
 from common.readers.reading import Entry
-from common.tokenized import encoder, labels, prepared, row_files
+from common.tokenized import encoder, labels, preferences, prepared, row_files
 from common.tokenized.prepared import Prepared
 from common.tokenized.template import split_reasoning
 
@@ -36,10 +36,22 @@ class Samples:
     def __getitem__(self, index: int) -> Sample:
         line, table = int(self.lines[index]), self.source.table
         sequences = zip(table["input_ids"][line].as_py(), table["trained"][line].as_py(), strict=True)
-        return [_sequence(ids, edges) for ids, edges in sequences]
+        sample = [_sequence(ids, edges) for ids, edges in sequences]
+        if not self.are_preferences:
+            return sample
+        sides = [Side.PREFERRED if one else Side.DISPREFERRED for one in table["preferred"][line].as_py()]
+        return [replace(sequence, extras={"side": side}) for sequence, side in zip(sample, sides, strict=True)]
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
+
+    @property
+    def are_preferences(self) -> bool:
+        return self.source.reads == PREFERENCES
+
+    def split_keys(self) -> np.ndarray:
+        """Return a hash for each sample. Those that share one are no independent cases, and are held out together."""
+        return self.column("prompt_key" if self.are_preferences else "key")
 
     def column(self, name: str) -> np.ndarray:
         """Return these samples' values in one column of the prepared table."""
@@ -58,11 +70,11 @@ class Samples:
 
     def labels(self) -> dict[str, int]:
         """Return how often each label is the answer, or nothing if the answers are not labels."""
-        return labels.count_labels(labels.answers_in(self.records()))
+        return {} if self.are_preferences else labels.count_labels(labels.answers_in(self.records()))
 
     def hold_out(self, fraction: float) -> tuple["Samples", "Samples"]:
         """Return the samples to train on, and those to hold out."""
-        held = np.isin(self.column("key"), _keys_to_hold_out(self.rows().column("key"), fraction))
+        held = np.isin(self.split_keys(), _keys_to_hold_out(self.rows().split_keys(), fraction))
         return self.where(~held), self.where(held)
 
     def where(self, chosen: np.ndarray) -> "Samples":
@@ -109,7 +121,8 @@ class Data:
 
         That includes the 32 smallest row hashes, so that evaluation can detect rows that were trained on.
         """
-        first = [json.loads(record).get("messages", []) for record in islice(self.train.records(), 1000)]
+        records = map(json.loads, islice(self.train.records(), 1000))
+        first = [record.get("messages", []) + record.get("chosen", []) for record in records]
         return {
             **shared_prompt(self.train.records()),
             "has_chats": any(first),
@@ -149,7 +162,7 @@ def prepare(
         eval_options = replace(options, system=settings["system"], tools=settings["tools"])
         heldout, also_rejected = usable(eval_names, eval_options, tokenizer, heldout=True)
         data = Data(samples, heldout, rejected + also_rejected)
-        if overlap := int(np.isin(heldout.rows().column("key"), samples.column("key")).sum()):
+        if overlap := int(np.isin(heldout.rows().split_keys(), samples.split_keys()).sum()):
             say(
                 f"Warning: --eval_data overlaps the training data in {count(overlap, 'row')}, so the held-out loss "
                 "will look better than it is."
@@ -189,7 +202,8 @@ def usable(
     rejected = list(source.entries(np.flatnonzero(is_rejected)))
     rows = int(source.starts_row.sum())
     # A row with nothing to learn is sound, so it does not count toward --max_bad_fraction.
-    bad = [entry for entry in rejected if entry.reason not in (encoder.PROMPT_TOO_LONG, encoder.ALL_MASKED)]
+    sound = (encoder.PROMPT_TOO_LONG, encoder.ANSWER_TOO_LONG, encoder.ALL_MASKED)
+    bad = [entry for entry in rejected if entry.reason not in sound]
     reading.require_usable(bad, rows, options.max_bad_fraction, source.manifest["notices"])
     for notice in source.manifest["notices"]:
         say(notice)
@@ -201,6 +215,8 @@ def usable(
     keys = samples.rows().column("key")
     duplicates = len(keys) - len(np.unique(keys))
     say(f"Read {count(rows, 'row')} from {some(names)}: {len(keys):,} usable, {count(duplicates, 'duplicate')}.")
+    if samples.are_preferences:
+        say(f"{preferences.count(samples)}; different prompts: {len(np.unique(samples.split_keys())):,}.")
     notes = pc.value_counts(pc.list_flatten(source.table["notes"])).to_pylist()
     reading.say_changes({note["values"]: note["counts"] for note in notes}, rejected)
     if advice:

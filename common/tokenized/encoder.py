@@ -5,11 +5,13 @@ Each answer is trained once, after exactly the prompt that inference would send,
 
 import functools
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedTokenizerBase
 
+from common.readers.preferences import SAME_ANSWERS, conversations
 from common.readers.records import Record, trained_turns
+from common.readers.rows import BadRow
 from common.tokenized.prompts import NeedsWholeHistory, Prompts
 from common.tokenized.template import Template, split_reasoning
 from common.tokenized.tokens import Tokens, stop_tokens
@@ -23,6 +25,7 @@ HIDDEN_TOOLS = "tool definitions, which this chat template never shows the model
 CALLS_AS_TEXT = "tool calls, which this chat template lacks; they are trained as <tool_call> JSON in the answer's text"
 
 PROMPT_TOO_LONG = "the prompt fills --max_length, which leaves no token to train"
+ANSWER_TOO_LONG = "an answer does not fit --max_length, and cutting it would bias the comparison"
 ALL_MASKED = "no answer is marked for training"
 
 
@@ -32,6 +35,7 @@ class Span:
 
     ids: list[int]
     trained: list[tuple[int, int]]
+    is_preferred: bool = True
 
 
 @dataclass
@@ -70,7 +74,12 @@ class Encoder:
         """Tokenise a clean record, given as a line of JSON. Raise `BadRow` if the template refuses it."""
         record, has_control = json.loads(line), self._tokens.has_control(line)
         record = self._tokens.disarm(record) if has_control else record
-        encoded = self._text(record["text"]) if "text" in record else self._conversation(record)
+        if "text" in record:
+            encoded = self._text(record["text"])
+        elif record.keys() & {"chosen", "label"}:
+            encoded = self._preference(record)
+        else:
+            encoded = self._conversation(record)
         if has_control:
             encoded.notes.append(TYPED_CONTROL)
         return encoded
@@ -90,13 +99,31 @@ class Encoder:
         samples = [[Span(piece, [(1, len(piece))])] for piece in pieces]
         return Encoded(samples, min(len(ids), self._max_length), [SPLIT_TEXT] if len(pieces) > 1 else [])
 
-    def _conversation(self, record: Record) -> Encoded:
-        try:
-            return self._turns(record, Prompts(self.template, self._tokens, record, use_window=True))
-        except NeedsWholeHistory:
-            return self._turns(record, Prompts(self.template, self._tokens, record, use_window=False))
+    def _preference(self, record: Record) -> Encoded:
+        """Encode a pair or a rated answer as one sample, or as none if any of it would be cut."""
+        sides = conversations(record)
+        # A template may write the prompt by whether the answer reasons, and a pair needs one prompt for both.
+        first_answers = [side["messages"][i] for side in sides.values() for i in trained_turns(side["messages"])[:1]]
+        opens_reasoning = any(split_reasoning(answer)[0] for answer in first_answers)
+        encoded = {is_preferred: self._conversation(side, opens_reasoning) for is_preferred, side in sides.items()}
+        whole_length = max(one.whole_length for one in encoded.values())
+        if whole_length > self._max_length:
+            return Encoded([], whole_length, [], ANSWER_TOO_LONG)
+        if not all(one.samples for one in encoded.values()):
+            return Encoded([], whole_length, [], ALL_MASKED)
+        if len(encoded) == 2 and encoded[True].samples == encoded[False].samples:
+            raise BadRow(SAME_ANSWERS)  # once the template has trimmed them
+        sample = [replace(span, is_preferred=side) for side, one in encoded.items() for span in one.samples[0]]
+        return Encoded([sample], whole_length, list(dict.fromkeys(n for one in encoded.values() for n in one.notes)))
 
-    def _turns(self, record: Record, prompts: Prompts) -> Encoded:
+    def _conversation(self, record: Record, opens_reasoning: bool = False) -> Encoded:
+        """With `opens_reasoning`, the first trained answer gets the prompt of one that reasons."""
+        try:
+            return self._turns(record, Prompts(self.template, self._tokens, record, use_window=True), opens_reasoning)
+        except NeedsWholeHistory:
+            return self._turns(record, Prompts(self.template, self._tokens, record, use_window=False), opens_reasoning)
+
+    def _turns(self, record: Record, prompts: Prompts, opens_reasoning: bool) -> Encoded:
         messages = record["messages"]
         answers = trained_turns(messages)
         opening = messages[: answers[0]] if answers else messages
@@ -107,7 +134,8 @@ class Encoder:
         spans: list[Span] = []
         overflowed = False
         for i in answers:
-            thinking, is_last = bool(split_reasoning(messages[i])[0]), i == answers[-1]
+            thinking = bool(split_reasoning(messages[i])[0]) or (opens_reasoning and i == answers[0])
+            is_last = i == answers[-1]
             if overflowed and not is_last and not thinking:
                 continue  # only the length is still wanted, and a later turn is longer
             unchanged = prompts.advance(i, thinking, is_last)

@@ -28,14 +28,14 @@ from transformers import PreTrainedTokenizerBase
 from common import FOLDER
 from common.base.console import UserError, first_line, say
 from common.readers import reading, sources
-from common.readers.read_options import ReadOptions
+from common.readers.read_options import ANSWERS, PREFERENCES, ReadOptions
 from common.readers.reading import Entry
 from common.readers.rows import BadRow
 from common.readers.sources import MANIFEST
-from common.tokenized import cache, tokens, workers
+from common.tokenized import cache, row_files, tokens, workers
 from common.tokenized.encoder import Encoded, Encoder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only a folder of preferences needs it: a reader of version 1 would train on rejected answers
 
 _OR_PREPARE_AGAIN = "or prepare the data again from its files"
 _SETTINGS = ("columns", "encoding", "system", "tools", "max_length")
@@ -57,6 +57,13 @@ _ENCODED = pa.schema(
         "trained": pa.list_(_NUMBERS),  # for each sequence: start, end, start, end, ...
     }
 )
+_ENCODED_PREFERENCES = pa.schema(
+    [
+        *_ENCODED,
+        pa.field("preferred", pa.list_(pa.bool_())),  # for each sequence, whether it is of a chosen or a good answer
+        pa.field("prompt_key", pa.int64()),  # a hash of what the row asks
+    ]
+)
 _task: Callable[[int], None]  # set before the workers are forked, so that they need no copy of what it uses
 
 
@@ -67,6 +74,11 @@ class Prepared:
     folder: Path
     manifest: dict[str, Any]
     table: pa.Table
+
+    @property
+    def reads(self) -> str:
+        """What the rows were read for: `ANSWERS` or `PREFERENCES`."""
+        return self.manifest["settings"].get("reads", ANSWERS)
 
     @functools.cached_property
     def starts_row(self) -> np.ndarray:
@@ -88,11 +100,12 @@ def load(names: list[str], options: ReadOptions, tokenizer: PreTrainedTokenizerB
         _require_match(prepared, options, tokenizer)
         return prepared
     paths = sources.find(names, heldout, options.hub)
+    of_preferences = options.reads == PREFERENCES
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 2 if of_preferences else 1,
         "model": options.model,
         "tokenizer": tokens.fingerprint(tokenizer),
-        "settings": {name: getattr(options, name) for name in _SETTINGS},
+        "settings": {name: getattr(options, name) for name in ((*_SETTINGS, "reads") if of_preferences else _SETTINGS)},
     }
     try:
         return _cached(paths, manifest, options, tokenizer)
@@ -133,6 +146,12 @@ def _require_match(prepared: Prepared, options: ReadOptions, tokenizer: PreTrain
         raise UserError(
             f"{prepared.folder} was prepared with the tokenizer of {manifest['model']}, which differs from this "
             f"model's in its vocabulary, chat template or end token. Use that model, {_OR_PREPARE_AGAIN}."
+        )
+    if prepared.reads != options.reads:
+        flag = "without" if prepared.reads == PREFERENCES else "with"
+        raise UserError(
+            f"{prepared.folder} was prepared as {prepared.reads}, and {options.reads} are needed here. Give the data's "
+            f"own files, or prepare them again {flag} --preferences."
         )
     require_same_fill(prepared, options)
     length = manifest["settings"]["max_length"]
@@ -194,7 +213,8 @@ def _build(
                 f"This is a base model, which does not stop on {encoder.template.end_of_turn}. Its answers are trained "
                 f"to end with its own {encoder.end_of_answer}."
             )
-        lines = _write_samples(folder / "samples.arrow", folder / "records.tmp", encoder)
+        schema = _ENCODED_PREFERENCES if options.reads == PREFERENCES else _ENCODED
+        lines = _write_samples(folder / "samples.arrow", folder / "records.tmp", encoder, schema)
         (folder / "records.tmp").unlink()
         whole = {**manifest, "notices": notices, "shards": ["samples.arrow"], "lines": lines}
         (folder / MANIFEST).write_text(json.dumps(whole, indent=2), encoding="utf-8")
@@ -225,15 +245,16 @@ def _write_records(path: Path, paths: list[Path], options: ReadOptions, notices:
     return has_chats
 
 
-def _write_samples(path: Path, records_path: Path, encoder: Encoder) -> int:
+def _write_samples(path: Path, records_path: Path, encoder: Encoder, schema: pa.Schema) -> int:
     """Tokenise the records into `path`, and return the number of lines written."""
     records, lines = datasets.Dataset.from_file(str(records_path)).data.table, 0
     batches, processes = records.to_batches(256), min(_cores(), 16, len(records) // _ROWS_FOR_EACH_PROCESS)
     with contextlib.ExitStack() as stack:
-        writer = stack.enter_context(pa.ipc.new_stream(str(path), _ENCODED))
-        encoded: Iterator[pa.Table] = (_encode(batch, encoder) for batch in batches)
+        writer = stack.enter_context(pa.ipc.new_stream(str(path), schema))
+        encode = functools.partial(_encode, encoder=encoder, schema=schema)
+        encoded: Iterator[pa.Table] = map(encode, batches)
         if processes > 1:
-            encoded = stack.enter_context(_encoding_in_workers(batches, encoder, processes, path.parent))
+            encoded = stack.enter_context(_encoding_in_workers(batches, encode, processes, path.parent))
         progress = stack.enter_context(
             tqdm(desc="Tokenising", total=len(records), unit=" rows", leave=False, disable=None)
         )
@@ -246,7 +267,7 @@ def _write_samples(path: Path, records_path: Path, encoder: Encoder) -> int:
 
 @contextlib.contextmanager
 def _encoding_in_workers(
-    batches: list[pa.RecordBatch], encoder: Encoder, processes: int, folder: Path
+    batches: list[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.Table], processes: int, folder: Path
 ) -> Iterator[Iterator[pa.Table]]:
     """Give the tokenised batches in order, as workers finish them. Each comes by way of a file in `folder`.
 
@@ -254,8 +275,9 @@ def _encoding_in_workers(
     """
 
     def write(number: int) -> None:
-        with pa.ipc.new_stream(str(folder / f"{number}.tmp"), _ENCODED) as writer:
-            writer.write_table(_encode(batches[number], encoder))
+        table = encode(batches[number])
+        with pa.ipc.new_stream(str(folder / f"{number}.tmp"), table.schema) as writer:
+            writer.write_table(table)
 
     def read(futures: list[Future[None]]) -> Iterator[pa.Table]:
         for number, future in enumerate(futures):
@@ -279,7 +301,7 @@ def _run_task(number: int) -> None:
     _task(number)
 
 
-def _encode(batch: pa.RecordBatch, encoder: Encoder) -> pa.Table:
+def _encode(batch: pa.RecordBatch, encoder: Encoder, schema: pa.Schema = _ENCODED) -> pa.Table:
     lines = []
     for entry in batch.to_pylist():
         try:
@@ -290,9 +312,12 @@ def _encode(batch: pa.RecordBatch, encoder: Encoder) -> pa.Table:
         entry["notes"] = [] if entry["reason"] else entry["notes"] + encoded.notes
         entry["key"] = int.from_bytes(hashlib.sha256(entry["record"].encode()).digest()[:8], signed=True)
         entry["whole_length"] = encoded.whole_length
+        if schema is _ENCODED_PREFERENCES:
+            entry["preferred"] = [span.is_preferred for sample in encoded.samples for span in sample]
+            entry["prompt_key"] = row_files.question_key(entry["record"]) if encoded.samples else 0
         for sample in encoded.samples or [[]]:
             trained = [[edge for edges in span.trained for edge in edges] for span in sample]
             ids = [span.ids for span in sample]
             lines.append({**entry, "length": max(map(len, ids), default=0), "input_ids": ids, "trained": trained})
             entry.update(record="", notes=[], source="")
-    return pa.Table.from_pylist(lines, _ENCODED)
+    return pa.Table.from_pylist(lines, schema)

@@ -2,17 +2,19 @@
 
 In reading order:
 
-    trainer           each optimizer step, run in pieces
-    steps             from a step's samples to the tensors of its forward passes
-    walk              those passes, and the order in which they are visited
-    scoring           from those passes to the objective's loss
-    generated_scores  `--metric_for_best_model`
-    safe_trainer      skipping bad steps, saving on a signal, and resuming exactly
-    arguments         `TrainingArguments`, from the flags
-    models            checking, loading and preparing a model
-    adapters          reading a saved adapter
-    trial             `--trial`
-    task_queue        the trial of an NPU's TASK_QUEUE_ENABLE=2
-    report            what the summary needs from torch
-    flops             how much of the card's peak a run used
+    trainer             each optimizer step, run in pieces
+    steps               from a step's samples to the tensors of its forward passes
+    walk                those passes, and the order in which they are visited
+    scoring             from those passes to the objective's loss
+    preference_trainer  the trainer for pairs and rated answers
+    reference           their log-probabilities as the run started
+    generated_scores    `--metric_for_best_model`
+    safe_trainer        skipping bad steps, saving on a signal, and resuming exactly
+    arguments           `TrainingArguments`, from the flags
+    models              checking, loading and preparing a model
+    adapters            reading a saved adapter
+    trial               `--trial`
+    task_queue          the trial of an NPU's TASK_QUEUE_ENABLE=2
+    report              what the summary needs from torch
+    flops               how much of the card's peak a run used
 """

@@ -76,7 +76,8 @@ class Scorer:
         if not names:
             return {}
         own = torch.stack([sums.get(name, torch.zeros((), device=device)) for name in names])
-        return dict(zip(names, (collectives.all_reduce(own) / denominator).tolist(), strict=True))
+        means = (collectives.all_reduce(own) / denominator).tolist()
+        return self.objective.logged(dict(zip(names, means, strict=True)))
 
     def _loss_of_one_pass(self, targets: Targets, model: Any, inputs: dict[str, Any]) -> Tensor:
         if "labels" in inputs and type(self.objective) is NextToken:

@@ -33,6 +33,8 @@ class PackedTrainer(SafeTrainer):
     The data sets are lists of samples. `fast` is what `fast_path.enable` returned for this model.
     """
 
+    seconds_before_the_steps = 0.0  # of work on all samples that comes once, such as scoring a reference
+
     def __init__(
         self,
         *,
@@ -177,6 +179,16 @@ class PackedTrainer(SafeTrainer):
     @torch.no_grad()
     def evaluation_loop(self, dataloader: StepLoader, metric_key_prefix: str = "eval", **_: Any) -> EvalLoopOutput:
         """Return the loss of all held-out samples as one step's. The stock loop gives a mean of batch means."""
+        metrics = self._heldout_metrics(dataloader)
+        require_finite(metrics["loss"], self.args, self.state.global_step)
+        if generated := self._generated_scores:
+            piece_tokens, plain = self.builder.max_tokens, not self.builder.fast.chunked_loss
+            with self.accelerator.autocast():
+                metrics |= generated.measure(self.model, self.args, self.state.global_step, piece_tokens, plain)
+        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        return EvalLoopOutput(None, None, named, dataloader.batch_sampler.samples)
+
+    def _heldout_metrics(self, dataloader: StepLoader) -> dict[str, float]:
         model, scorer = self._model_without_ddp(), Scorer(self._scorer.objective)
         model.eval()
         total, denominator = torch.zeros((), device=self.args.device), 0.0
@@ -185,14 +197,7 @@ class PackedTrainer(SafeTrainer):
             with self.accelerator.autocast():
                 total += self._heldout_loss_sum(model, scorer, group)
         loss = collectives.all_reduce(total).item() / denominator
-        require_finite(loss, self.args, self.state.global_step)
-        metrics = {"loss": loss, **scorer.take_metrics(denominator, self.args.device)}
-        if generated := self._generated_scores:
-            piece_tokens, plain = self.builder.max_tokens, not self.builder.fast.chunked_loss
-            with self.accelerator.autocast():
-                metrics |= generated.measure(self.model, self.args, self.state.global_step, piece_tokens, plain)
-        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
-        return EvalLoopOutput(None, None, named, dataloader.batch_sampler.samples)
+        return {"loss": loss, **scorer.take_metrics(denominator, self.args.device)}
 
     def _heldout_loss_sum(self, model: Any, scorer: Scorer, group: dict[str, Any]) -> torch.Tensor | float:
         walk = Walk.of(group).on(self.args.device)

@@ -52,6 +52,8 @@ def run(trainer: PackedTrainer, plan: Plan, device: Device, peak_tflops: float |
     (start, before), (end, after) = laps.laps[0], laps.laps[_TIMED_STEPS]
     seconds, counts, lengths = end - start, after - before, samples.tokens()
     hours = seconds * lengths.sum() / sum(lengths[step].sum() for step in timed) * total / in_an_epoch / 3600
+    tried = sum(lengths[step].sum() for step in steps)
+    hours += trainer.seconds_before_the_steps * lengths.sum() / tried / 3600
     work = flops.model_flops(trainer.model, trainer.builder.fast, counts)
     share = flops.utilisation(work, seconds * args.world_size, device, peak_tflops)["model_flops_utilization"]
     caveat = " The process's own size is in the first, and not in the second." if device.type == "cpu" else ""

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tests.helpers import support, tiny
-from tests.helpers.support import FULL, HYBRID, MOE, OLD_CHIPS, QLORA, RECIPE, SHARED
+from tests.helpers.support import DPO, FULL, HYBRID, MOE, OLD_CHIPS, QLORA, RECIPE, SHARED
 
 CHIPS = {"Ascend910B2": "910B1 to B3, 64 GB", "Ascend910B4": "910B4, 32 GB"}
 OLDER = {"Ascend310P3": "310P, 21 GB", "Ascend310P3-44GB": "310P, 44 GB", "Ascend910B": "First 910, 32 GB"}
@@ -17,6 +17,7 @@ CASES = {
         "Qwen2.5-7B-Instruct",
         [(1, 2048, ""), (1, 8192, ""), (1, 32768, ""), (1, 131072, "--yarn_factor 4"), (1, 8192, "--quantize nf4")],
     ),
+    DPO: ("Qwen2.5-7B-Instruct", [(1, 2048, ""), (1, 8192, ""), (1, 32768, ""), (1, 8192, "--quantize nf4")]),
     QLORA: (
         "Qwen3-32B",
         [
@@ -42,6 +43,14 @@ def write_case(scratch, model, rows):
     for source in (SHARED / "models" / model).iterdir():
         shutil.copyfile(source, scratch / "model" / source.name)
     support.write_jsonl(scratch / "rows.jsonl", rows)
+
+
+def full_rows(recipe, length):
+    """Of a pair, the prompt and each answer take half of the length, less the template's own tokens."""
+    if recipe != DPO:
+        return [{"text": f"{i}" + " late" * (length - 2)} for i in range(8)]
+    half = " late" * (length // 2 - 32)
+    return [{"prompt": f"{i}{half}", "chosen": f"a{half}", "rejected": f"b{half}"} for i in range(8)]
 
 
 def plan(recipe, scratch, *flags):
@@ -75,7 +84,7 @@ def table(recipe):
     with tempfile.TemporaryDirectory() as folder:
         scratch, (model, cases) = Path(folder), CASES[recipe]
         for cards, length, more in cases:
-            write_case(scratch, model, [{"text": f"{i}" + " late" * (length - 2)} for i in range(8)])
+            write_case(scratch, model, full_rows(recipe, length))
             flags = ["--cards", cards, "--max_length", length, *more.split()]
             cells = [cell(recipe, plan(recipe, scratch, "--chip", chip, *flags)) for chip in chips]
             lines.append(f"| {cards} | {length:,} | {more and f'`{more}`'} | {' | '.join(cells)} |")

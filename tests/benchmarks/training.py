@@ -47,6 +47,9 @@ class Contest:
     flags: dict  # for "everyone", and for each peer
     on_gpu: bool = False
 
+    def command(self, name, data, scratch):
+        return command(name, self, data, scratch)
+
 
 def command(name, contest, data, scratch):
     programs, folder, model = HOME / name / "bin", scratch / "data", contest.model
@@ -78,7 +81,7 @@ def measure(name, contest, data):
         scratch = Path(folder)
         poll = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=200"]
         watcher = subprocess.Popen(poll, stdout=subprocess.PIPE, text=True) if contest.on_gpu else None
-        process = subprocess.Popen(command(name, contest, data, scratch), stdout=out, stderr=out, env=env, cwd=scratch)
+        process = subprocess.Popen(contest.command(name, data, scratch), stdout=out, stderr=out, env=env, cwd=scratch)
         _, status, usage = os.wait4(process.pid, 0)
         peak = usage.ru_maxrss * 1024
         if watcher:
@@ -118,7 +121,7 @@ def table(runs):
     for name, result in best.items():
         speed = best[baseline]["seconds"] / result["seconds"]
         rounds = ", ".join(f"{run['seconds']:.1f}" for run in runs[name])
-        cells = f"{result['seconds']:.1f} | {speed:.2f} | {result['peak_gb']:.1f} | {result['loss']:.3f} | {rounds}"
+        cells = f"{result['seconds']:.1f} | {speed:.2f} | {result['peak_gb']:.2f} | {result['loss']:.3f} | {rounds}"
         print(f"| {name} | {cells} |")
     return all(abs(result["loss"] / best[baseline]["loss"] - 1) <= LOSS_TOLERANCE for result in best.values())
 

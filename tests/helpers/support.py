@@ -23,6 +23,7 @@ from common.tokenized import data
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 RECIPE = ROOT / "recipes/qwen2.5-7b-lora"
+DPO = ROOT / "recipes/qwen2.5-7b-dpo"
 QLORA = ROOT / "recipes/qwen3-32b-qlora-2card"
 FULL = ROOT / "recipes/qwen2-7b-full"
 HYBRID = ROOT / "recipes/qwen3.5-0.8b-lora"
@@ -74,6 +75,23 @@ def conversations(count, seed=0):
     ]
 
 
+def pairs(count, seed=0):
+    """In TRL's plain shape. A chosen answer always begins with thanks, which a tiny model can learn."""
+    rng = random.Random(seed)
+    return [
+        {"prompt": f"{i} {sentence(rng)}", "chosen": f"thanks {sentence(rng, 20)}", "rejected": sentence(rng, 20) + "!"}
+        for i in range(count)
+    ]
+
+
+def ratings(count, seed=0):
+    """Two of three are good."""
+    return [
+        {"prompt": pair["prompt"], "completion": pair["chosen" if i % 3 else "rejected"], "label": bool(i % 3)}
+        for i, pair in enumerate(pairs(count, seed))
+    ]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return path
@@ -102,6 +120,7 @@ def script(path, body):
 def read_options(*argv):
     """As these flags give them, with the real defaults."""
     parser = Parser()
+    flags.add_preferences_flag(parser)
     flags.add_reading_flags(parser)
     flags.add_model_flags(parser)
     return pick(ReadOptions, parser.read([str(word) for word in argv]))
@@ -151,6 +170,7 @@ def train(model, rows, output, *more, recipe=RECIPE, extras=False):
     with contextlib.ExitStack() as stack:
         if not extras:
             stack.enter_context(mock.patch("common.folder.outputs._plot"))
+            stack.enter_context(mock.patch("common.folder.rewards.plot"))
             stack.enter_context(mock.patch.object(tool_module("answers", RECIPE), "MOST_TOKENS", 1))
         run_script(recipe / "train.py", *recipe_flags(model, rows, output, *more))
     return json.loads((output / "summary.json").read_text(encoding="utf-8"))

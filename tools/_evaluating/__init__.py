@@ -7,6 +7,7 @@ In reading order:
     rows         the rows to evaluate on, and where each came from
     answering    each model's losses and answers, and keeping them
     comparing    telling a real difference from chance
+    preferences  what pairs and rated answers add
     summary      `scores.json`, and the table that is printed
     entries      the answers side by side, and `rows.csv`
     report_page  `report.html`

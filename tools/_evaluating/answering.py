@@ -16,13 +16,14 @@ import numpy as np
 from tqdm import tqdm
 
 from common.base.console import UserError, count, say
+from common.batching.packing import Side
 from common.devices import hardware
 from common.fetching import model_files
 from common.generation import journal
 from common.generation.answers import Answer, Request
 from common.generation.endpoint import Endpoint
 from common.generation.local import Batching
-from common.judging.eval_set import EvalSet
+from common.judging.eval_set import EvalSet, of_side
 from common.judging.scores import Results
 from common.readers.rows import BadRow
 from common.tokenized import cache, tokens
@@ -143,13 +144,20 @@ class Answering:
 
     def _results(self, models: Models, title: str, tuned: bool) -> Results:
         models.use(tuned)
-        builder, eval_set = TreeSteps(models.fast, 2048), self._eval_set
-        sums = [
-            sum(models.loss(one.inputs) * one.supervised for one in Walk.of(builder([sample])).passes)
-            for sample in tqdm(eval_set.samples, f"{title}: loss", unit="sample")
-        ]
+        eval_set, others = self._eval_set, []
+        losses = self._losses(models, Side.PREFERRED, f"{title}: loss")
+        if eval_set.samples.are_preferences:
+            others = self._losses(models, Side.DISPREFERRED, f"{title}: loss of the worse answers")
         answers = self._answers(models, eval_set.requests(models.tokenizer, tuned), title)
-        return Results(np.bincount(eval_set.row_of_sample, sums).tolist(), answers, models.precision)
+        return Results(losses, answers, models.precision, others)
+
+    def _losses(self, models: Models, side: Side, title: str) -> list[float]:
+        """Return the summed loss of each row's answers of that side."""
+        builder, sums = TreeSteps(models.fast, 2048), []
+        for sample in tqdm(self._eval_set.samples, title, unit="sample"):
+            passes = Walk.of(builder([own])).passes if (own := of_side(sample, side)) else []
+            sums.append(sum(models.loss(one.inputs) * one.supervised for one in passes))
+        return np.bincount(self._eval_set.row_of_sample, sums).tolist()
 
     def _answers(self, models: Models, requests: Iterable[Request], title: str) -> list[Answer]:
         answers = models.answerer(Batching(self._options.batch_size)).answer(requests, self.max_new_tokens)
@@ -163,7 +171,8 @@ class Answering:
 
 def results_from(fields: dict[str, Any]) -> Results:
     """Return the results that `dataclasses.asdict` made these fields of."""
-    return Results(fields["losses"], [Answer(**answer) for answer in fields["answers"]], fields["precision"])
+    answers = [Answer(**answer) for answer in fields["answers"]]
+    return Results(fields["losses"], answers, fields["precision"], fields.get("dispreferred_losses", []))
 
 
 def _weights_of(run: Run) -> str:

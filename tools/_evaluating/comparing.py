@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest, bootstrap
 
-from common.base.score_names import TITLES
+from common.base.score_names import OF_PREFERENCES, TITLES
+from common.judging.ranking import Ranking
 from common.judging.scores import Scores
 
 UNCLEAR = "too few rows to tell"
@@ -25,24 +26,33 @@ def compare(first: Scores, second: Scores) -> dict[str, dict[str, Any]]:
         if name == "loss":  # perplexity says nothing new, so the verdict is the loss's
             changes["perplexity"] = _change(rows, _in_perplexity, -1) | {"verdict": changes[name]["verdict"]}
     if (before := first.classified) and (after := second.classified):
-        interval = _interval_by_weights(first, lambda weights: after.macro_f1(weights) - before.macro_f1(weights))
+        interval = interval_by_weights(first.groups, lambda drawn: after.macro_f1(drawn) - before.macro_f1(drawn))
         changed = len(np.unique(first.groups[before.predicted != after.predicted]))
         difference = after.macro_f1() - before.macro_f1()
         changes["macro_f1"] = _judged(difference, interval, len(np.unique(first.groups)), changed, 1)
+    if first.ranking and second.ranking:
+        changes[OF_PREFERENCES] = _change_of_ranking(first.ranking, second.ranking, first.row_groups)
     return changes
 
 
+def _change_of_ranking(before: Ranking, after: Ranking, groups: np.ndarray) -> dict[str, Any]:
+    interval = interval_by_weights(groups, lambda drawn: after.accuracy(drawn) - before.accuracy(drawn))
+    changed = len(np.unique(groups[after.differs_from(before)]))
+    return _judged(after.accuracy() - before.accuracy(), interval, len(np.unique(groups)), changed, 1)
+
+
 def intervals(scores: Scores) -> dict[str, list[float] | None]:
-    """Return the 95% intervals of one model's accuracy and macro-F1, if its answers are labels."""
+    """Return the 95% intervals of one model's preference accuracy and, for labels, of its accuracy and macro-F1."""
+    found = {OF_PREFERENCES: interval_by_weights(scores.row_groups, scores.ranking.accuracy)} if scores.ranking else {}
     if not scores.classified:
-        return {}
+        return found
     # Wilson's, since a bootstrap of rows that are all right would promise 100% to 100%.
     sums, counts = scores.tallies["accuracy"]
     rows = int((counts > 0).sum())
     accuracy = binomtest(round(rows * sums.sum() / counts.sum()), rows).proportion_ci(method="wilson")
-    return {
+    return found | {
         "accuracy": [float(edge) for edge in accuracy],
-        "macro_f1": _interval_by_weights(scores, scores.classified.macro_f1),
+        "macro_f1": interval_by_weights(scores.groups, scores.classified.macro_f1),
     }
 
 
@@ -86,9 +96,12 @@ def _judged(difference: float, interval: list[float] | None, rows: int, changed:
     return {"difference": difference, "interval": interval, "rows": rows, "verdict": verdict}
 
 
-def _interval_by_weights(scores: Scores, statistic: Callable[[np.ndarray], float]) -> list[float] | None:
-    """Return the bootstrap interval of a score that is no mean. `statistic` gets how often each answer was drawn."""
-    rows, row_of_answer = np.unique(scores.groups, return_inverse=True)
+def interval_by_weights(groups: np.ndarray, statistic: Callable[[np.ndarray], float]) -> list[float] | None:
+    """Return the bootstrap interval of a score that is no mean.
+
+    Answers that have one number in `groups` are drawn together. `statistic` gets how often each answer was drawn.
+    """
+    rows, row_of_answer = np.unique(groups, return_inverse=True)
     if len(rows) < 2:
         return None
     drawn = bootstrap(

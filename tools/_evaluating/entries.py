@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.base.score_names import OF_THE_LOSS, TITLES
+from common.base.score_names import OF_PREFERENCES, OF_THE_LOSS, TITLES
 from common.generation.answers import Answer
 from common.judging.eval_set import EvalSet
 from common.judging.metrics import is_right
@@ -46,9 +46,13 @@ def collect(eval_set: EvalSet, scores: dict[str, Scores], origins: list[dict[str
     found = [(row, Entry(origins[row], text, losses(row))) for row, text in eval_set.texts.items()]
     for number, question in enumerate(eval_set.questions):
         turns = [(m["role"], str(Answer.of(m)) if m["role"] == "assistant" else m["content"]) for m in question.history]
-        answers = {"expected": question.expected} | {name: one.results.answers[number] for name, one in scores.items()}
-        metrics = {name: one.metrics[number] for name, one in scores.items()}
-        row = question.row
+        row, answers = question.row, {"expected": question.expected}
+        metrics = {name: dict(one.metrics[number]) for name, one in scores.items()}
+        if row in eval_set.rejected:
+            answers["rejected"] = eval_set.rejected[row]
+            for name, one in scores.items():
+                metrics[name] |= {OF_PREFERENCES: float(one.ranking.wins[row])} if one.ranking else {}
+        answers |= {name: one.results.answers[number] for name, one in scores.items()}
         found.append((row, Entry(origins[row], turns[-1][1], losses(row), turns[:-1], answers, metrics)))
     return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
@@ -56,8 +60,11 @@ def collect(eval_set: EvalSet, scores: dict[str, Scores], origins: list[dict[str
 def write_table(path: Path, summary: Summary, entries: list[Entry]) -> None:
     """Write `rows.csv`, with a line for every entry."""
     models, after = summary.models, summary.figures["after"]
-    metrics = [name for name in TITLES if name not in (*OF_THE_LOSS, "macro_f1") and after[name] is not None]
-    first = ["line", "question", "expected", *models, "right", "confidence", "file", "sheet"]
+    has_pairs = any("rejected" in entry.answers for entry in entries)
+    of_no_single_row = [*OF_THE_LOSS, "macro_f1"] + ([] if has_pairs else [OF_PREFERENCES])
+    metrics = [name for name in TITLES if name not in of_no_single_row and after[name] is not None]
+    given = ["expected", "rejected"] if has_pairs else ["expected"]
+    first = ["line", "question", *given, *models, "right", "confidence", "file", "sheet"]
     last = [f"loss_{model}" for model in models if model != "endpoint"]
     last += [f"{name}_{model}" for name in metrics for model in models]
     others: dict[str, str] = {}  # the source's own columns, and what they are called here

@@ -9,6 +9,7 @@ import jinja2
 from common.base.console import printable
 from common.base.score_names import shown
 
+from _evaluating import preferences
 from _evaluating.entries import Entry
 from _evaluating.summary import Summary
 from _evaluating.wording import Words
@@ -28,7 +29,7 @@ def write(path: Path, run: Run, summary: Summary, entries: list[Entry], words: W
         fall_in_loss = entry.losses.get("before", 0) - entry.losses["after"]
         return not _is_wrong(entry), min(tuning, serving) if serving < 0 else tuning, fall_in_loss
 
-    picture = run.folder / "loss.png"
+    pictures = [path for path in (run.folder / "loss.png", run.folder / "rewards.png") if path.is_file()]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
         words=words,
@@ -39,7 +40,8 @@ def write(path: Path, run: Run, summary: Summary, entries: list[Entry], words: W
         models=summary.models,
         shown=shown,
         mix_ups=_mix_ups(scores["confusion"]) if scores["confusion"] else [],
-        curve=base64.b64encode(picture.read_bytes()).decode() if picture.is_file() else "",
+        curves={path.stem: base64.b64encode(path.read_bytes()).decode() for path in pictures},
+        on_preferences=preferences.sentences(scores, words),
         entries=sorted(entries, key=rank)[:_ON_THE_PAGE],
         total=len(entries),
         is_wrong=_is_wrong,

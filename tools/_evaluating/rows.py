@@ -9,7 +9,9 @@ from transformers import PreTrainedTokenizerBase
 
 from common.base.console import UserError, count, say
 from common.readers import sources
-from common.tokenized import row_files
+from common.readers.read_options import PREFERENCES, ReadOptions
+from common.readers.reading import entries
+from common.tokenized import prepared, row_files
 from common.tokenized.data import Samples, usable
 
 from _shared.finished_run import Run
@@ -32,6 +34,8 @@ def read(run: Run, other: Run | None, tokenizer: PreTrainedTokenizerBase, option
     sources.require_existing(files)
     if options.max_bad_fraction is None:
         reading = dataclasses.replace(reading, max_bad_fraction=run.settings["max_bad_fraction"])
+    if run.settings.get("reads") == PREFERENCES and (not options.data or _hold_preferences(files, reading)):
+        reading = dataclasses.replace(reading, reads=PREFERENCES)
     samples = usable(files, reading, tokenizer, heldout=True)[0]
     if other:
         samples = _new_to_both(samples, run, other, are_heldout=not options.data)
@@ -39,6 +43,14 @@ def read(run: Run, other: Run | None, tokenizer: PreTrainedTokenizerBase, option
         samples = _with_keys(samples, np.sort(samples.rows().column("key"))[: options.max_rows])
         say(f"Evaluating on {count(len(samples.rows()), 'row')} of them.")
     return samples
+
+
+def _hold_preferences(files: list[str], options: ReadOptions) -> bool:
+    """Whether a row of these files is a pair or is rated. A preference run may as well be judged on plain chats."""
+    if folder := sources.prepared_folder(files):
+        return prepared.open_folder(folder).reads == PREFERENCES
+    rows = entries(sources.find_here(files), dataclasses.replace(options, reads=PREFERENCES), lambda notice: None)
+    return any(not entry.reason for entry in rows)
 
 
 def origins(run: Run, samples: Samples, are_heldout: bool) -> list[dict[str, Any]]:

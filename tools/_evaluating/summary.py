@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from common.base.console import count, printable
-from common.base.score_names import TITLES, shown
+from common.base.score_names import OF_PREFERENCES, TITLES, shown
 from common.generation.answers import Answer
 from common.judging.classes import Classified
 from common.judging.eval_set import EvalSet
@@ -15,7 +15,7 @@ from common.judging.scores import Scores
 from common.judging.task import LABELS, TEXT
 from common.tokenized import row_files
 
-from _evaluating import comparing, rows
+from _evaluating import comparing, preferences, rows
 from _evaluating.before import Before
 from _evaluating.wording import ENGLISH, Words
 from _shared.finished_run import Run
@@ -39,7 +39,7 @@ class Summary:
         files: list[str],
         max_new_tokens: int,
     ) -> None:
-        after = scores["after"]
+        after, telling = scores["after"], (OF_PREFERENCES, *eval_set.task.telling_scores)
         self.models, self._has_questions = list(scores), bool(eval_set.questions)
         self._cautions = _cautions(run, before, eval_set, scores, files, max_new_tokens)
         self.figures: dict[str, Any] = {
@@ -50,7 +50,7 @@ class Summary:
             "max_new_tokens": max_new_tokens,
             "task": eval_set.task.kind,
             "against": {"kind": before.kind, "name": before.name},
-            "judged_by": [name for name in eval_set.task.telling_scores if after.means[name] is not None],
+            "judged_by": [name for name in telling if after.means[name] is not None],
             "before": None,
             **{name: one.means | one.details() for name, one in scores.items()},
             "intervals": {name: comparing.intervals(one) for name, one in scores.items()},
@@ -58,6 +58,7 @@ class Summary:
             "commonest": _commonest(eval_set),
             "confusion": _confusion(after),
             "by_confidence": _by_confidence(after) if eval_set.task.kind != TEXT else None,
+            "preferences": preferences.figures(eval_set, scores),
             "precision": after.results.precision,
         }
         if served := scores.get("endpoint"):
@@ -151,14 +152,15 @@ def show(summary: Summary) -> None:
     """Print the table of scores, the verdict and the cautions."""
     scores, models = summary.in_words(ENGLISH), summary.models
     compared = "  After, against before" if scores["differences"] else ""
-    print(f"\n{'':17}" + "".join(f"{name.capitalize():>10}" for name in models) + compared)
+    width = 21 if scores["preferences"] else 17
+    print(f"\n{'':{width}}" + "".join(f"{name.capitalize():>10}" for name in models) + compared)
     for name in scores["judged_by"]:
-        line = f"{TITLES[name]:17}" + "".join(f"{shown(name, scores[model][name]):>10}" for model in models)
+        line = f"{TITLES[name]:{width}}" + "".join(f"{shown(name, scores[model][name]):>10}" for model in models)
         if change := scores["differences"].get(name):
             interval = " to ".join(shown(name, edge, "+") for edge in change["interval"] or [])
             line += f"  {change['verdict']} ({interval})" if interval else f"  {change['verdict']}"
         print(line)
-    lines = ["", *_details(scores)]
+    lines = ["", *preferences.sentences(scores, ENGLISH), *_details(scores)]
     if scores["verdict"]:
         lines.append(ENGLISH(f"before is {scores['against']['kind']}", name=scores["against"]["name"]))
         lines.append(f"Verdict on {count(scores['rows'], 'row')}: {scores['verdict']}{scores['qualifier']}.")

@@ -26,6 +26,7 @@ _CHINESE_TITLES = {
     "valid_json": "JSON 合法率",
     "field_accuracy": "字段准确率",
     "all_fields": "整条全对",
+    "preference_accuracy": "偏好准确率",
 }
 _SENTENCES = {
     # What each score means.
@@ -48,6 +49,10 @@ _SENTENCES = {
     "of valid_json": ("A program can read the answer as it is", "回答可以直接被程序解析"),
     "of field_accuracy": ("The share of the fields that have the right value", "取值正确的字段所占的比例"),
     "of all_fields": ("The whole answer is right, in any order of keys", "所有字段都正确，不计字段顺序"),
+    "of preference_accuracy": (
+        "How often the preferred answer is the likelier one, token for token",
+        "按每个 token 的平均概率，模型把好回答排在差回答之前的比例",
+    ),
     # The verdict.
     "better": ("better", "更好"),
     "worse": ("worse", "更差"),
@@ -175,7 +180,41 @@ _SENTENCES = {
     "by field": ("By field, weakest first", "各字段的准确率（从低到高）"),
     "field": ("Field", "字段"),
     "curve": ("During training", "训练过程"),
-    "about the curve": ("Training and held-out loss at each step", "各步的训练损失与验证损失"),
+    "curve of loss": ("Training and held-out loss at each step", "各步的训练损失与验证损失"),
+    "curve of rewards": ("Rewards and log-probabilities at each step", "各步的奖励与对数概率"),
+    # Preferences.
+    "preferences": ("Preferences", "偏好"),
+    "preference interval": (
+        "The tuned model's preference accuracy is likely between {low:.0%} and {high:.0%}, on {prompts:,} prompts.",
+        "按 {prompts:,} 个不同的问题估计，微调后模型的偏好准确率大约在 {low:.0%} 到 {high:.0%} 之间。",
+    ),
+    "always the longer": (
+        "Always preferring the longer answer gives {share:.1%}.",
+        "作为对照，一律选较长的回答，准确率是 {share:.1%}。",
+    ),
+    "reward accuracy": (
+        "From before to after, the preferred answer gained more probability than the other in {share:.1%} of the "
+        "comparisons (likely {low:.0%} to {high:.0%}). Chance would give 50%.",
+        "与之前相比，在 {share:.1%} 的比较中，好回答的概率提升得比差回答多（大约在 {low:.0%} 到 {high:.0%} 之间）。"
+        "纯靠运气是 50%。",
+    ),
+    "one rating only": (
+        "These answers all have the same rating, so there is no preference accuracy.",
+        "这些回答的评价全都相同，无法计算偏好准确率。",
+    ),
+    "length moved": (
+        "The model's own answers have {before:,.0f} characters on average before, and {after:,.0f} after. The "
+        "preferred ones have {expected:,.0f}.",
+        "模型自己生成的回答，之前平均 {before:,.0f} 个字符，之后平均 {after:,.0f} 个；"
+        "数据中的好回答平均 {expected:,.0f} 个。",
+    ),
+    "length": (
+        "The model's own answers have {after:,.0f} characters on average. The preferred ones have {expected:,.0f}.",
+        "模型自己生成的回答平均 {after:,.0f} 个字符；数据中的好回答平均 {expected:,.0f} 个。",
+    ),
+    "rejected": ("Rejected", "差回答"),
+    "prefers the chosen": ("Prefers the expected answer", "更倾向标准答案"),
+    "prefers the rejected": ("Does not prefer the expected answer", "没有倾向标准答案"),
     # Row by row.
     "row by row": ("Row by row, worst first", "逐条查看（问题最大的在前）"),
     "first of": (
@@ -227,9 +266,8 @@ def for_language(language: str, samples: Samples) -> Words:
         return Words(language)
     texts = []
     for record in map(json.loads, islice(samples.records(), _ROWS_READ)):
-        said = [
-            message["content"] for message in record.get("messages", []) if message["role"] in ("user", "assistant")
-        ]
+        messages = record.get("messages", []) + record.get("chosen", [])
+        said = [message["content"] for message in messages if message["role"] in ("user", "assistant")]
         texts += said or [record["text"][:1000]]
     chinese, latin, kana = (len(re.findall(letters, "".join(texts))) for letters in ("[一-鿿]", "[A-Za-z]", "[ぁ-ヿ]"))
     is_japanese = 5 * kana > chinese

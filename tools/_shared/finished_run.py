@@ -91,7 +91,7 @@ class Run:
 
     def summary_once_merged(self) -> dict[str, Any]:
         """Return the contents of `MERGED_SUMMARY`, which name no file of the training data."""
-        names = ("system", "tools", "max_length", "max_bad_fraction", "columns", "yarn_factor")
+        names = ("system", "tools", "max_length", "max_bad_fraction", "columns", "yarn_factor", "reads")
         return {
             "format_version": outputs.format_version_for(self.settings),
             "base_model": {"name": self.base, "weights": self.base_weights},

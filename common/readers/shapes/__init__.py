@@ -9,6 +9,7 @@ In reading order:
     calls  tool calls and tool definitions
     candidates  the best of several answers to one question
     exchanges  from a question and its answer, or from a transcript, to turns
+    pairs  from a chosen and a rejected answer to two conversations
     ratings  whether a rated answer was preferred
     documents  whether a text column is a document, or half of a pair
 """

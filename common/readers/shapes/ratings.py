@@ -119,6 +119,11 @@ def rules_for(unused: Iterable[str], named: str | None) -> list[Rule]:
     return rules
 
 
+def is_plainly_good_or_bad(value: Any) -> bool:
+    """Whether a value is a number or a word that needs no rule, such as 1, 0 or good."""
+    return not isinstance(value, dict | list) and (_word(str(value)) in _WORDS or _number(str(value)) in _NUMBERS)
+
+
 def yes_or_no(value: Any) -> bool | None:
     """Read a cell that only says yes or no. Anything else is None."""
     return {"yes": True, "是": True, "no": False, "否": False}.get(str(value).strip().lower(), truth_of(value))

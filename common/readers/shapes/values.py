@@ -10,6 +10,7 @@ from common.readers.json_rows import Number, loads
 from common.readers.rows import BadRow
 
 NOT_PREFERRED = "rated as bad or marked as not for training"  # such a row is sound, and is left out on purpose
+NO_PREFERENCE = "has neither a rejected answer nor a rating"  # likewise: in a log, most answers have none
 _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 

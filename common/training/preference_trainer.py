@@ -1,0 +1,156 @@
+"""The trainer for pairs and rated answers. It scores the reference and each step's baseline, without gradients."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback
+from transformers.trainer_utils import TrainOutput
+
+from common.base import score_names
+from common.base.console import UserError
+from common.batching.packing import Sample, Side
+from common.batching.sampler import StepSampler
+from common.devices import collectives
+from common.folder.progress import Progress, bar
+from common.folder.rewards import CollapseWarning
+from common.judging.ranking import Ranking
+from common.objectives import Answers, Preference
+from common.tokenized import preferences
+from common.tokenized.data import Data
+from common.training import reference
+from common.training.reference import WithReference
+from common.training.steps import StepLoader
+from common.training.trainer import PackedTrainer
+from common.training.walk import Walk
+
+_ROWS_AT_ONCE = 64  # for each rank, in a pass without gradients. They form one tree, which is cut into pieces
+
+
+def check_heldout(data: Data, score: str) -> None:
+    """Refuse held-out rows of another kind than the training rows, or that can't give the `score` to judge by."""
+    trained, held = preferences.count(data.train), preferences.count(data.heldout)
+    if (held.good or held.bad) if trained.pairs else held.pairs:
+        raise UserError(
+            f"The held-out rows are of another kind than the training rows. {held}. Give only pairs, or only rated "
+            "answers, in --data and --eval_data."
+        )
+    if score == score_names.OF_PREFERENCES and not (held.pairs or (held.good and held.bad)):
+        raise UserError(
+            f"--metric_for_best_model {score} needs held-out pairs, or held-out answers of both ratings. Raise "
+            "--eval_fraction, or give --eval_data."
+        )
+
+
+class PreferenceTrainer(PackedTrainer):
+    """Trains toward a `Preference`. The reference is the model as it is when the first step begins."""
+
+    train_dataset: Any
+    eval_dataset: Any
+
+    def __init__(self, *, objective: Preference, **kwargs: Any) -> None:
+        super().__init__(objective=objective, **kwargs)
+        self._objective, self._parts = objective, dict[str, WithReference]()
+        self._mismatched_length = self.train_dataset.source.manifest["settings"]["max_length"]
+        progress = self.pop_callback(Progress)  # its bar must not count the reference toward the time left
+        for callback in (_AtTheStart(self._score_the_reference), progress, CollapseWarning()):
+            self.add_callback(callback)
+
+    def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> TrainOutput:
+        length = self._mismatched_length if self._objective.needs_baseline else 0
+        self.train_dataset = self._parts["train"] = WithReference(self.train_dataset, length)
+        if self.eval_dataset:
+            self.eval_dataset = self._parts["heldout"] = WithReference(self.eval_dataset, length)
+        if resume_from_checkpoint and self._objective.needs_reference:
+            reference.load(Path(resume_from_checkpoint), self._parts)
+        return super().train(resume_from_checkpoint, **kwargs)
+
+    def _score_the_reference(self) -> None:
+        if self.state.global_step or not self._objective.needs_reference:
+            return
+        for part in self._parts.values():
+            part.logprobs = self._logprobs_of_all(part, "Scoring the reference", is_training=part is self.train_dataset)
+            if part is self.train_dataset:
+                self.seconds_before_the_steps = self.meter.count_the_time_so_far()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if output_dir and _internal_call and self.args.should_save and self._objective.needs_reference:  # a checkpoint
+            reference.save(Path(output_dir), self._parts)
+
+    def _loader(self, samples: Any, sampler: StepSampler) -> StepLoader:
+        loader = super()._loader(samples, sampler)
+        loader.collate_fn = functools.partial(_with_the_mismatched_apart, self.builder)
+        return loader
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        if mismatched := inputs["mismatched"]:
+            now = collectives.all_reduce(self._logprobs(mismatched, is_training=True))[:, Side.MISMATCHED]
+            gains = now - now.new_tensor([sample[0].extras["reference"] for sample in mismatched])
+            self._scorer.objective = replace(self._objective, baseline=gains.mean())
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def _heldout_metrics(self, dataloader: StepLoader) -> dict[str, float]:
+        """Return the loss and the metrics of all held-out rows as one step's, and the preference accuracy."""
+        part: Any = dataloader.dataset
+        logprobs = self._logprobs_of_all(part, "Evaluating")
+        tokens = torch.tensor([[_targets(sample, side) for side in Side] for sample in part])
+        now, start = torch.from_numpy(logprobs), torch.from_numpy(part.logprobs)
+        sides = [Answers(*(table[tokens[:, side] > 0, side] for table in (now, tokens, start))) for side in Side]
+        objective = self._objective
+        if objective.needs_baseline:
+            objective = replace(objective, baseline=sides[Side.MISMATCHED].gain.mean())
+        result = objective.compare(sides[Side.PREFERRED], sides[Side.DISPREFERRED])
+        means = objective.logged({name: result.metrics[name].item() / len(part) for name in objective.metrics})
+        ranking = Ranking.by_likelihood(logprobs[:, :2], tokens[:, :2].numpy())
+        accuracy = {score_names.OF_PREFERENCES: ranking.accuracy()} if ranking.is_defined else {}
+        return {"loss": result.loss.item() / len(part), **means, **accuracy}
+
+    def _logprobs_of_all(self, part: WithReference, title: str, is_training: bool = False) -> Any:
+        """Return `_logprobs` for every sample, over all ranks, as an array."""
+        order, size = part.by_prompt(), _ROWS_AT_ONCE * self.args.world_size
+        groups, table = [order[start : start + size] for start in range(0, len(order), size)], part.logprobs.copy()
+        for group in bar(self.args, title, iterable=groups, leave=False, delay=2):
+            table[group] = collectives.all_reduce(self._logprobs([part[i] for i in group], is_training)).cpu().numpy()
+        return table
+
+    @torch.no_grad()
+    def _logprobs(self, samples: list[Sample], is_training: bool) -> Tensor:
+        """Return the log-probabilities of the samples' answers, by `Side`. Those of other ranks are 0 here."""
+        model, step = self._model_without_ddp(), self.builder(samples)
+        model.eval()
+        walk = Walk.of(step).on(self.args.device)
+        with walk.freeing_its_store(), self.accelerator.autocast():
+            scored = self._scorer.score_without_gradients(model, [(one.inputs, one.targets) for one in walk.passes])
+        if is_training:
+            self.meter.add({"forward_only_tokens": step["counts"]["computed_tokens"]})
+        table = torch.zeros(len(samples) * len(Side), device=self.args.device)
+        if scored:
+            places = [one.place[0] * len(Side) + one.extras["side"] for one in scored.sequences]
+            table.index_add_(0, torch.tensor(places, device=table.device), scored.sequence_sums())
+        return table.view(len(samples), len(Side))
+
+
+class _AtTheStart(TrainerCallback):
+    """Calls a function once the model is on its card and DeepSpeed has started, before the first evaluation."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._function()
+
+
+def _with_the_mismatched_apart(build: Callable[[list[Sample]], dict[str, Any]], samples: list[Sample]) -> Any:
+    """Build a step from the rows' own answers, and list the mismatched ones beside it."""
+    own = [[one for one in sample if one.extras["side"] != Side.MISMATCHED] for sample in samples]
+    mismatched = [[one] for sample in samples for one in sample if one.extras["side"] == Side.MISMATCHED]
+    return build(own) | {"mismatched": mismatched}
+
+
+def _targets(sample: Sample, side: Side) -> int:
+    return sum(sequence.supervised for sequence in sample if sequence.extras["side"] == side)

@@ -1,0 +1,74 @@
+"""DPO, SimPO, ORPO or KTO, with LoRA on Qwen2.5-7B-Instruct: learning from pairs of answers, or from ratings.
+
+Start or resume:  bash run.sh --data pairs.xlsx --adapter output/qwen2.5-7b-lora
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))  # `common`, in a checkout
+
+import common.preflight  # noqa: F401  # explains a broken CANN before `import torch` can crash on it
+
+# isort: split
+import methods  # beside this file, as are the losses
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from common import recipe
+from common.training.preference_trainer import PreferenceTrainer
+
+
+def main() -> None:
+    flags = recipe.parse_flags(  # the defaults; any field of transformers' TrainingArguments can be set here too
+        __doc__,
+        methods.add_flags,
+        method="auto",  # DPO for pairs, KTO for rated answers
+        model="Qwen/Qwen2.5-7B-Instruct",
+        output_dir="output/qwen2.5-7b-dpo",
+        max_length=2048,
+        lora_rank=16,
+        lora_alpha=32,
+        lora_dropout=0.0,  # its noise would count as a change from the reference
+        lora_targets="all-linear",  # q, k, v, o, gate, up and down
+        quantize="none",  # nf4 makes it QLoRA
+        num_train_epochs=1,
+        learning_rate=2e-5,  # a fifth of the supervised rate: these losses are easy to overdo
+        lr_scheduler_type="cosine",
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=8,
+    )
+    device = recipe.choose_device(flags)
+    inputs = recipe.read_preferences(flags, device, lambda rows: methods.choose(flags, rows))
+    methods.announce(inputs)
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=flags.lora_rank,
+        lora_alpha=flags.lora_alpha,
+        lora_dropout=flags.lora_dropout,
+        target_modules=flags.lora_targets,
+    )
+    quantization = {
+        "nf4": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=device.dtype),
+        "int8": BitsAndBytesConfig(load_in_8bit=True),
+    }.get(flags.quantize)
+
+    # A run that won't fit the card or the disk fails here, before the weights are fetched. --plan stops here.
+    run = recipe.start(inputs, lora)
+    with recipe.loading(run) as base:
+        model = AutoModelForCausalLM.from_pretrained(
+            base.folder,
+            dtype=device.dtype,
+            quantization_config=quantization,
+            device_map=base.device_map,
+            trust_remote_code=False,
+        )
+    model = get_peft_model(model, lora)
+    ready = recipe.prepare_model(base, model)  # recomputation, --adapter and the fast path
+
+    trainer = PreferenceTrainer(**ready.trainer_options)  # the reference is the model as it is now, with --adapter
+    recipe.train(ready, trainer)  # resumes if it can, and saves
+
+
+if __name__ == "__main__":
+    recipe.main(main)
