@@ -104,7 +104,10 @@ AGAINST_TRL = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("method", "rows", "flags", "settings"), AGAINST_TRL.values(), ids=AGAINST_TRL)
-def test_losses_metrics_and_updates_equal_trls(method, rows, flags, settings, model_folder, start, tmp_path):
+def test_losses_metrics_and_updates_equal_trls(
+    method, rows, flags, settings, model_folder, start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Dataset, "shuffle", lambda self, **_: self)  # KTO's wrong answers depend on the rows' order
     tokenizer = tiny.tokenizer()
     logged, tuned = three_steps_of_trl(method, settings, rows, model_folder, start, tokenizer, tmp_path / "trl")
     data, out = write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "out"
@@ -286,10 +289,12 @@ def test_a_fall_of_the_chosen_answers(history, fall):
 
 
 def test_a_collapsing_run_says_so_once(model_folder, tmp_path, capsys):
-    """A rejected answer that begins as the chosen one does drags that down with it."""
+    """Once a model has learnt the chosen answers, rejected ones that begin alike drag them down."""
     rows = [row | {"rejected": row["chosen"] + " late" * 9} for row in pairs(6)]
-    flags = ["--sft_weight", 0, "--learning_rate", 0.1, "--max_steps", 6, "--eval_fraction", 0, "--save_strategy", "no"]
-    train(model_folder, write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "out", *flags)
+    data, flags = write_jsonl(tmp_path / "rows.jsonl", rows), ["--eval_fraction", 0, "--save_strategy", "no"]
+    support.train(model_folder, data, tmp_path / "first", *flags, "--learning_rate", 0.02, "--max_steps", 15)
+    flags += ["--adapter", tmp_path / "first", "--sft_weight", 0, "--learning_rate", 0.05, "--max_steps", 6]
+    train(model_folder, data, tmp_path / "out", *flags)
     assert capsys.readouterr().err.count("the chosen answers are losing probability") == 1
 
 
