@@ -16,7 +16,8 @@ def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor
     """Return `left @ right`, plus `add_to`, which has that shape and may be written over."""
     is_fp32 = left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_on_cpu = left.is_cpu and type(left) is Tensor  # and not a tracer's stand-in
-    if not (_HAS_ONEDNN and is_on_cpu and is_fp32 and torch.backends.mkldnn.enabled):
+    is_filled = left.numel() > 0  # oneDNN refuses an empty product, as in a piece without targets
+    if not (_HAS_ONEDNN and is_on_cpu and is_fp32 and is_filled and torch.backends.mkldnn.enabled):
         return left @ right if add_to is None else add_to.addmm_(left, right)
     if add_to is None:
         return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")

@@ -17,7 +17,7 @@ from common.readers.shapes import calls, ratings
 
 def add_reading_flags(parser: Parser, skips_rows: bool = True) -> None:
     """Add the flags that `ReadOptions` is picked from. A tool that keeps every row has no limit on bad ones."""
-    add = parser.add_argument_group("reading data").add_argument
+    add = parser.group("data").add_argument
     add(
         "--columns", type=_columns, metavar="PART=NAME,...", help="such as prompt=Mail,response=Reply; see docs/data.md"
     )

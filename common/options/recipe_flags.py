@@ -96,7 +96,7 @@ def make_parser(
         add("--adapter", metavar="RUN", help="start from this run's adapter, with its model, rank, alpha and targets")
 
     if takes_yarn:
-        parser.add_argument_group("long context").add_argument(
+        parser.group("model").add_argument(
             "--yarn_factor", type=_yarn_factor, metavar="X", help="read X times the model's native length, with YaRN"
         )
     if takes_plan:
@@ -133,7 +133,8 @@ class _RecipeParser(Parser):
     def __init__(self, description: str | None) -> None:
         super().__init__(description)
         self.usage = "bash run.sh --data PATH [flags]"
-        self.add_argument("--help_all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS, help="list every flag")
+        self.add_argument("--help_all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        self._option_string_actions["--help"].help = argparse.SUPPRESS  # the last line of the help covers both
 
     def format_help(self) -> str:
         stock_flags.shorten_help(self)

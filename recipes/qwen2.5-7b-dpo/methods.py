@@ -16,7 +16,8 @@ _WORST_BALANCE = 2  # of the weighted good and bad answers, either way
 
 def add_flags(parser: Parser) -> None:
     add, positive, weight = parser.add_argument_group("preferences").add_argument, number(float, 1e-6), number(float, 0)
-    add("--method", type=str.lower, choices=["auto", *METHODS], help="(auto: dpo for pairs, kto for rated answers)")
+    methods = f"{', '.join(METHODS)} (auto: dpo for pairs, kto for rated answers)"
+    add("--method", type=str.lower, choices=["auto", *METHODS], metavar="NAME", help=methods)
     add("--beta", type=positive, metavar="X", help="how strongly a margin counts (0.1; simpo 2)")
     add("--sft_weight", type=weight, metavar="X", help="of an added supervised loss (1 for dpo and simpo, otherwise 0)")
     add("--simpo_gamma", type=weight, metavar="X", help="simpo's margin (1)")

@@ -88,7 +88,7 @@ def test_we_read_one_small_tensor_in_a_step(lora, qlora):
     assert pieces[0] > pieces[1]
     for run in (lora, qlora):
         # The held-out loss is read once for each evaluation, which here follows every step.
-        reads = [line for line in run.lines("host read", 1) if "evaluation_loop" not in line["caller"]]
+        reads = [line for line in run.lines("host read", 1) if "_heldout_metrics" not in line["caller"]]
         ours = [line for line in reads if line["caller"].startswith((f"{ROOT}/common", f"{ROOT}/recipes"))]
         assert [(line["what"], line["count"]) for line in ours] == [("copy of 2", 1)]
         assert sum(line["count"] for line in reads) == 2  # and Trainer reads the loss that it logs

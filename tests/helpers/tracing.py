@@ -5,6 +5,7 @@ import copy
 import weakref
 from dataclasses import dataclass
 from typing import ClassVar
+from unittest import mock
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -16,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from common.batching.schedule import Action
 from common.devices import quantize
 from common.devices.hardware import Device
-from common.fast import fast_path, recompute
+from common.fast import fast_path, products, recompute
 from common.sizing.memory import Job, Setup, Shape
 from common.sizing.workload import Workload
 from common.training.steps import TreeSteps
@@ -136,7 +137,8 @@ class Case:
     def traced(self, fake=True):
         """Of a step's later pieces, which meet the gradients of the first, and of the update."""
         model = self._outline(self.quantize == "nf4").train()
-        with Hollow() if fake else contextlib.nullcontext():
+        # A card has no oneDNN products, and they have no fake kernel.
+        with Hollow() if fake else contextlib.nullcontext(), mock.patch.object(products, "_HAS_ONEDNN", False):
             tensors = _materialize(model)
             fast = self.enable(model, max(map(len, self.sequences)), self.plain)
             trained = [weight for weight in model.parameters() if weight.requires_grad]

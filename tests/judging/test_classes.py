@@ -21,7 +21,8 @@ comparing = support.tool_module("_evaluating.comparing")
 
 def scored(expected, predicted):
     questions = [SimpleNamespace(row=row, expected=Answer(text)) for row, text in enumerate(expected)]
-    eval_set = SimpleNamespace(keys=np.arange(len(expected)), questions=questions, task=Task.of(expected, {}))
+    keys, task = np.arange(len(expected)), Task.of(expected, {})
+    eval_set = SimpleNamespace(keys=keys, questions=questions, task=task, answer_tokens=None)
     return Scores(eval_set, Results(answers=[Answer(text) for text in predicted]))
 
 

@@ -84,7 +84,7 @@ def test_reasoning_is_not_scored():
 
 def loss_change(before, after, keys=None):
     keys = np.arange(len(before)) if keys is None else keys
-    eval_set = SimpleNamespace(keys=keys, tokens=np.ones(len(before)), questions=[], task=Task())
+    eval_set = SimpleNamespace(keys=keys, tokens=np.ones(len(before)), questions=[], task=Task(), answer_tokens=None)
     return comparing.compare(*(Scores(eval_set, Results(list(losses))) for losses in (before, after)))["loss"]
 
 
