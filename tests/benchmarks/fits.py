@@ -49,7 +49,7 @@ def full_rows(recipe, length):
     """Of a pair, the prompt and each answer take half of the length, less the template's own tokens."""
     if recipe != DPO:
         return [{"text": f"{i}" + " late" * (length - 2)} for i in range(8)]
-    half = " late" * (length // 2 - 32)
+    half = " late" * (length // 2 - 48)
     return [{"prompt": f"{i}{half}", "chosen": f"a{half}", "rejected": f"b{half}"} for i in range(8)]
 
 

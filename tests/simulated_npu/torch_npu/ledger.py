@@ -34,7 +34,7 @@ def _caller():
 
 def _next_step(*_):
     global _step
-    _step += not _caller().endswith(":_adamw_update")  # the self-check's updates are no steps of the run
+    _step += "fast/cards/npu.py:" not in _caller()  # the updates that check and time AdamW are no steps of the run
 
 
 def _write():
