@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo lora dpo qlora full qwen3.5 deepseek 310p mindspore evaluate predict chat merge export-onnx doctor monitor test test-slow test-lowest-torch lint bench bench-dpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
+.PHONY: help setup setup-mindspore docker demo lora dpo qlora full qwen3.5 deepseek 310p mindspore evaluate predict chat merge export-onnx export-gguf doctor monitor test test-slow test-lowest-torch lint bench bench-dpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -8,7 +8,7 @@ LINT_READY := $(READY:ready=ready-lint)
 MINDSPORE_READY := .venv-mindspore/ready
 LOWEST_READY := .venv-lowest/ready
 LOWEST_TORCH := $(shell sed -n 's/^torch>=\([0-9.]*\),.*/\1/p' requirements.txt 2>/dev/null)
-USER_REQUIREMENTS := $(wildcard requirements.txt $(foreach extra,npu quantize onnx deepspeed,requirements-$(extra).txt))
+USER_REQUIREMENTS := $(wildcard requirements.txt $(foreach extra,npu quantize onnx gguf deepspeed,requirements-$(extra).txt))
 RUN ?= output/qwen2.5-7b-lora
 # With CANN sourced. RUN, OUT and DATA go by way of the environment, so that any character in them stays as it is.
 TOOL := PYTHON=$(BIN)/python NPROC=1 NNODES=1 bash -c 'source common/env.sh && launch "$$@"' -
@@ -93,6 +93,9 @@ merge: $(READY) ## Write a standalone model: make merge RUN=output/demo OUT=my-m
 
 export-onnx: $(READY) ## Write ONNX and the atc command: make export-onnx RUN=output/demo OUT=my-onnx
 	@$(TOOL) tools/export_onnx.py "$$RUN" "$${OUT:-$${RUN%/}-onnx}" $(ARGS)
+
+export-gguf: $(READY) ## Write a file for Ollama and llama.cpp: make export-gguf RUN=output/demo OUT=my-gguf
+	@$(TOOL) tools/export_gguf.py "$$RUN" "$${OUT:-$${RUN%/}-gguf}" $(ARGS)
 
 doctor: ## Check this machine, even a broken one: make doctor ARGS=--full
 	@$(DOCTOR) -c 'import sys; sys.exit(sys.version_info < (3, 8) and "Install Python 3.11 or later, then run: make setup")'

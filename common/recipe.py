@@ -16,7 +16,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from peft import LoraConfig, PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from common.base import console, score_names
-from common.base.console import UserError
+from common.base.console import UserError, say
 from common.base.parser import pick
 from common.devices import collectives, hardware, quantize
 from common.devices.choices import Choices
@@ -32,7 +32,7 @@ from common.devices.hardware import Device
 from common.fast import fast_path, recompute
 from common.fetching import model_files
 from common.fetching.model_files import ModelSource
-from common.folder import disk, opening, outputs, resuming
+from common.folder import disk, opening, outputs, resuming, trackers
 from common.folder.disk import SaveOptions
 from common.folder.identity import RunIdentity, Tuning
 from common.objectives import Objective, Preference
@@ -42,13 +42,26 @@ from common.options.recipe_flags import Flags
 from common.readers import reading, sources
 from common.readers.preferences import Counts
 from common.readers.read_options import PREFERENCES, ReadOptions
+from common.serving import limits, script
+from common.serving.habits import Habits
 from common.sizing import planning
 from common.sizing.memory import Job
 from common.sizing.plan import Plan
 from common.tokenized import preferences
 from common.tokenized.data import Data, prepare
-from common.training import adapters, arguments, models, preference_trainer, report, safe_trainer, task_queue, trial
+from common.training import (
+    adapters,
+    arguments,
+    models,
+    new_tokens,
+    preference_trainer,
+    report,
+    safe_trainer,
+    task_queue,
+    trial,
+)
 from common.training.generated_scores import GeneratedScores
+from common.training.new_tokens import NewTokens
 from common.training.trainer import PackedTrainer
 
 
@@ -64,6 +77,7 @@ class Inputs:
     data: Data
     weightless: PreTrainedModel  # on the meta device
     generated_scores: GeneratedScores | None = None  # if --metric_for_best_model names one
+    new_tokens: NewTokens = field(default_factory=NewTokens)  # of --add_tokens, which `tokenizer` has
 
     def with_flags(self, **changes: Any) -> "Inputs":
         """Return a copy with other values for flags that a recipe could resolve only once it had seen the model."""
@@ -139,14 +153,16 @@ def read_preferences(flags: Flags, device: Device, choose: Callable[[Counts], Pr
 def _read(flags: Flags, device: Device, options: ReadOptions, objective_for: Callable[[Data], Objective]) -> Inputs:
     source = ModelSource(flags.model, flags.hub)
     folder = str(source.folder())
-    tokenizer = model_files.load_tokenizer(folder)
+    own_tokenizer = model_files.load_tokenizer(folder)
+    tokenizer, added = new_tokens.add(own_tokenizer, flags.add_tokens)
     data = prepare(flags.data, options, tokenizer, flags.eval_data, flags.eval_fraction)
+    added.say_if_unused(data.train)
     objective = objective_for(data)
-    weightless = models.without_weights(folder, tokenizer, data.longest, flags.yarn_factor)
+    weightless = added.give_rows(models.without_weights(folder, own_tokenizer, data.longest, flags.yarn_factor))
     score, generated = score_names.chosen(flags.metric_for_best_model), None
     if score != "loss" and not (score == score_names.OF_PREFERENCES and data.train.are_preferences):
         generated = GeneratedScores(score, data, tokenizer, is_tuned=bool(flags.adapter))
-    return Inputs(flags, device, objective, source, tokenizer, data, weightless, generated)
+    return Inputs(flags, device, objective, source, tokenizer, data, weightless, generated, added)
 
 
 def start(inputs: Inputs, lora: LoraConfig | None = None, memory: type[Job] = Job) -> Run:
@@ -159,10 +175,14 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: type[Job] = Jo
     if lora:
         models.require_lora_targets(weightless, lora)
         weightless = adapters.without_weights(weightless, lora, flags.adapter)
+    if warning := limits.warning_about(type(weightless).__name__):
+        say(warning)
     saving = pick(SaveOptions, flags)
     read_paths = opening.paths_read(source, flags.data, flags.eval_data, flags.adapter)
 
     plan = planning.make_plan(pick(PlanOptions, flags), saving, source, device, data, weightless, memory)
+    if lora and getattr(lora, "trainable_token_indices", None):
+        planning.require_whole_weights(plan, "--add_tokens")
     if flags.plan:
         planning.show(plan, Path(flags.output_dir), read_paths)
         sys.exit(0 if plan.fits else 1)
@@ -184,6 +204,8 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: type[Job] = Jo
     use = disk.estimate(saving, trained, args.bf16 or args.fp16, bool(args.deepspeed), bool(data.heldout))
     disk.require_room(use, Path(args.output_dir) if args.should_save else None, source, weights)
 
+    if args.process_index == 0:
+        trackers.start(args.report_to, args.run_name)
     plan.agree_across_ranks(args)
     quantize.choose_kernels(flags.quantize, device.own, device.dtype, flags.plain)
     return Run(replace(inputs, device=device), lora, plan, args, output)
@@ -221,6 +243,8 @@ def prepare_model(base: BaseWeights, model: Any, enable: models.Enable = fast_pa
     with console.advising_on_memory(run.plan.next_to_try):
         models.apply_yarn(model, inputs.flags.yarn_factor)
         recompute.enable(fast_path.base_of(model), setup.recompute)
+        if inputs.new_tokens.tokens:
+            new_tokens.save_only_the_new_rows(model)
         if inputs.flags.adapter:
             adapters.load(model, inputs.flags.adapter)
         models.say_trainable(model)
@@ -260,6 +284,8 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
         outputs.save_model_files(
             run.args, inputs.source, inputs.tokenizer, trainer.model.generation_config.to_diff_dict()
         )
+        if run.lora:
+            _write_serve_sh(inputs, Path(run.args.output_dir))
         # The summary comes last, since it marks the run as finished.
         outputs.write_summary(
             trainer.args, trainer.state, trainer.meter, inputs.data, inputs.source, vars(flags) | chosen, facts
@@ -268,3 +294,10 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
             afterwards()
         outputs.say_where(run.args.output_dir)
     trainer.end()
+
+
+def _write_serve_sh(inputs: Inputs, folder: Path) -> None:
+    habits = Habits.of({"settings": inputs.data.settings, "training_rows": inputs.data.describe_training_rows()})
+    name, weights = folder.resolve().name, models.count_parameters(inputs.weightless)[1]
+    served = script.Served(name, inputs.tokenizer, habits, weights, inputs.device.name, inputs.flags.yarn_factor)
+    script.write_for_an_adapter(folder, served, inputs.source)

@@ -2,9 +2,11 @@ import functools
 import gc
 import os
 import shutil
+import subprocess
 import tempfile
 
 import pytest
+from filelock import FileLock
 
 pytest.register_assert_rewrite("tests.helpers")  # so that a failed check there shows its values
 
@@ -86,3 +88,17 @@ def labeller(model_folder, tmp_path_factory):
 
     targets = ["q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "lm_head"]  # a random head learns little
     return tickets.train(model_folder, tmp_path_factory.mktemp("labeller"), "--lora_targets", *targets)
+
+
+@pytest.fixture(scope="session")
+def laptop_programs(tmp_path_factory):
+    """A folder with conda-forge's llama.cpp and Ollama, for both workers. In one environment, their libraries clash."""
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba, which installs llama.cpp and Ollama")
+    folder = tmp_path_factory.getbasetemp().parent / "laptop-programs"
+    with FileLock(f"{folder}.lock"):
+        for name, version in (("llama.cpp", "9222"), ("ollama", "0.24.0")):
+            if not (folder / name / "conda-meta/history").exists():
+                command = ["micromamba", "create", "-qy", "-p", folder / name, "--override-channels"]
+                subprocess.run([*command, "-c", "conda-forge", f"{name}={version}=cpu*"], check=True)
+    return folder

@@ -36,7 +36,7 @@ class Conversation:
 
     def __init__(self, run: finished_run.Run, options: Namespace) -> None:
         self._options, self._models = options, run_models.Models(run, options)
-        self._encoder = Encoder(self._models.tokenizer, sys.maxsize)
+        self._encoders: dict[bool, Encoder] = {}  # of the tuned model and of the base, which may lack some tokens
         self._is_raw = options.raw or not self._models.tokenizer.chat_template
         self._is_thinking = run.reasons
         if not self._is_raw and not run.training_rows_fact("has_chats", True):
@@ -99,14 +99,16 @@ class Conversation:
         record = (
             {"text": turns[-1]["content"]} if self._is_raw else {"messages": self._start + turns, "tools": self._tools}
         )
+        if self._is_tuned not in self._encoders:
+            self._encoders[self._is_tuned] = Encoder(self._models.tokenizer_in_use, sys.maxsize)
         try:
-            prompt = self._encoder.prompt(record, self._is_thinking)
+            prompt = self._encoders[self._is_tuned].prompt(record, self._is_thinking)
         except BadRow as fault:
             raise UserError(f"This conversation can't be sent: {fault.reason}. /clear starts a new one.") from None
         decoder, tokenizer = self._models.decoder, self._models.tokenizer
         if len(prompt) >= decoder.positions:
             raise UserError(f"The model reads {decoder.positions:,} tokens, and this is more. Shorten it, or /clear.")
-        screen, sampling = _Screen(tokenizer, skip_special_tokens=True), Sampling(self._options.temperature, _TOP_K)
+        screen, sampling = _Screen(tokenizer), Sampling(self._options.temperature, _TOP_K)
         (written,) = decoder.complete(
             [prompt], self._options.max_new_tokens, sampling, on_token=lambda token: screen.put(torch.tensor([token]))
         )

@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
         formatter: Any = functools.partial(argparse.RawTextHelpFormatter, max_help_position=36, width=120)
         super().__init__(description=description, allow_abbrev=False, formatter_class=formatter)
 
-    def group(self, title: str) -> argparse._ArgumentGroup:
+    def group(self, title: str) -> Any:
         """Return the part of the help that has this title, and begin it if there is none."""
         return next((one for one in self._action_groups if one.title == title), None) or self.add_argument_group(title)
 

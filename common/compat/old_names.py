@@ -56,7 +56,7 @@ MOVED = {
     "fitting": "sizing.fitting",
     "flags": "options.flags",
     "flags.parse": "compat.without_torch.parse",
-    "flops": "training.flops",
+    "flops": "sizing.flops",
     "flops.summary": "compat.with_torch.flops_summary",
     "host": "base.host",
     "hub": "fetching.model_files",

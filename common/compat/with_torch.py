@@ -23,11 +23,11 @@ from common.fast.cards.operators import Operator, install_checked
 from common.fetching.model_files import ModelSource
 from common.folder.disk import SaveOptions
 from common.options.plan_flags import PlanOptions
-from common.sizing import planning
+from common.sizing import flops, planning
 from common.sizing.memory import Job
 from common.sizing.plan import Plan
 from common.tokenized.data import Data
-from common.training import adapters, arguments, flops, models, report, trial
+from common.training import adapters, arguments, models, report, trial
 from common.training.trainer import PackedTrainer
 
 

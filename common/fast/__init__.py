@@ -12,6 +12,7 @@ In reading order:
     layers         a leaner decoder layer
     functions      its norm, rotary positions and SwiGLU
     lora           LoRA layers with a backward pass of their own
+    variants       DoRA and new tokens, without copies of whole weights
     kernels        which of a card's kernels one model uses
     products       matrix products for those backward passes
     recompute      which layers are computed again in the backward pass

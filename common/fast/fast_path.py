@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from common.base import patches
 from common.base.console import say
 from common.devices.hardware import Device
-from common.fast import attention, kernels, layers, lora, piece_forward
+from common.fast import attention, kernels, layers, lora, piece_forward, variants
 from common.fast.cards import backward_checks, cuda, npu
 from common.fast.cards.operators import Operator, install_checked
 from common.fast.families import FAMILIES
@@ -23,6 +23,7 @@ class FastPath:
     chunked_loss: bool = False
     fused_lora: bool = False
     operators: tuple[str, ...] = ()  # the card's own
+    variants: tuple[str, ...] = ()  # of LoRA, which have a forward pass of ours
 
     @property
     def names(self) -> list[str]:
@@ -32,7 +33,7 @@ class FastPath:
             "chunked_loss": self.chunked_loss,
             "fused_lora": self.fused_lora,
         }
-        return [*(name for name, is_on in switches.items() if is_on), *self.operators]
+        return [*(name for name, is_on in switches.items() if is_on), *self.variants, *self.operators]
 
 
 def enable(
@@ -69,7 +70,8 @@ def enable(
             layers.join_projections(model)
     operators = _install_operators(model, device, own) if device else ()
 
-    fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=fused_lora, operators=operators)
+    lean = variants.use_lean_forwards(model)
+    fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=fused_lora, operators=operators, variants=lean)
     fallback = f" Samples are not packed, and each is one forward pass, because {obstacle}." if obstacle else ""
     names = [name if name in operators else name.replace("_", " ") for name in fast.names]
     say(f"Fast path: {', '.join(names)}.{fallback}")

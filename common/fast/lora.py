@@ -17,8 +17,12 @@ from torch.nn.functional import linear
 from common.base import patches
 from common.fast import kernels
 from common.fast.products import add_product, product
+from common.options import adapter_config
 
 _LINEAR = ("Linear", "Linear4bit", "Linear8bitLt")  # naming the quantised two would import bitsandbytes
+_STOCK_PARTS = (torch.nn.Linear, torch.nn.Dropout, torch.nn.Identity)
+_KNOWN_EXTRAS = """use_rslora use_dora rank_pattern alpha_pattern bias lora_bias modules_to_save trainable_token_indices
+    target_parameters layer_replication ensure_weight_tying modules_to_tie target_modules_to_tie"""
 
 
 @dataclass(frozen=True)
@@ -34,15 +38,28 @@ class Setting:
 
 def fuse(model: torch.nn.Module) -> bool:
     """Give each plain LoRA layer the fused forward, and return whether the model has any."""
-    layers = [layer for layer in model.modules() if is_plain_lora(layer)]
+    layers = [layer for layer in model.modules() if is_plain_lora(layer)] if knows_every_option(model) else []
     for layer in layers:
         patches.replace_forward(layer, _forward)
     return bool(layers)
 
 
+def knows_every_option(model: torch.nn.Module) -> bool:
+    """Whether each of PEFT's configs on the model sets only what our layers follow, or what `is_plain_lora` sees."""
+    configs = getattr(model, "peft_config", {}).values()
+    return all(name in _KNOWN_EXTRAS.split() for config in configs for name in adapter_config.extras(vars(config)))
+
+
 def is_plain_lora(layer: Linear) -> bool:
-    is_linear = type(layer).__module__.startswith("peft.tuners.lora.") and type(layer).__name__ in _LINEAR
-    return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
+    return is_lora_linear(layer) and not layer.lora_variant and not any(layer.lora_bias.values())
+
+
+def is_lora_linear(layer: Linear) -> bool:
+    """Whether it is PEFT's LoRA on a linear layer, with the parts that PEFT gives it and no hook on them."""
+    if not type(layer).__module__.startswith("peft.tuners.lora.") or type(layer).__name__ not in _LINEAR:
+        return False
+    parts = [*layer.lora_A.values(), *layer.lora_B.values(), *layer.lora_dropout.values()]
+    return all(type(part) in _STOCK_PARTS and not has_hooks(part) for part in parts)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -1,6 +1,5 @@
 """Hugging Face and ModelScope behind one interface, and which to ask. Their clients are imported when needed."""
 
-import argparse
 import contextlib
 import functools
 import json
@@ -26,8 +25,8 @@ _HELP = "where ids are sought: huggingface, modelscope, or auto for the first th
 default_choice = "auto"  # for a call that names no hub
 
 
-def add_flag(parser: argparse.ArgumentParser) -> None:
-    """Add `--hub` to a parser."""
+def add_flag(parser: Any) -> None:
+    """Add `--hub` to a parser, or to a part of its help."""
     parser.add_argument("--hub", choices=["auto", *HUBS], default="auto", metavar="NAME", help=_HELP)
 
 

@@ -19,10 +19,13 @@ from common.tokenized.data import Data
 _FIXED = """learning_rate lr_scheduler_type warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon seed
     data_seed train_sampling_strategy dataloader_drop_last bf16 fp16 world_size"""
 _FOLLOW_THE_HELDOUT_LOSS = ("reduce_lr_on_plateau", "greedy")  # schedules that each evaluation moves
-_SHAPE = ("lora_rank", "lora_alpha", "lora_targets", "model", "model config", "model weights")  # that weights must fit
+# What saved weights must fit.
+_SHAPE = ("lora_rank", "lora_alpha", "lora_targets", "lora_variant", "add_tokens")
+_SHAPE_OF_THE_BASE = ("model", "model config", "model weights")
 NEXT_TOKEN = "next_token"  # the objective of a checkpoint that names none
 # What a marker means if it lacks the key.
 _WHERE_UNSTATED = {"quantize": "none", "adapter": "", "ZeRO stage": 0, "objective": NEXT_TOKEN, "yarn_factor": None}
+_WHERE_UNSTATED |= {"lora_variant": "plain", "add_tokens": None}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Tuning:
     lora_dropout: float | None = None
     yarn_factor: float | None = None
     objective_settings: dict[str, Any] = field(default_factory=dict)
+    lora_variant: str | None = None
+    add_tokens: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,8 +66,9 @@ class RunIdentity:
         }
         if tuning.objective != NEXT_TOKEN:  # or release 0.1, which lacks the key, could not read the marker
             settings["objective"] = tuning.objective
-        if tuning.yarn_factor:
-            settings["yarn_factor"] = tuning.yarn_factor
+        for name in ("yarn_factor", "lora_variant", "add_tokens"):
+            if (value := getattr(tuning, name)) and value != _WHERE_UNSTATED[name]:
+                settings[name] = value
         further = {
             "lora_dropout": tuning.lora_dropout,
             "max_grad_norm": args.max_grad_norm,
@@ -95,7 +101,7 @@ class RunIdentity:
         if not changed:
             return
         message = f"{checkpoint} is of a run with another {some(changed)}. {ELSEWHERE}, or repeat that run's command."
-        if not any(name in _SHAPE for name in changed):
+        if not any(name in _SHAPE + _SHAPE_OF_THE_BASE for name in changed):
             flag = "--adapter" if (checkpoint / "adapter_config.json").exists() else "--model"
             message += f" To start the new run from its weights, add {flag} {checkpoint}."
         raise UserError(message)

@@ -20,6 +20,8 @@ _NOT_TAKEN = {
     "lora_alpha": None,
     "lora_dropout": None,
     "lora_targets": None,
+    "lora_variant": None,
+    "add_tokens": None,
     "adapter": None,
     "quantize": "none",
 }
@@ -49,8 +51,9 @@ def parse(
 ) -> Flags:
     """Read and check the command line.
 
-    A recipe takes LoRA's flags if `defaults` has a `lora_rank`, and `--quantize` if it has that. `adjust` gets the
-    finished parser, to add the recipe's own flags. With `can_generate`, --metric_for_best_model takes any score.
+    A recipe takes LoRA's flags if `defaults` has a `lora_rank`, and `--lora_variant`, `--add_tokens` and `--quantize`
+    if it has those. `adjust` gets the finished parser, to add the recipe's own flags. With `can_generate`,
+    --metric_for_best_model takes any score.
     """
     parser = make_parser(description, defaults, adjust, takes_adapter="lora_rank" in defaults, takes_yarn=True)
     flags = read(parser, argv, can_generate)
@@ -76,7 +79,7 @@ def make_parser(
     )
     add_reading_flags(parser)
     add_model_flags(parser)
-    clients.add_flag(parser)
+    clients.add_flag(parser.group("model"))
 
     add = parser.add_argument_group("running").add_argument
     add("--dtype", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="precision (%(default)s)")
@@ -92,8 +95,12 @@ def make_parser(
         add("--lora_alpha", type=number(int, 1), metavar="N", help="(%(default)s)")
         add("--lora_dropout", type=number(float, 0, 0.99), metavar="X", help="(%(default)s)")
         add("--lora_targets", nargs="+", metavar="NAME", help="layers, such as q_proj,v_proj (%(default)s)")
+    if "lora_variant" in defaults:
+        add("--lora_variant", choices=adapter_config.VARIANTS, metavar="NAME", help="%(choices)s (%(default)s)")
+    if "add_tokens" in defaults:
+        add("--add_tokens", nargs="+", metavar="A,B", help="new tokens, whose rows are trained too")
     if takes_adapter:
-        add("--adapter", metavar="RUN", help="start from this run's adapter, with its model, rank, alpha and targets")
+        add("--adapter", metavar="RUN", help="start from this run's adapter, with its model and LoRA's settings")
 
     if takes_yarn:
         parser.group("model").add_argument(
@@ -115,16 +122,30 @@ def read(parser: Parser, argv: Sequence[str] | None, can_generate: bool = False)
     flags = parser.read(argv)
     if adapter := vars(flags).get("adapter"):
         inherited = {name: value for name, value in adapter_config.settings(adapter).items() if value}
-        if "yarn_factor" in inherited and "yarn_factor" not in flags:
-            raise UserError(f"{adapter} was trained with --yarn_factor, which this older recipe lacks. Copy it anew.")
+        for name in ("yarn_factor", "add_tokens"):
+            if name in inherited and name not in flags:
+                raise UserError(f"{adapter} was trained with --{name}, which this older recipe lacks. Copy it anew.")
         parser.set_defaults(**inherited)
         flags = parser.read(argv)
+        if "add_tokens" in inherited and _listed(flags.add_tokens) != inherited["add_tokens"]:
+            raise UserError(
+                f"{adapter} brings its own tokens, so leave out --add_tokens. To add others, merge it, and give the "
+                "result as --model."
+            )
+    if "add_tokens" in flags:
+        flags.add_tokens = _listed(flags.add_tokens) or None
     stock_flags.check_and_resolve(flags, can_generate)
     sources.require_existing(flags.data + (flags.eval_data or []))
     if isinstance(vars(flags).get("lora_targets"), list):
         names = re.findall(r"[^\s,，]+", " ".join(flags.lora_targets))
         flags.lora_targets = "all-linear" if names in (["all-linear"], ["all"], []) else names
     return flags
+
+
+def _listed(words: str | list[str] | None) -> list[str]:
+    """Return the different items of a flag that takes several, with commas or as words of their own."""
+    items = re.split("[,，]", words if isinstance(words, str) else ",".join(words or ()))
+    return list(dict.fromkeys(filter(None, map(str.strip, items))))
 
 
 class _RecipeParser(Parser):

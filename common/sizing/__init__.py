@@ -7,4 +7,5 @@ In reading order:
     memory    the bytes that a run holds, by formula
     fitting   choosing what the flags leave open, and remedies if that is not enough
     plan      the result, as `plan.json` and as text
+    flops     how much of the card's peak a run used
 """

@@ -32,6 +32,8 @@ class Shape:
     adapted: dict[str, tuple[int, int]]  # a layer's projections with LoRA: the width of the input, and the rank
     dropout: float
     experts: int = 0  # weights of the routed ones, which are stacked and never quantised
+    dora_outputs: int = 0  # the widths of a layer's DoRA projections, summed
+    has_new_tokens: bool = False  # which are the only rows of the head that are trained
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Shape":
@@ -53,6 +55,8 @@ class Shape:
             adapted={name: (m.in_features, sum(m.r.values())) for name, m in adapted.items()},
             dropout=max(dropouts, default=0),
             experts=sum(w.numel() for name, w in model.named_parameters() if ".experts." in name and w.dim() == 3),
+            dora_outputs=sum(m.out_features for m in adapted.values() if getattr(m, "lora_magnitude_vector", None)),
+            has_new_tokens=hasattr(model.get_output_embeddings(), "token_adapter"),
         )
 
     def frozen_bytes(self, width: int, quantize: str) -> float:
@@ -287,10 +291,26 @@ def _layer(job: Job, setup: Setup) -> Layer:
         # the gradients of keys and values for every query head. The MLP's spare tensors are gone by then.
         spare = max(spare, query * (4 * (work.computed + 128 * work.segments) + 2 * width * work.keys))
     kept_scores, spare_scores = job.score_bytes(setup)
+    for_each_token, kept_weights, spare_weights = _dora(job, setup)
+    mlp, layer = mlp + for_each_token, layer + work.computed * for_each_token + kept_weights
+    spare += spare_weights
     # In the last layer, the output projection and the MLP run only at positions that predict a target.
     skips = is_lean and not if_trained(shape.dropout, "o", "gate", "up", "down")
     skipped = (work.computed - work.supervised) * mlp if skips else 0
     return Layer(work.computed * hidden * stream, layer + kept_scores, spare + spare_scores, skipped)
+
+
+def _dora(job: Job, setup: Setup) -> tuple[float, float, float]:
+    """Return the bytes that DoRA adds to a layer: kept for each token, kept of weights, and of weights that pass."""
+    shape, width = job.shape, job.device.dtype.itemsize
+    if not shape.dora_outputs:
+        return 0, 0, 0
+    inputs = [inputs for inputs, _ in shape.adapted.values()]
+    if job.path(setup).chunked_loss:
+        return width * (shape.dora_outputs + (sum(inputs) if shape.dropout else 0)), 0, 4 * shape.largest_matrix
+    # PEFT's own builds an identity matrix and the updated weight and, under dropout, keeps a copy of the weight.
+    kept_weights = width * shape.in_a_layer if shape.dropout and (width < 4 or setup.quantize != "none") else 0
+    return 2 * width * shape.dora_outputs, kept_weights, (4 + width) * max(inputs) ** 2 + 12 * shape.largest_matrix
 
 
 def _lacks_grouped_heads(device: Device) -> bool:
@@ -306,12 +326,14 @@ def _loss(job: Job, setup: Setup) -> float:
     shape, work, width = job.shape, job.largest_pass(setup), job.device.dtype.itemsize
     vocabulary, hidden = shape.config.vocab_size, shape.config.hidden_size
     if not job.path(setup).chunked_loss:
-        return work.computed * (vocabulary * 12 + hidden * 8)  # log-probabilities and two gradients, in fp32
+        copies = 3 * width * vocabulary * hidden if shape.has_new_tokens else 0  # PEFT's, and their gradients
+        return copies + work.computed * (vocabulary * 12 + hidden * 8)  # log-probabilities and two gradients, in fp32
     at_once = not shape.has_trained_head and job.device.precision != "fp16"
     positions = loss.chunk_size(job.device.type, at_once)
     rows, chunk = work.supervised * hidden * (2 * width + 4), min(positions, work.supervised) * vocabulary
     if at_once:
         return rows + chunk * (4 + width if width < 4 else 4)
-    head = width * vocabulary * hidden if shape.has_trained_head else 0  # one chunk's gradient
+    trains_all_rows = shape.has_trained_head and not shape.has_new_tokens
+    head = width * vocabulary * hidden if trains_all_rows else 0  # one chunk's gradient
     earlier_chunks = head if work.supervised > positions else 0
     return rows + earlier_chunks + max(12 * chunk, width * chunk + head)

@@ -76,6 +76,15 @@ def require_fit(plan: Plan, goes_on_anyway: bool) -> None:
         say(f"To fit, a step is cut into pieces of {setup.micro_batch_tokens:,} tokens (--micro_batch_tokens).")
 
 
+def require_whole_weights(plan: Plan, flag: str) -> None:
+    """Refuse ZeRO-3 for a flag whose layers PEFT can set up under it only on CUDA."""
+    if plan.setup.deepspeed and plan.fitter.job.zero_configs.stage(plan.setup.deepspeed) == 3:
+        raise UserError(
+            f"{flag} does not work under ZeRO-3. Pass --deepspeed none and, if the model then does not fit, "
+            "--quantize nf4."
+        )
+
+
 def show(plan: Plan, folder: Path, read_paths: list[Path]) -> None:
     """Print the plan, and write it into the output folder, but never over `read_paths` or a finished run's plan."""
     _warn_of_unquantised_experts(plan)

@@ -121,12 +121,16 @@ class Data:
 
         That includes the 32 smallest row hashes, so that evaluation can detect rows that were trained on.
         """
-        records = map(json.loads, islice(self.train.records(), 1000))
+        records = [json.loads(record) for record in islice(self.train.records(), 1000)]
         first = [record.get("messages", []) + record.get("chosen", []) for record in records]
+        reasons = [any(split_reasoning(m)[0] for m in chat if m["role"] == "assistant") for chat in first if chat]
+        has_calls = any("tool_calls" in message for chat in first for message in chat)
         return {
             **shared_prompt(self.train.records()),
             "has_chats": any(first),
-            "has_reasoning": any(split_reasoning(m)[0] for chat in first for m in chat if m["role"] == "assistant"),
+            "has_reasoning": any(reasons),
+            "mostly_reasons": any(reasons) and 2 * sum(reasons) >= len(reasons),
+            "has_tools": any("tools" in record for record in records) or has_calls,
             "lowest_keys": np.unique(self.train.column("key"))[:32].astype("<i8").tobytes().hex(),
             "labels": self.train.labels(),
             "longest_answer": self.train.longest_answer(),

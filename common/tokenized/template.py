@@ -29,7 +29,7 @@ class Template:
                 'version, or train it on {"text": ...} rows.'
             )
         self._tokenizer = tokenizer
-        self._call_style = "as given"
+        self.call_style = "as given"
         try:
             bare_prompt = self.prompt([_QUESTION], None, thinking=False)
             self._prompt_prefix = bare_prompt.removesuffix(_OPEN + _CLOSE).removesuffix(_OPEN)
@@ -44,10 +44,10 @@ class Template:
         self.shows_tools = self._shows([_QUESTION], tools=[{"type": "function", "function": function}])
         call = {"type": "function", "function": {"name": _PLACEHOLDER, "arguments": {"a": 1}}}
         for style in ("as given", "with JSON arguments", "in the text"):
-            self._call_style = style
+            self.call_style = style
             if self._shows([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]):
                 break
-        self.writes_calls = self._call_style != "in the text"
+        self.writes_calls = self.call_style != "in the text"
 
     def prompt(self, history: list[Message], tools: list[dict[str, Any]] | None, thinking: bool) -> str:
         """Return the text that inference sends for this history.
@@ -94,7 +94,7 @@ class Template:
         return text[len(self._prompt_prefix) :]
 
     def _render(self, messages: list[Message], **options: Any) -> str:
-        styled = [_restyled(message, self._call_style) if "tool_calls" in message else message for message in messages]
+        styled = [_restyled(message, self.call_style) if "tool_calls" in message else message for message in messages]
         try:
             return self._tokenizer.apply_chat_template(styled, tokenize=False, **options)
         except Exception as error:  # a template is a program, and raises what it likes

@@ -1,5 +1,6 @@
 """Encoding text so that a control token that a user typed stays text, and finding the tokens that a model stops on."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -26,8 +27,7 @@ class Tokens:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = list(tokenizer.added_tokens_decoder.values())
-        # DeepSeek does not flag its role tokens as special. <think> and <tool_call> are meant to be typed.
-        control = [token for token in added if token.special or re.fullmatch(r"<[|｜].+[|｜]>", token.content)]
+        control = control_tokens(tokenizer)
         self._control = _any_of(token.content for token in control)
         self._marked_control = _any_of(_mark(token.content) for token in control)
         self._added = re.compile(f"({_any_of(token.content for token in added).pattern})")
@@ -92,6 +92,26 @@ class Tokens:
         plain = tokenizers.Tokenizer(self._backend.model)
         plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         return plain
+
+
+def control_tokens(tokenizer: PreTrainedTokenizerBase) -> list[tokenizers.AddedToken]:
+    """Return the tokens that frame a chat or a document. Any other, such as one that the user added, may be typed."""
+    named = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *stop_tokens(tokenizer)]
+    in_use = f"{tokenizer.chat_template} {written_by_the_template(tokenizer)} {' '.join(filter(None, named))}"
+    # DeepSeek does not flag its role tokens as special. <think> and <tool_call> are meant to be typed.
+    added = tokenizer.added_tokens_decoder.values()
+    marks = [token for token in added if token.special or re.fullmatch(r"<[|｜].+[|｜]>", token.content)]
+    return [token for token in marks if token.content in in_use]
+
+
+def written_by_the_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return what the chat template writes around messages of each role. It may put a token together from parts."""
+    written = []
+    for roles in (("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool")):
+        with contextlib.suppress(Exception):  # it may refuse a role, with any error
+            chat = [{"role": role, "content": _MARK} for role in roles]
+            written.append(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+    return _MARK.join(written)
 
 
 def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:

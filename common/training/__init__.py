@@ -13,8 +13,8 @@ In reading order:
     arguments           `TrainingArguments`, from the flags
     models              checking, loading and preparing a model
     adapters            reading a saved adapter
+    new_tokens          `--add_tokens`
     trial               `--trial`
     task_queue          the trial of an NPU's TASK_QUEUE_ENABLE=2
     report              what the summary needs from torch
-    flops               how much of the card's peak a run used
 """

@@ -39,6 +39,8 @@ def without_weights(
 
 def require_lora_targets(model: PreTrainedModel, lora: LoraConfig) -> None:
     """Refuse a target that the model lacks. PEFT accepts a misspelt name as long as another one matches."""
+    if lora.is_prompt_learning:
+        raise UserError("Prompt tuning is not supported: it adds positions that no sample has. Use a LoraConfig.")
     names = [name for name, module in model.named_modules() if isinstance(module, Linear | Embedding | Conv1D)]
     for target in () if isinstance(lora.target_modules, str) else lora.target_modules:
         if not any(f".{name}".endswith(f".{target}") for name in names):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from common.devices.hardware import Device
-from common.training import flops
+from common.sizing import flops
 from common.training.trainer import PackedTrainer
 
 

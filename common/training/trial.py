@@ -9,10 +9,10 @@ from common.base.console import count, size
 from common.batching.sampler import total_steps
 from common.batching.tree import TreePiece
 from common.devices.hardware import Device
-from common.sizing import workload
+from common.sizing import flops, workload
 from common.sizing.plan import Plan
 from common.tokenized.data import Samples
-from common.training import flops, report
+from common.training import report
 from common.training.trainer import PackedTrainer
 
 _TIMED_STEPS = 3

@@ -34,6 +34,8 @@ def main() -> None:
         lora_alpha=32,
         lora_dropout=0.0,  # PEFT has none for routed experts
         lora_targets="auto",  # attention and the shared experts
+        lora_variant="plain",  # or rslora, or dora
+        add_tokens=None,
         quantize="none",
         deepspeed="zero3",
         num_train_epochs=3,
@@ -56,6 +58,9 @@ def main() -> None:
         lora_dropout=flags.lora_dropout,
         target_modules=linear,
         target_parameters=routed or None,
+        use_rslora=flags.lora_variant == "rslora",
+        use_dora=flags.lora_variant == "dora",
+        trainable_token_indices=inputs.new_tokens.indices,
     )
     quantization = {
         "nf4": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=device.dtype),
@@ -72,7 +77,7 @@ def main() -> None:
             device_map=base.device_map,
             trust_remote_code=False,
         )
-    model = get_peft_model(model, lora)
+    model = get_peft_model(inputs.new_tokens.give_rows(model), lora)
     ready = recipe.prepare_model(base, model, enable=moe.enable)  # recomputation, --adapter and the fast path
 
     trainer = PackedTrainer(**ready.trainer_options)

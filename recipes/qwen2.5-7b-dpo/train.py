@@ -31,6 +31,8 @@ def main() -> None:
         lora_alpha=32,
         lora_dropout=0.0,  # its noise would count as a change from the reference
         lora_targets="all-linear",  # q, k, v, o, gate, up and down
+        lora_variant="plain",  # or rslora, or dora
+        add_tokens=None,
         quantize="none",  # nf4 makes it QLoRA
         num_train_epochs=1,
         learning_rate=2e-5,  # a fifth of the supervised rate: these losses are easy to overdo
@@ -47,6 +49,9 @@ def main() -> None:
         lora_alpha=flags.lora_alpha,
         lora_dropout=flags.lora_dropout,
         target_modules=flags.lora_targets,
+        use_rslora=flags.lora_variant == "rslora",
+        use_dora=flags.lora_variant == "dora",
+        trainable_token_indices=inputs.new_tokens.indices,
     )
     quantization = {
         "nf4": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=device.dtype),
@@ -63,7 +68,7 @@ def main() -> None:
             device_map=base.device_map,
             trust_remote_code=False,
         )
-    model = get_peft_model(model, lora)
+    model = get_peft_model(inputs.new_tokens.give_rows(model), lora)
     ready = recipe.prepare_model(base, model)  # recomputation, --adapter and the fast path
 
     trainer = PreferenceTrainer(**ready.trainer_options)  # the reference is the model as it is now, with --adapter

@@ -93,6 +93,11 @@ class Adapter:
     def load(self, folder: str) -> None:
         """Take the weights of the PEFT adapter in `folder`. Refuse one of other shapes or another alpha."""
         earlier, wanted = adapter_config.settings(folder), self.named(self.weights)
+        if unusual := adapter_config.unusual(adapter_config.read(folder)):
+            raise UserError(
+                f"--adapter {folder} uses {unusual}, and this recipe has only plain LoRA. Merge it, and give the "
+                "result as --model."
+            )
         try:
             saved = load_file(Path(folder, "adapter_model.safetensors").expanduser())
         except (OSError, SafetensorError) as error:

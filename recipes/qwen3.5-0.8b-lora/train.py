@@ -33,6 +33,8 @@ def main() -> None:
         lora_alpha=32,
         lora_dropout=0.05,
         lora_targets="all-linear",  # of both kinds of attention, and of the MLP
+        lora_variant="plain",  # or rslora, or dora
+        add_tokens=None,
         quantize="none",  # nf4 makes it QLoRA
         num_train_epochs=3,
         learning_rate=1e-4,
@@ -49,6 +51,9 @@ def main() -> None:
         lora_alpha=flags.lora_alpha,
         lora_dropout=flags.lora_dropout,
         target_modules=flags.lora_targets,
+        use_rslora=flags.lora_variant == "rslora",
+        use_dora=flags.lora_variant == "dora",
+        trainable_token_indices=inputs.new_tokens.indices,
     )
     quantization = {
         "nf4": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=device.dtype),
@@ -65,7 +70,7 @@ def main() -> None:
             device_map=base.device_map,
             trust_remote_code=False,
         )
-    model = get_peft_model(model, lora)
+    model = get_peft_model(inputs.new_tokens.give_rows(model), lora)
     layout.save_like(model, base.folder)  # which may hold a vision tower too; only the text model is loaded
     ready = recipe.prepare_model(base, model, enable=hybrid.enable)  # recomputation, --adapter and the fast path
 

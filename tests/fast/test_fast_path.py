@@ -96,7 +96,7 @@ def test_every_weight_trained(tied, tmp_path):
 
 @pytest.mark.parametrize("options", [{"targets": ["v_proj", "lm_head"]}, {"use_dora": True}, {"use_rslora": True}])
 def test_other_kinds_of_adapter(options, tmp_path):
-    fast_paths = UNFUSED if "use_dora" in options else PORTABLE
+    fast_paths = [*UNFUSED, "lean_dora"] if "use_dora" in options else PORTABLE
     check_step(with_lora(tiny.model(), **options), random_step(random.Random(5)), tmp_path, 64, fast_paths=fast_paths)
 
 

@@ -31,7 +31,9 @@ TUNING = Tuning(lora_rank=2, lora_alpha=4, lora_dropout=0.1, lora_targets=["q_pr
 
 
 def merge_reads(folder):
-    return support.tool_module("_exporting.weight_files").Adapter(folder, None)
+    run = types.SimpleNamespace(weights=folder)
+    with mock.patch.object(support.tool_module("_exporting.updates"), "Adapter"):
+        return support.tool_module("_exporting.tuned")._update_of(run, None, None)
 
 
 @pytest.mark.parametrize("init", ["pissa", "pissa_niter_2", "olora"])

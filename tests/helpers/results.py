@@ -5,13 +5,13 @@ import shutil
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.helpers import support
+from tests.helpers import support, tiny
 from tests.helpers.support import FULL, RECIPE, ROOT
 
 EVALUATE, CHAT, MERGE, EXPORT = (ROOT / f"tools/{name}.py" for name in ("evaluate", "chat", "merge", "export_onnx"))
-PREDICT = ROOT / "tools/predict.py"
+PREDICT, GGUF = ROOT / "tools/predict.py", ROOT / "tools/export_gguf.py"
 KINDS = {"lora": [], "qlora": ["--quantize", "nf4"], "full": []}
 
 
@@ -45,7 +45,10 @@ def stock(run, **options):
     if not (run / "adapter_config.json").exists():
         return AutoModelForCausalLM.from_pretrained(run, dtype=torch.float32)
     base = read(run / "adapter_config.json")["base_model_name_or_path"]
-    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, **options), run)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, **options)
+    if (run / "tokenizer.json").exists() and model.get_input_embeddings().num_embeddings < tiny.VOCABULARY:
+        model.resize_token_embeddings(len(AutoTokenizer.from_pretrained(run)))  # it has no spare rows for new tokens
+    return PeftModel.from_pretrained(model, run)
 
 
 def prompt_ids(tokenizer, messages, **options):

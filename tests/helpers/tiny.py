@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -38,9 +38,15 @@ IN_WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
 
 _CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _DEEPSEEK = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
-_DEEPSEEK_ROLES = ["<｜User｜>", "<｜Assistant｜>", "<｜tool▁sep｜>"] + [
+_DEEPSEEK_ROLES = ["<｜User｜>", "<｜Assistant｜>"]
+_DEEPSEEK_TOOLS = ["<｜tool▁sep｜>"] + [
     f"<｜tool▁{what}▁{edge}｜>" for what in ("calls", "call", "outputs", "output") for edge in ("begin", "end")
 ]
+_LLAMA = ["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"]
+_LLAMAS_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
 
 
 @functools.cache
@@ -56,12 +62,26 @@ def _trained_bpe():
     return backend.to_str()
 
 
+def _llama_tokenizer():
+    backend = Tokenizer.from_str(_trained_bpe())
+    words = pre_tokenizers.Split(Regex(_LLAMAS_WORDS), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    backend.add_special_tokens(_LLAMA)
+    start = _LLAMA[0]
+    backend.post_processor = processors.TemplateProcessing(f"{start} $A", None, [(start, backend.token_to_id(start))])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=start, eos_token=_LLAMA[1])
+
+
 def tokenizer(template="qwen2_5"):
     if template.startswith("deepseek"):
         made = PreTrainedTokenizerFast(
             tokenizer_object=Tokenizer.from_str(_trained_bpe()), bos_token=_DEEPSEEK[0], eos_token=_DEEPSEEK[1]
         )
-        made.add_tokens([AddedToken(token, normalized=False) for token in _DEEPSEEK_ROLES])  # not special, as published
+        own = _DEEPSEEK_ROLES if "distill" in template else _DEEPSEEK_ROLES + _DEEPSEEK_TOOLS  # that one has Qwen's
+        made.add_tokens([AddedToken(token, normalized=False) for token in own])  # not special, as published
+    elif template.startswith("llama3"):
+        made = _llama_tokenizer()
     else:
         bpe = json.loads(_trained_bpe())["model"]
         made = Qwen2Tokenizer(vocab=bpe["vocab"], merges=[tuple(pair) for pair in bpe["merges"]], unk_token=None)

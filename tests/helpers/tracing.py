@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 from unittest import mock
 
@@ -109,6 +109,7 @@ class Case:
     builder: type = TreeSteps
     enable: object = fast_path.enable
     routed: object = None
+    lora_options: dict = field(default_factory=dict)
 
     @property
     def device(self):
@@ -122,7 +123,9 @@ class Case:
             if quantized:
                 _use_4bit_layers(model, dtype)
             recompute.enable(model, self.recomputed)
-            lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=self.dropout, target_modules=self.targets)
+            lora = LoraConfig(
+                r=16, lora_alpha=32, lora_dropout=self.dropout, target_modules=self.targets, **self.lora_options
+            )
             lora.target_parameters = self.routed
             return get_peft_model(model, lora) if self.targets else model
 

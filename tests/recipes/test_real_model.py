@@ -17,7 +17,8 @@ from common.fetching import model_files
 from tests.helpers import results
 from tests.helpers.proof import check_step
 from tests.helpers.reference import stock_loss, stock_sequences, with_lora
-from tests.helpers.support import ROOT, prepare, read_jsonl, run_script
+from tests.helpers.support import ROOT, prepare, read_jsonl, run_script, write_jsonl
+from tests.stand_ins import chat_servers
 from tests.tools import test_export_onnx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,3 +106,29 @@ def test_the_merged_demo_answers_alike_in_transformers_5_and_4_and_in_onnxruntim
         tmp_path / "onnx/model.onnx", [results.prompt_ids(tokenizer, c) for c in chats], 40
     )
     assert [tokenizer.decode(ids).partition("<|im_end|>")[0] for ids in written] == want
+
+
+def test_the_demo_answers_alike_in_llama_cpp_and_in_ollama(demo, laptop_programs, tmp_path):
+    run, out = demo[0], tmp_path / "gguf"
+    run_script(results.GGUF, run, out)
+    tokenizer, body = AutoTokenizer.from_pretrained(run), {"messages": results.exchanges(run)[0]}
+    rows = write_jsonl(tmp_path / "rows.jsonl", read_jsonl(run / "heldout.jsonl")[:4])
+
+    def assert_no_change(address, *flags):
+        flags = ["--data", rows, "--output_dir", tmp_path / "evaluation", "--max_new_tokens", 40, *flags]
+        run_script(results.EVALUATE, run, "--endpoint", address, "--use_cpu", *flags)
+        assert results.read(tmp_path / "evaluation/scores.json")["deployment"]["same_answers"] == 4
+        served = results.read(tmp_path / "evaluation/answers.json")["results"]["endpoint"]["answers"]
+        assert all(answer["stopped"] for answer in served)
+
+    with (
+        chat_servers.llama_server(laptop_programs, out / "model.gguf") as llama,
+        chat_servers.ollama(laptop_programs, tmp_path) as ollama,
+    ):
+        chat_servers.create_in_ollama(laptop_programs, ollama, "demo", out)
+        in_llama_cpp = chat_servers.post(f"{llama}/apply-template", body)["prompt"]
+        for prompt in (in_llama_cpp, chat_servers.ollamas_prompt(ollama, "demo", body)):
+            ids = chat_servers.post(f"{llama}/tokenize", {"content": prompt, "add_special": True})["tokens"]
+            assert ids == results.prompt_ids(tokenizer, body["messages"])
+        assert_no_change(llama)
+        assert_no_change(ollama, "--endpoint_model", "demo")

@@ -111,6 +111,17 @@ def test_real_tensors_with_each_kind_of_tuning(targets, plain):
 
 
 @pytest.mark.parametrize("recomputed", [0, 6])
+@pytest.mark.parametrize(
+    "options",
+    [{"use_dora": True}, {"trainable_token_indices": {"embed_tokens": [7, 8], "lm_head": [7, 8]}}],
+    ids=["dora", "tokens"],
+)
+def test_real_tensors_with_a_variant(options, recomputed):
+    case = Case(small(), text(512), recomputed, "fp32", lora_options=options)
+    assert case.planned() == pytest.approx(case.traced(fake=False), rel=0.1)
+
+
+@pytest.mark.parametrize("recomputed", [0, 6])
 @pytest.mark.parametrize("targets", ["all-linear", None])
 def test_under_autocast(targets, recomputed):
     case = Case(small("qwen3"), text(1024), recomputed, "bf16", targets)

@@ -21,12 +21,13 @@ from common.devices.hardware import Device
 from common.fast import fast_path
 from common.fetching import model_files
 from common.folder.bad_steps import Skips
+from common.sizing import flops
 from common.sizing.fitting import AUTO, GIB, Fitter
 from common.sizing.memory import Job, Setup, Shape
 from common.sizing.plan import Plan
 from common.sizing.workload import Pass, Workload
 from common.tokenized import data
-from common.training import adapters, flops
+from common.training import adapters
 from common.training.steps import StepBuilder
 from tests.benchmarks import fits as tables
 from tests.helpers import ascend, support, tiny

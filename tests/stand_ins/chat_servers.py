@@ -44,20 +44,52 @@ def completion(finish_reason="stop", logprobs=None, **message):
 
 
 @contextlib.contextmanager
-def transformers_serve(model):
-    """The real server of transformers, with this model."""
-    port = free_port()
-    command = [Path(sys.executable).with_name("transformers"), "serve", model, "--device", "cpu"]
-    server = subprocess.Popen(
-        [*command, "--host", "127.0.0.1", "--port", port], env={**os.environ, "HF_HUB_OFFLINE": "1"}
-    )
+def _running(command, port, health, **env):
+    server = subprocess.Popen(command, env={**os.environ, **env})
     try:
-        for _ in range(240):
-            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+        for _ in range(1200):
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}{health}"):
                 break
             assert server.poll() is None
-            time.sleep(0.5)
+            time.sleep(0.1)
         yield f"http://127.0.0.1:{port}"
     finally:
         server.terminate()
         server.wait()
+
+
+def transformers_serve(model):
+    """The real server of transformers, with this model."""
+    port = free_port()
+    command = [Path(sys.executable).with_name("transformers"), "serve", model, "--device", "cpu"]
+    return _running([*command, "--host", "127.0.0.1", "--port", port], port, "/health", HF_HUB_OFFLINE="1")
+
+
+def llama_server(programs, model):
+    """The real server of llama.cpp, with this GGUF file."""
+    port = free_port()
+    command = [programs / "llama.cpp/bin/llama-server", "-m", model, "-c", "4096", "--threads", "1", "--offline"]
+    return _running([*command, "--host", "127.0.0.1", "--port", port], port, "/health")
+
+
+def ollama(programs, home):
+    """The real server of Ollama, with no model yet, and with its cloud features off."""
+    port = free_port()
+    env = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    return _running([programs / "ollama/bin/ollama", "serve"], port, "/", **env)
+
+
+def post(address, body):
+    request = urllib.request.Request(address, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=30) as response:
+        return json.load(response)
+
+
+def create_in_ollama(programs, address, name, folder):
+    env = {**os.environ, "OLLAMA_HOST": address}
+    subprocess.run([programs / "ollama/bin/ollama", "create", name, "-f", folder / "Modelfile"], env=env, check=True)
+
+
+def ollamas_prompt(address, name, body):
+    reply = post(f"{address}/v1/chat/completions", body | {"model": name, "_debug_render_only": True})
+    return reply["_debug_info"]["rendered_template"]

@@ -3,12 +3,9 @@
 import errno
 import json
 import os
-import platform
-import random
 import shutil
 import subprocess
 import sys
-from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,8 +14,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from tests.helpers import ascend, results, support, tiny
-from tests.helpers.results import CHAT, EVALUATE, EXPORT, MERGE, copied, read
+from tests.helpers import ascend, results, serving, support, tiny
+from tests.helpers.results import CHAT, EVALUATE, EXPORT, GGUF, MERGE, copied, read
 from tests.helpers.support import ROOT, chat, needs_shared, refusal, run_script, tool_module
 
 BIN = Path(sys.executable).parent
@@ -28,12 +25,6 @@ IDS = torch.arange(5, 45).view(1, -1)
 def assert_same_logits(folder, run):
     with torch.no_grad():
         torch.testing.assert_close(results.stock(folder)(IDS).logits, results.stock(run)(IDS).logits, atol=2e-4, rtol=0)
-
-
-def served_with(folder, **env):
-    support.script(folder.parent / "bin/vllm", 'printf "%s\\n" "$@"')
-    env = {"PATH": f"{folder.parent / 'bin'}:{os.environ['PATH']}", **env}
-    return subprocess.check_output([folder / "serve.sh", "--more"], env=env, cwd="/", text=True).splitlines()
 
 
 @pytest.mark.parametrize("kind", results.KINDS)
@@ -98,7 +89,7 @@ def test_a_checkpoint_with_a_vision_tower_keeps_its_layout(tmp_path):
     run_script(MERGE, run, tmp_path / "out")
     assert load_file(tmp_path / "out/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
     assert_same_logits(tmp_path / "out", run)
-    assert {"qwen3_coder", "qwen3"} <= set(served_with(tmp_path / "out"))
+    assert {"qwen3_coder", "qwen3"} <= set(serving.command(tmp_path / "out"))
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
@@ -116,42 +107,16 @@ def test_a_checkpoint_of_a_finished_run_will_do(runs, tmp_path):
 
 
 def test_a_wrong_merge_is_caught_and_not_kept(runs, tmp_path, monkeypatch):
-    monkeypatch.setattr(tool_module("_exporting.weight_files").Adapter, "merged", lambda _, __, weight: weight)
+    monkeypatch.setattr(tool_module("_exporting.updates").Adapter, "merged", lambda _, __, weight: weight)
     assert "differs from base plus adapter" in refusal(MERGE, runs(), tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
-def test_serve_sh_passes_names_and_prompts_as_text(model_folder, tmp_path):
-    system, out = "{{ 7 * 7 }} {% raw %} '\" \\n $(touch x)\n你好 😀", tmp_path / "my $(model) 'a'"
-    run = results.finished(model_folder, tmp_path, "lora", "--system", system, rows=[chat("a", "b"), chat("c", "d")])
-    run_script(MERGE, run, out)
-    words = served_with(out, CARDS="2")
-    assert words[:3] == ["serve", str(out), f"--served-model-name={out.name}"]
-    given = dict(pairwise(words))
-    names = ("--host", "--tensor-parallel-size", "--tool-call-parser", "--dtype", "--generation-config")
-    assert ([given[name] for name in names], words[-1]) == (["127.0.0.1", "2", "hermes", "bfloat16", "vllm"], "--more")
-    if platform.machine() != "aarch64":  # where pip has no shellcheck
-        subprocess.run([BIN / "shellcheck", "--severity=warning", out / "serve.sh"], check=True)
-
-    tokenizer, template = AutoTokenizer.from_pretrained(out), Path(given["--chat-template"]).read_text()
-    for sent, meant in ((None, system), ("own", "own")):
-        served = results.prompt_ids(tokenizer, chat("a", system=sent)["messages"], chat_template=template)
-        assert served == results.prompt_ids(tokenizer, chat("a", system=meant)["messages"])
-
-
-def test_any_system_prompt_stays_text_in_the_serving_template(tokenizer):
-    rng, parts = random.Random(0), [*"'\"\\\n\r\t{}%#\u2028\x85订😀xNu ", "%}", "{{", "\\N{DASH}"]
-    for _ in range(40):
-        system = "".join(rng.choices(parts, k=8))
-        template = tool_module("_exporting.serving")._with_default(system) + "{{ messages[0].content }}"
-        assert tokenizer.apply_chat_template(chat("a")["messages"], chat_template=template, tokenize=False) == system
-
-
 def arguments(tool, run, folder):
-    return [run, folder / "out"] if tool in (MERGE, EXPORT) else [run, "--use_cpu", "--max_new_tokens", 1]
+    return [run, folder / "out"] if tool in (MERGE, EXPORT, GGUF) else [run, "--use_cpu", "--max_new_tokens", 1]
 
 
-@pytest.mark.parametrize("tool", [EVALUATE, CHAT, MERGE, EXPORT], ids=lambda tool: tool.stem)
+@pytest.mark.parametrize("tool", [EVALUATE, CHAT, MERGE, EXPORT, GGUF], ids=lambda tool: tool.stem)
 def test_what_is_no_finished_run_is_refused(tool, runs, tmp_path):
     def said(folder):
         return refusal(tool, *arguments(tool, folder, tmp_path))
@@ -189,7 +154,7 @@ def test_a_moved_base_is_found_with_the_flag_and_another_is_named(model_folder, 
         assert "does not fit" in refusal(tool, *arguments(tool, run, tmp_path / "other"), "--model", other)
 
 
-@pytest.mark.parametrize("tool", [EVALUATE, MERGE, EXPORT], ids=lambda tool: tool.stem)
+@pytest.mark.parametrize("tool", [EVALUATE, MERGE, EXPORT, GGUF], ids=lambda tool: tool.stem)
 def test_an_output_folder_that_is_in_use_or_full(tool, runs, tmp_path, monkeypatch):
     def said(out):
         return refusal(tool, runs(), *["--max_new_tokens", 1, "--output_dir"] * (tool == EVALUATE), out)

@@ -26,7 +26,7 @@ def test_every_recipe_goes_through_the_same_stages(script):
     assert [name for _, name in stages] == [reading if name == "read_inputs" else name for name in STAGES]
 
 
-@pytest.mark.parametrize("edit", [("    model = get_peft_model(model, lora)\n", ""), ("(inputs, lora)", "(inputs)")])
+@pytest.mark.parametrize("edit", [("    model = get_peft_model(", "    # ("), ("(inputs, lora)", "(inputs)")])
 def test_a_model_that_is_not_the_planned_one_is_refused(edit, model_folder, chats, tmp_path):
     (tmp_path / "train.py").write_text((RECIPE / "train.py").read_text().replace(*edit).replace("import answers", ""))
     said = support.refusal(tmp_path / "train.py", *support.recipe_flags(model_folder, chats, tmp_path / "out"))

@@ -112,11 +112,23 @@ class Answering:
                 kept = results_from(json.loads(path.read_bytes()))
                 say("The base model's answers are those of an earlier evaluation on these rows.")
                 return kept
-        results = self._results(models, "Before", tuned=False)
+        if models.base_tokenizer is models.tokenizer:
+            results = self._results(models, "Before", tuned=False)
+        else:
+            say("The run added tokens. The base is asked in its own, so the two losses can't be compared.")
+            models.use(tuned=False)
+            results = Results([], self._answers(models, self._in_the_bases_tokens(models), "Before"), models.precision)
         with contextlib.suppress(OSError):  # they only save time
             if may_be_kept:
                 path.write_text(json.dumps(dataclasses.asdict(results)), encoding="utf-8")
         return results
+
+    def _in_the_bases_tokens(self, models: Models) -> Iterator[Request]:
+        encoder = Encoder(models.base_tokenizer, sys.maxsize)
+        tuned, untuned = (self._eval_set.requests(models.tokenizer, is_tuned) for is_tuned in (True, False))
+        for request, longer in zip(tuned, untuned, strict=True):
+            ids = encoder.prompt({"messages": request.messages, "tools": request.tools}, bool(request.thinking))
+            yield dataclasses.replace(request, ids=ids + longer.ids[len(request.ids) :])
 
     def _of_another_run(self, other: Run) -> Results:
         """Return another run's results. If its prompts or tokens differ, so would its loss, which is then left out."""

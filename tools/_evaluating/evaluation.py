@@ -32,6 +32,9 @@ def evaluate(options: Namespace) -> None:
     eval_set = EvalSet(samples, run.training_rows_fact("labels", {}))
     if endpoint and not eval_set.questions:
         raise UserError("These rows are plain text, and a server is scored on its answers. Give chats as --data.")
+    if against.kind == "base" and not eval_set.questions and len(run.base_tokenizer()) < len(run.tokenizer()):
+        say("These rows are plain text, and the run added tokens, so the base's loss can't be compared.")
+        against = before.Before("none")
 
     # The server probably holds the card, so the local answers are not made again.
     saved_conditions, saved = _earlier(folder) if endpoint else ({}, {})

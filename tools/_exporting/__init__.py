@@ -3,9 +3,11 @@
 In reading order:
 
     merging       writing a standalone model
-    weight_files  reading, merging and writing weights, a tensor at a time
+    tuned         a run's result as the weights of one model
+    updates       what an adapter does to each weight
+    weight_files  reading and writing weights, a tensor at a time
+    added_tokens  a run's new tokens, in the base's tokenizer files
     parity        checking that the merged model gives the run's logits
-    serving       `serve.sh`, and the chat template that goes with it
     onnx_export   writing ONNX and the `atc` command
     onnx_graph    the graph itself, and checking it in onnxruntime
 """

@@ -4,7 +4,6 @@ import json
 import shlex
 import shutil
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,14 @@ import torch
 from tqdm import tqdm
 from transformers import AutoConfig
 
-from common.base.commands import tool
-from common.base.console import UserError, say
+from common.base.console import say
 from common.devices import hardware
-from common.fetching import model_files, yarn
+from common.fetching import yarn
+from common.serving import limits, script
 from common.tokenized.tokens import stop_ids
-from common.training import models
 
-from _exporting import parity, serving, weight_files
-from _exporting.weight_files import EMBEDDING, HEAD, Adapter, Weights
+from _exporting import added_tokens, parity, weight_files
+from _exporting.tuned import TunedWeights
 from _shared import finished_run, result_folder
 from _shared.finished_run import Run
 
@@ -34,52 +32,27 @@ def merge(options: Namespace) -> None:
     run, out = finished_run.open_run(options), options.out.expanduser().resolve()
     result_folder.require_empty(out)
     dtype = None if options.dtype == "auto" else hardware.Device("cpu", "", options.dtype).dtype
-    models.without_weights(str(run.base_folder(weights=False)), run.tokenizer(), 1)  # refuses a quantised base
-    base = run.base_folder(weights=run.is_adapter)
-    weights = Weights(base if run.is_adapter else Path(model_files.fetch(str(run.weights))))
-    adapter = Adapter(run.weights, weights) if run.is_adapter else None
-    if run.settings.get("quantize", "none") != "none":
-        say(
-            f"The adapter was trained on {run.settings['quantize']} weights, and goes into the original ones, since "
-            f"rounding again would lose it. Once it is served, {tool('evaluate', 'RUN --endpoint URL')} compares "
-            "the two."
-        )
+    weights = TunedWeights(run, dtype)
 
-    count = sum(weights.sizes.values())
-    with result_folder.draft(out, (count * dtype.itemsize if dtype else weights.bytes) + 2**25) as draft:
-        unties = adapter is not None and bool({HEAD, EMBEDDING, weights.find(EMBEDDING)} & set(adapter.targets))
-        _carry_over(run, base, draft, dtype, unties)
-        weight_files.write(draft, _merged(weights, adapter, dtype, unties))
-        parity.check(run, base, draft)
-        serving.write(draft, out.name, run, count)
+    with result_folder.draft(out, weights.count * weights.dtype.itemsize + 2**25) as draft:
+        _carry_over(run, weights, draft, dtype)
+        names = tqdm(weights.names, "Merging", unit="tensor", disable=None)
+        weight_files.write(draft, ((name, weights[name]) for name in names))
+        parity.check(run, weights.base, draft, getattr(weights.update, "logits", None))
+        chip = run.summary.get("device_name", "")
+        served = script.Served(out.name, run.tokenizer(), run.habits, weights.count, chip, run.yarn_factor)
+        script.write_for_a_model(draft, served, is_bf16=weights.dtype == torch.bfloat16)
         tuning = json.dumps(run.summary_once_merged(), indent=2, ensure_ascii=False)
         (draft / finished_run.MERGED_SUMMARY).write_text(tuning + "\n", encoding="utf-8")
+    for architecture in _read(out / "config.json").get("architectures") or ():
+        if warning := limits.warning_about(architecture):
+            say(warning)
     say(f"The model is in {out}. To serve it: bash {shlex.quote(str(out / 'serve.sh'))}")
 
 
-def _merged(
-    weights: Weights, adapter: Adapter | None, dtype: torch.dtype | None, unties: bool
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield each weight's name and tensor, with the adapter added, in `dtype` if one is given.
-
-    An adapted head or embedding can no longer share its weight with the other, so `unties` gives the head its own.
-    """
-    sources = {name: name for name in weights.sizes}
-    if unties and not weights.find(HEAD) and (embedding := weights.find(EMBEDDING)):
-        sources[HEAD] = embedding
-    targets = {weights.find(target) or target: target for target in (adapter.targets if adapter else ())}
-    if missing := targets.keys() - sources.keys():
-        raise UserError(f"The base model has no {min(missing)}, which the adapter changes. Give its own as --model.")
-    for name, source in tqdm(sources.items(), "Merging", unit="tensor", disable=None):
-        weight = weights[source]
-        wanted = dtype if dtype and weight.is_floating_point() else weight.dtype
-        if adapter and name in targets:
-            weight = adapter.merged(targets[name], weight)
-        yield name, weight.to(wanted)
-
-
-def _carry_over(run: Run, base: Path, out: Path, dtype: torch.dtype | None, unties: bool) -> None:
+def _carry_over(run: Run, weights: TunedWeights, out: Path, dtype: torch.dtype | None) -> None:
     """Copy the base's config and tokenizer files into `out`, and update the settings that tuning changed."""
+    base = weights.base
     for path in (path for pattern in _CARRIED.split() for path in base.glob(pattern) if path.is_file()):
         shutil.copyfile(path, out / path.name)
     if not run.is_adapter:
@@ -87,7 +60,9 @@ def _carry_over(run: Run, base: Path, out: Path, dtype: torch.dtype | None, unti
         if trained_type != _read(base / "config.json")["model_type"]:  # only the text model was trained and saved
             shutil.copyfile(run.weights / "config.json", out / "config.json")
     config, generation = _read(out / "config.json"), out / "generation_config.json"
-    _change(out / "config.json", _config_changes(config, dtype, unties))
+    added_tokens.write(run, out)
+    _change(out / "config.json", _config_changes(config, dtype, weights))
+    _drop_the_makers_code(out / "config.json")
     if run.yarn_factor:
         _change(out / "config.json", _yarn_changes(_read(out / "config.json"), base, run.yarn_factor))
     listed = _read(generation if generation.exists() else out / "config.json").get("eos_token_id")
@@ -102,14 +77,24 @@ def _carry_over(run: Run, base: Path, out: Path, dtype: torch.dtype | None, unti
         )
 
 
-def _config_changes(config: dict[str, Any], dtype: torch.dtype | None, unties: bool) -> dict[str, Any]:
-    """Return the entries of `config.json` to set for a new dtype or an untied head."""
-    changes: dict[str, Any] = {"tie_word_embeddings": False} if unties else {}
+def _config_changes(config: dict[str, Any], dtype: torch.dtype | None, weights: TunedWeights) -> dict[str, Any]:
+    """Return the entries of `config.json` to set for a new dtype, an untied head or a larger vocabulary."""
+    changes: dict[str, Any] = {"tie_word_embeddings": False} if weights.unties else {}
     if dtype:
         changes |= {key: str(dtype).removeprefix("torch.") for key in ("torch_dtype", "dtype") if key in config}
+    if weights.rows and "vocab_size" in config:
+        changes["vocab_size"] = weights.rows
     if text := config.get("text_config"):  # beside a vision tower
-        changes["text_config"] = text | _config_changes(text, dtype, unties)
+        changes["text_config"] = text | _config_changes(text, dtype, weights)
     return changes
+
+
+def _drop_the_makers_code(path: Path) -> None:
+    """Remove the config's pointer to Python files. We never fetch those, and a server that trusts code would fail."""
+    config = _read(path)
+    if config.pop("auto_map", None):
+        path.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        say(f"In {path.name}: auto_map is removed, since the model needs no code of its own.")
 
 
 def _yarn_changes(config: dict[str, Any], base: Path, factor: float) -> dict[str, Any]:

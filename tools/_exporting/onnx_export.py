@@ -24,6 +24,7 @@ from common.readers.sources import RUN_MARKER
 from common.sizing.fitting import GIB
 from common.training import models
 
+from _exporting import updates
 from _shared import finished_run, result_folder, run_models
 
 _TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
@@ -59,7 +60,7 @@ def export(options: Namespace) -> None:
     is_checkpoint = (source / MARKER).exists()  # which has no tokenizer of its own
     tokenizer = run.tokenizer() if run else model_files.load_tokenizer(str(source.parent if is_checkpoint else folder))
     yarn_factor = run.yarn_factor if run else None
-    weightless = models.without_weights(str(folder), tokenizer, 1, yarn_factor)
+    weightless = models.without_weights(str(folder), adapter.base_tokenizer() if adapter else tokenizer, 1, yarn_factor)
     config, dtype = weightless.config, hardware.Device("cpu", "", options.dtype).dtype
     max_length = min(options.max_length, getattr(config, "max_position_embeddings", options.max_length))
     if config.model_type not in WITH_LEAN_LAYER or not fast_path.foresee(config, max_length).packing:
@@ -79,7 +80,7 @@ def export(options: Namespace) -> None:
         with torch.no_grad():
             want = model(ids, use_cache=False).logits
         say("Exporting.")
-        onnx_graph.export(_merged(model) if adapter else model, draft / "model.onnx")
+        onnx_graph.export(updates.merge_in_memory(model) if adapter else model, draft / "model.onnx")
         del model
         gc.collect()
         gaps = onnx_graph.gaps(draft / "model.onnx", config, ids, want)
@@ -91,15 +92,6 @@ def export(options: Namespace) -> None:
         _write_script(draft, chip, config, cache_shape, max_length, options.dtype)
     say(f"The graph is {out / 'model.onnx'}, in opset {onnx_graph.OPSET}.")
     _compile(out)
-
-
-def _merged(model: Any) -> Any:
-    """Return the model with its adapter merged into the weights."""
-    head = model.get_output_embeddings()
-    if hasattr(head, "base_layer") or hasattr(model.get_input_embeddings(), "base_layer"):
-        head = getattr(head, "base_layer", head)
-        head.weight = torch.nn.Parameter(head.weight.clone())  # it may be tied, and only one of the two changes
-    return model.merge_and_unload()
 
 
 def _chip(given: str | None, run: finished_run.Run | None) -> str:

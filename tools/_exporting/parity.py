@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from peft import PeftConfig, get_peft_model
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.base.console import UserError, say
@@ -29,14 +30,19 @@ _TEXT = "The parcel left on Monday and took 3 days, so it arrived on Thursday. å
 
 
 @torch.no_grad()
-def check(run: Run, base: Path, merged: Path) -> None:
-    """Compare the merged model's logits with the run's and print the gap. Refuse a gap that is too large."""
+def check(run: Run, base: Path, merged: Path, known: tuple[Tensor, Tensor] | None = None) -> None:
+    """Compare the merged model's logits with the run's, and print the verdict. Refuse a gap that is too large.
+
+    `known` are the run's logits for `probe`, with its adapter and without, if the caller has them.
+    """
     say("Checking the result.")
-    ids = torch.tensor([_tokens(run)])
+    ids = probe(run)
     with tempfile.TemporaryDirectory(dir=merged.parent) as scratch:
         got = _from_disk(merged, scratch)(ids, use_cache=False).logits[0]
-        if run.is_adapter:
-            model = _with_adapter(_from_disk(base, scratch), run.weights)
+        if known:
+            want, untuned = known
+        elif run.is_adapter:
+            model = _from_disk(base, scratch, adapter=run.weights)
             models.apply_yarn(model, run.yarn_factor)
             want, untuned = _with_and_without(model, ids)
         else:
@@ -49,75 +55,85 @@ def check(run: Run, base: Path, merged: Path) -> None:
             "or serve the run's folder as it is."
         )
     effect = 0 if untuned is None else _divergence(want, untuned)
+    if effect and gap > max(effect / 10, 1e-6):
+        verdict = (
+            "Warning: the update is so small that rounding loses much of it. Merge again with --dtype fp16, which has "
+            "more digits than bf16, or serve the adapter unmerged."
+        )
+    else:
+        verdict = f"The merge is sound: it differs from {reference} by no more than rounding."
     print(
-        f"Gap to {reference}: logits differ by at most {(want - got).abs().max():.2g}, and the likeliest token is the "
-        f"same at {same} of {len(want)} positions. The divergence is {gap:.1e}"
+        f"{verdict}\nIn figures: logits differ by at most {(want - got).abs().max():.2g}, and the likeliest token is "
+        f"the same at {same} of {len(want)} positions. The divergence is {gap:.1e}"
         + (f", where the adapter's whole effect is {effect:.1e}." if effect else "."),
         flush=True,
     )
-    if effect and gap > max(effect / 10, 1e-6):
-        say(
-            "Warning: the update is so small that rounding loses much of it. Merge again with more digits (--dtype "
-            "fp16 in place of bf16, or fp32), or serve the adapter unmerged."
-        )
 
 
-def _with_and_without(model: Any, ids: torch.Tensor) -> Any:
+def _with_and_without(model: Any, ids: Tensor) -> Any:
     """Return the logits with the adapter, and those without it.
 
-    Both come from one pass over the disk, except for an adapter on routed experts, where PEFT can't do that.
+    Both come from one pass over the disk, where PEFT can do that for this kind of adapter.
     """
-    if not model.peft_config["default"].target_parameters:
+    config = model.peft_config["default"]
+    if not (config.target_parameters or config.use_dora or config.trainable_token_indices):
         return model(ids.repeat(2, 1), use_cache=False, adapter_names=["default", "__base__"]).logits
     with model.disable_adapter():
         untuned = model(ids, use_cache=False).logits[0]
     return model(ids, use_cache=False).logits[0], untuned
 
 
-def _divergence(want: torch.Tensor, got: torch.Tensor) -> float:
+def _divergence(want: Tensor, got: Tensor) -> float:
     """Return the KL divergence between two sets of logits, in nats for each token."""
     want, got = (logits.double().log_softmax(-1) for logits in (want, got))
     return abs(float(torch.nn.functional.kl_div(got, want, reduction="batchmean", log_target=True)))
 
 
-def _tokens(run: Run) -> list[int]:
+def probe(run: Run) -> Tensor:
     """Return the tokens to compare on: the end of a held-out row, where the adapter matters most, or a fixed text."""
     heldout, lines = run.folder / "heldout.jsonl", []
     if heldout.is_file():
         with heldout.open(encoding="utf-8") as file:
             lines = list(islice(file, 1))
-    encoder = Encoder(run.tokenizer(), run.settings["max_length"])
+    encoder = Encoder(run.tokenizer(), run.habits.max_length)
     candidates = (encoder.encode(line).samples for line in [*lines, json.dumps({"text": _TEXT})])
     samples = next(filter(None, candidates))
-    return samples[0][0].ids[-_TOKENS:]
+    return torch.tensor([samples[0][0].ids[-_TOKENS:]])
 
 
-def _from_disk(folder: Path, scratch: str) -> Any:
+def _from_disk(folder: Path, scratch: str, adapter: Path | None = None) -> Any:
     """Return the model in `folder`, in fp32. Each layer reads its weights when it runs, and then frees them."""
+    files, config = Weights(folder), AutoConfig.from_pretrained(folder)
+    if adapter and files.rows:
+        config.get_text_config().vocab_size = adapters.vocabulary_rows(str(adapter), files.rows)
     with init_empty_weights():
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32).eval()
-    files, is_tied = Weights(folder), getattr(model.config, "tie_word_embeddings", False)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
     stored = {name: files.find(EMBEDDING if name == HEAD and is_tied else name) for name in model.state_dict()}
     if not all(key or files.experts(name) for name, key in stored.items()):
-        return _offloaded(folder, model, scratch)
+        model = _offloaded(folder, model, scratch)
+        return _with_adapter(model, adapter) if adapter else model
 
     def fill(slots: list[tuple[Any, str, Any]], is_needed: bool, *_: Any) -> None:
         """Read these weights from the disk if `is_needed`, and otherwise free them."""
         for owner, name, key in slots:
-            read = files.stacked if files.experts(key) else files.__getitem__
-            weight = read(key).float() if is_needed else getattr(owner, name).to("meta")
+            read, empty = files.stacked if files.experts(key) else files.__getitem__, getattr(owner, name)
+            weight = read(key).float() if is_needed else empty.to("meta")
+            if weight.shape != empty.shape:  # it lacks the rows of new tokens
+                weight = torch.cat([weight, weight.mean(0).expand(len(empty) - len(weight), -1)])
             setattr(owner, name, torch.nn.Parameter(weight, requires_grad=False))
 
-    layers, units = set(recompute.layers(model)), dict[Any, list[Any]]()
+    layers, units = set(recompute.layers(model)), dict[str, list[Any]]()
     for key, _ in model.named_parameters(remove_duplicate=False):
         *path, name = key.split(".")
-        owners = [model.get_submodule(".".join(path[: depth + 1])) for depth in range(len(path))]
-        unit = next((owner for owner in owners if owner in layers), owners[-1])
-        units.setdefault(unit, []).append((owners[-1], name, stored[key] or key))
-    for unit, slots in units.items():
-        unit.register_forward_pre_hook(functools.partial(fill, slots, True))
-        unit.register_forward_hook(functools.partial(fill, slots, False))
-    return model
+        owners = [".".join(path[: depth + 1]) for depth in range(len(path))]
+        unit = next((owner for owner in owners if model.get_submodule(owner) in layers), owners[-1])
+        units.setdefault(unit, []).append((model.get_submodule(owners[-1]), name, stored[key] or key))
+    adapted = _with_adapter(model, adapter) if adapter else model
+    for unit, slots in units.items():  # by name, since PEFT's wrapper may read a weight and never call its owner
+        model.get_submodule(unit).register_forward_pre_hook(functools.partial(fill, slots, True))
+        model.get_submodule(unit).register_forward_hook(functools.partial(fill, slots, False))
+    return adapted
 
 
 def _offloaded(folder: Path, weightless: Any, scratch: str) -> Any:
@@ -145,10 +161,10 @@ def _with_adapter(model: Any, folder: Path) -> Any:
     config = PeftConfig.from_pretrained(str(folder))
     config.base_model_name_or_path = None
     adapted = get_peft_model(model, config, low_cpu_mem_usage=True).eval()
-    saved = {key: weight.float() for key, weight in adapters.weights(str(folder), model).items() if ".lora_" in key}
     named = {}
-    for key, weight in saved.items():  # in a model, the adapter's name is part of each key
-        suffix = ".weight" if key.endswith(".weight") else ""
-        named[f"{key.removesuffix(suffix)}.default{suffix}"] = weight
+    for key, weight in adapters.weights(str(folder), model).items():  # in a model, the adapter's name is in each key
+        if ".lora_" in key or key.endswith(".trainable_tokens_delta"):
+            suffix = ".weight" if key.endswith((".weight", ".lora_magnitude_vector")) else ""
+            named[f"{key.removesuffix('.weight')}.default{suffix}"] = weight.float()
     adapted.load_state_dict(named, strict=False, assign=True)
     return adapted

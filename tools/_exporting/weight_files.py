@@ -1,9 +1,8 @@
-"""A model's weight files, read and written one tensor at a time, and LoRA's update to each."""
+"""A model's weight files, read and written one tensor at a time."""
 
 import itertools
 import json
 import math
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,12 +13,10 @@ from torch import Tensor
 
 from common.base.console import UserError
 from common.fetching import model_files
-from common.options import adapter_config
-from common.options.adapter_config import ROUTED_EXPERTS
-from common.training import adapters
 
 SHARD_BYTES = 2 * 2**30
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -27,15 +24,31 @@ class Weights:
     """The safetensors files of a model, from which a tensor is read only when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._files, self.sizes = folder, dict[str, Path](), dict[str, int]()
+        self.folder, self._files, self.shapes = folder, dict[str, Path](), dict[str, tuple[int, ...]]()
+        self.dtypes: dict[str, torch.dtype] = {}  # of those that are floating-point numbers
         files = [folder / name for name in sorted(model_files.weight_files(folder))]
         if any(file.suffix != ".safetensors" for file in files):
             raise UserError(f"The weights in {folder} are not safetensors. Load and save the model with transformers.")
         self.bytes = sum(file.stat().st_size for file in files)
         for file in files:
             with model_files.loading(str(folder)), safe_open(file, "pt") as opened:
-                self._files |= dict.fromkeys(opened.keys(), file)
-                self.sizes |= {name: math.prod(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+                for name in opened.keys():  # noqa: SIM118
+                    stored = opened.get_slice(name)
+                    self._files[name], self.shapes[name] = file, tuple(stored.get_shape())
+                    if stored.get_dtype() in _DTYPES:
+                        self.dtypes[name] = _DTYPES[stored.get_dtype()]
+        self.sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the largest weight."""
+        return self.dtypes[max(self.dtypes, key=self.sizes.__getitem__)]
+
+    @property
+    def rows(self) -> int:
+        """The size of the vocabulary that the weights have, or 0 if their embedding has a name that we don't know."""
+        embedding = self.find(EMBEDDING)
+        return self.shapes[embedding][0] if embedding else 0
 
     def __getitem__(self, name: str) -> Tensor:
         with safe_open(self._files[name], "pt") as opened:  # each time, so that its pages don't stay mapped
@@ -62,50 +75,6 @@ class Weights:
     def stacked(self, name: str) -> Tensor:
         """Return the routed experts' matrices as the one weight that transformers calls `name`."""
         return torch.stack([torch.cat([self[part] for part in parts]) for parts in self.experts(name)])
-
-
-class Adapter:
-    """A plain LoRA adapter, as a pair of factors for each base weight that it changes."""
-
-    def __init__(self, folder: Path, base: Weights) -> None:
-        config, tensors = json.loads((folder / "adapter_config.json").read_bytes()), adapters.weights(str(folder))
-        if unusual := adapter_config.unusual(config):
-            raise UserError(f"This adapter uses {unusual}, so it is not plain LoRA. Use PEFT's merge_and_unload.")
-        self._scaling, self._factors = config["lora_alpha"] / config["r"], dict[str, tuple[Tensor, Tensor]]()
-        routed = [name for name in ROUTED_EXPERTS if name in (config.get("target_parameters") or ())]
-        for key, down in tensors.items():
-            layer, _, part = key.removeprefix("base_model.model.").partition(".lora_")
-            if part not in ("A.weight", "embedding_A"):
-                continue
-            up = tensors[key.removesuffix(part) + part.replace("A", "B")]
-            if routed and (wrapped := re.fullmatch(r"(.*\.)experts(\.base_layer)?", layer)):
-                self._add_experts(wrapped[1] + routed[0 if wrapped[2] else -1], up, down, config["r"], base)
-            else:
-                is_turned = part == "embedding_A" or (config.get("fan_in_fan_out") and layer != "lm_head")
-                self._factors[f"{layer}.weight"] = (down.T, up.T) if is_turned else (up, down)
-        self.targets = list(self._factors)
-
-    def _add_experts(self, name: str, up: Tensor, down: Tensor, rank: int, base: Weights) -> None:
-        """Add the factors of routed experts, stacked or apart as the base's files hold them.
-
-        PEFT lays the experts' A matrices end to end, and interleaves the columns of their B matrices.
-        """
-        ups, downs = up.unflatten(1, (rank, -1)).permute(2, 0, 1), down.unflatten(0, (-1, rank))
-        if len(experts := base.experts(name)) != len(ups):
-            self._factors[name] = ups, downs
-            return
-        for parts, one_up, one_down in zip(experts, ups, downs, strict=True):
-            self._factors |= {
-                part: (rows, one_down) for part, rows in zip(parts, one_up.chunk(len(parts)), strict=True)
-            }
-
-    def merged(self, target: str, weight: Tensor) -> Tensor:
-        """Return `weight` plus the adapter's update to `target`. It is in fp32, so that the sum is rounded once."""
-        left, right = self._factors[target]
-        if weight.shape != (*left.shape[:-1], right.shape[-1]):
-            raise UserError(f"The adapter does not fit the base model's {target}. Give the run's own base as --model.")
-        add_product = Tensor.addmm_ if weight.dim() == 2 else Tensor.baddbmm_
-        return add_product(weight.float(), left.float(), right.float(), alpha=self._scaling)
 
 
 def write(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:

@@ -86,7 +86,8 @@ def _positions(run: Run) -> int:
 def _enough_tokens(run: Run) -> int:
     if not (longest := run.training_rows_fact("longest_answer", 0)):
         return _WITHOUT_A_HINT
-    return longest + 8 if run.training_rows_fact("labels", {}) and not run.reasons else max(64, int(1.5 * longest))
+    answers_with_a_label = run.training_rows_fact("labels", {}) and not run.habits.has_reasoning
+    return longest + 8 if answers_with_a_label else max(64, int(1.5 * longest))
 
 
 def _local(run: Run, options: Namespace, positions: int) -> Answerer:

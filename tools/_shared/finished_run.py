@@ -18,6 +18,7 @@ from common.folder.checkpoint import MARKER
 from common.readers.columns import Remembered
 from common.readers.read_options import ReadOptions
 from common.readers.sources import RUN_MARKER
+from common.serving.habits import Habits
 from common.tokenized.data import shared_prompt
 
 MERGED_SUMMARY = "tuning.json"  # in a merged folder: what the tools need of the run's summary
@@ -54,8 +55,17 @@ class Run:
 
     @property
     def reasons(self) -> bool:
-        """Whether it was trained to reason before it answers."""
-        return self.training_rows_fact("has_reasoning", False)
+        """Whether it was trained, in most rows, to reason before it answers."""
+        return self.habits.mostly_reasons
+
+    @property
+    def habits(self) -> Habits:
+        return replace(Habits.of(self.summary), **self.prompt)
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether it is a standalone model, and no run's own folder."""
+        return not (self.folder / "summary.json").is_file()
 
     @property
     def is_adapter(self) -> bool:
@@ -101,6 +111,10 @@ class Run:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return model_files.load_tokenizer(str(self.folder))
+
+    def base_tokenizer(self) -> PreTrainedTokenizerBase:
+        """Return the base model's own tokenizer, which lacks any tokens that the run added."""
+        return model_files.load_tokenizer(str(self.base_folder(weights=False)))
 
     def base_folder(self, weights: bool = True) -> Path:
         """Return the base model's folder, fetched if need be.

@@ -1,5 +1,6 @@
 """A run's model before and after training, on one device, and generating with it."""
 
+import functools
 import gc
 from argparse import Namespace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from common.base import host
 from common.base.commands import tool
@@ -16,9 +17,10 @@ from common.devices import hardware, quantize
 from common.fetching import model_files
 from common.generation.decoding import Decoder, require_finite
 from common.generation.local import Batching, LocalModel
+from common.options import adapter_config
 from common.sizing.memory import Shape
 from common.tokenized.tokens import stop_ids
-from common.training import adapters, models
+from common.training import adapters, models, new_tokens
 
 from _shared.finished_run import Run
 
@@ -29,11 +31,20 @@ def with_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
     with model_files.loading(str(folder)):
         config = PeftConfig.from_pretrained(str(folder))
         config.base_model_name_or_path, config.inference_mode = None, True
+        new_tokens.set_rows(model, adapters.vocabulary_rows(str(folder), new_tokens.rows_of(model)))
         adapted = get_peft_model(model, config)
         if not adapters.fits(adapted, str(folder)):
             raise UserError(f"The adapter in {folder} does not fit this base model. Give the run's own as --model.")
         adapters.load(adapted, str(folder))
     return adapted.eval()
+
+
+def _changes_the_base_itself(folder: Path) -> bool:
+    """Whether loading this adapter does, so that switching it off would not bring the base back."""
+    with model_files.loading(str(folder)):
+        config = adapter_config.read(folder)
+        changed = adapter_config.extras(config).keys() & {"bias", "layer_replication"}
+        return bool(changed or adapter_config.changes_the_base(config))
 
 
 def require_room(weightless: PreTrainedModel, device: hardware.Device, quantization: str) -> None:
@@ -68,6 +79,17 @@ class Models:
         self._model: Any = None
         self._adapted: Any = None
         self._is_tuned = True
+        self._can_switch = run.is_adapter and not _changes_the_base_itself(run.weights)
+
+    @functools.cached_property
+    def base_tokenizer(self) -> PreTrainedTokenizerBase:
+        """`tokenizer` itself, unless the run added tokens, which mean nothing to the base."""
+        own = self._run.base_tokenizer()
+        return own if len(own) < len(self.tokenizer) else self.tokenizer
+
+    @property
+    def tokenizer_in_use(self) -> PreTrainedTokenizerBase:
+        return self.tokenizer if self._is_tuned else self.base_tokenizer
 
     @property
     def decoder(self) -> Decoder:
@@ -79,12 +101,13 @@ class Models:
 
     def use(self, tuned: bool) -> None:
         """Switch to the tuned model or to the base, and load it if need be."""
-        if self._model is None or (not self._run.is_adapter and tuned != self._is_tuned):
-            folder = self._run.weights if tuned and not self._run.is_adapter else self._run.base_folder()
-            self._model = None
+        if self._model is None or (not self._can_switch and tuned != self._is_tuned):
+            is_the_base = not tuned or self._run.is_adapter
+            folder = self._run.base_folder() if is_the_base else self._run.weights
+            self._model = self._adapted = None
             gc.collect()
             try:
-                self._load(folder)
+                self._load(folder, self.base_tokenizer if is_the_base else self.tokenizer, tuned)
             except BaseException:
                 self._model = None
                 raise
@@ -96,9 +119,9 @@ class Models:
                 layers.disable_adapter_layers()
         self._is_tuned = tuned
 
-    def _load(self, folder: Path) -> None:
+    def _load(self, folder: Path, tokenizer: PreTrainedTokenizerBase, tuned: bool) -> None:
         device = self._device
-        weightless = models.without_weights(str(folder), self.tokenizer, self._longest, self._run.yarn_factor)
+        weightless = models.without_weights(str(folder), tokenizer, self._longest, self._run.yarn_factor)
         require_room(weightless, device, self._quantize)
         quantize.choose_kernels(self._quantize, device.own, device.dtype, self._plain)
         quantization = self._quantization()
@@ -113,7 +136,7 @@ class Models:
                 trust_remote_code=False,
             )
         models.apply_yarn(self._model, self._run.yarn_factor)  # the base too, or it could not read the same rows
-        if self._run.is_adapter:
+        if self._run.is_adapter and (tuned or self._can_switch):
             self._adapted = with_adapter(self._model, self._run.weights)
         self.fast = models.make_ready(self._model, self._longest, self._plain, device)
 

@@ -1,0 +1,27 @@
+"""The system prompt, tools and reasoning that a run was trained with, which a server must repeat."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Habits:
+    system: str | None = None  # as the flags gave them, or else those that all rows share
+    tools: list[dict[str, Any]] | None = None
+    has_tools: bool = False  # in any row
+    has_reasoning: bool = False  # in any answer
+    mostly_reasons: bool = False  # which decides how a new question is asked
+    max_length: int = 2048
+
+    @classmethod
+    def of(cls, summary: dict[str, Any]) -> "Habits":
+        """Read them from a run's summary. An older one tells less."""
+        settings, rows = summary["settings"], summary.get("training_rows", {})
+        system, tools = (settings.get(name) or rows.get(name) for name in ("system", "tools"))
+        has_tools, has_reasoning = bool(tools or rows.get("has_tools")), rows.get("has_reasoning", False)
+        mostly_reasons = rows.get("mostly_reasons", has_reasoning)
+        return cls(system, tools, has_tools, has_reasoning, mostly_reasons, settings.get("max_length") or 2048)
+
+    def context_length(self, config: Any) -> int:
+        """Return how many tokens a server should allow: room for a chat, but not the memory of the model's limit."""
+        return min(getattr(config, "max_position_embeddings", 8192), max(8192, 2 * self.max_length))

@@ -1,0 +1,161 @@
+"""`serve.sh`, which starts vLLM on a merged model or an unmerged adapter, and the files that go with it."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedTokenizerBase
+
+from common.base import chips
+from common.base.commands import tool
+from common.base.console import UserError
+from common.fetching import yarn
+from common.fetching.model_files import ModelSource
+from common.options import adapter_config
+from common.serving import limits, template
+from common.serving.habits import Habits
+from common.tokenized.template import Template
+
+_SCRIPT = """#!/usr/bin/env bash
+# Serves this model with vllm-ascend, or with vLLM on CUDA, on an OpenAI-style API. Arguments go on to `vllm serve`.
+# To change a default: CARDS=4 HOST=0.0.0.0 PORT=8080 bash serve.sh
+set -euo pipefail
+here=$(cd "$(dirname "${{BASH_SOURCE[0]}}")" && pwd)
+if ! command -v vllm >/dev/null; then
+  echo "Error: vllm is not installed. Run this in vllm-ascend's image, or in an environment of its own." >&2
+  exit 1
+fi
+export PYTORCH_NPU_ALLOC_CONF=${{PYTORCH_NPU_ALLOC_CONF-expandable_segments:True}}
+{finding_the_model}
+
+flags=(
+{flags}
+)
+exec vllm serve "$model" "${{flags[@]}}" "$@"
+"""
+_FINDING_THE_BASE = r"""
+# The base model: MODEL=FOLDER, or the files that it was trained on, or else their name on the hub.
+model={folder}
+[ -d "$model" ] || model={name}
+model=${{MODEL:-$model}}
+path=${{here//\\/\\\\}}  # as a JSON string
+path=${{path//\"/\\\"}}"""
+
+
+@dataclass(frozen=True)
+class Served:
+    """What `serve.sh` depends on, merged or not."""
+
+    name: str
+    tokenizer: PreTrainedTokenizerBase
+    habits: Habits
+    weights: int  # how many
+    chip: str = ""  # that trained it. The script is set for that one, or else for one of 64 GB
+    yarn_factor: float | None = None
+
+
+def write_for_a_model(folder: Path, served: Served, is_bf16: bool) -> None:
+    """Write `serve.sh` beside a whole model. Weights with more digits than bf16's are served in fp16."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    flags = [shlex.quote(f"--served-model-name={served.name}"), *_flags(folder, served, config, is_bf16)]
+    _write(folder, _SCRIPT.format(finding_the_model="model=$here", flags=_indented(flags)))
+    if served.habits.tools:
+        text = json.dumps(served.habits.tools, indent=2, ensure_ascii=False)
+        (folder / "tools.json").write_text(text + "\n", encoding="utf-8")
+
+
+def write_for_an_adapter(folder: Path, served: Served, base: ModelSource) -> None:
+    """Write `serve.sh` beside an adapter. If vLLM can't load it, the script says what to do."""
+    adapter = adapter_config.read(folder)
+    if obstacle := limits.obstacle_to_serving_unmerged(adapter):
+        remedy = f"Merge it with {tool('merge', 'RUN OUT')}, and run OUT/serve.sh."
+        message = shlex.quote(f"Error: vLLM can't load an adapter with {obstacle}. {remedy}")
+        _write(folder, f"#!/usr/bin/env bash\necho {message} >&2\nexit 1\n")
+        return
+    config = yarn.stretch(AutoConfig.from_pretrained(base.folder(), trust_remote_code=False), served.yarn_factor)
+    rank = next(rank for rank in limits.LORA_RANKS if rank >= adapter["r"])
+    module_start = shlex.quote(f'{{"name": {json.dumps(served.name)}, "path": "')
+    flags = [
+        shlex.quote(f"--served-model-name={served.name}-base"),
+        f"--enable-lora --max-lora-rank {rank}",
+        f"""--lora-modules {module_start}"$path"'"}}'  # the name that a request gives as its model""",
+        *_flags(folder, served, config, is_bf16=True),
+    ]
+    if served.yarn_factor:
+        flags.append(f"--hf-overrides {shlex.quote(json.dumps(_yarn_overrides(config)))}")
+    name = str(base.folder()) if base.is_local else base.name
+    finding = _FINDING_THE_BASE.format(folder=shlex.quote(str(base.folder())), name=shlex.quote(name))
+    _write(folder, _SCRIPT.format(finding_the_model=finding, flags=_indented(flags)))
+
+
+def _flags(folder: Path, served: Served, config: Any, is_bf16: bool) -> list[str]:
+    """Return the flags that both kinds of script have, and write the template that they name."""
+    config, habits = config.get_text_config(), served.habits
+    chip = chips.ASCEND.get(served.chip, chips.ASCEND["Ascend910B2"])
+    splits = [cards for cards in (1, 2, 4, 8) if config.num_attention_heads % cards == 0]
+    cards = next((cards for cards in splits if 2 * served.weights / cards < 0.7 * chip.gib * 2**30), splits[-1])
+    stretched = f"  # with the run's YaRN factor, {served.yarn_factor:g}" if served.yarn_factor else ""
+    flags = [
+        '--host "${HOST:-127.0.0.1}" --port "${PORT:-8000}"  # vllm\'s default is open to the network, with no key',
+        f'--tensor-parallel-size "${{CARDS:-{cards}}}"  # for cards of {chip.gib:g} GB',
+        f"--dtype {'bfloat16' if is_bf16 and chip.is_a2_or_later else 'float16'}",
+        f"--max-model-len {habits.context_length(config)}{stretched}",
+        """--override-generation-config '{"repetition_penalty": 1.0}'  # as in training and evaluation""",
+    ]
+    if chip.name.startswith("Ascend310P"):
+        flags.append("""--additional-config '{"ascend_compilation_config": {"enable_npugraph_ex": false}}'""")
+    try:
+        trained = Template(served.tokenizer)
+    except UserError:  # it learnt plain text, and is asked through the API of completions
+        return flags
+    flags.append(f"--enable-auto-tool-choice --tool-call-parser {_tool_parser(served.tokenizer, trained)}")
+    flags += _reasoning_flags(served.tokenizer, trained, habits)
+    if (with_defaults := template.for_vllm(served.tokenizer, habits)) != template.own(served.tokenizer):
+        (folder / "serving_template.jinja").write_text(with_defaults, encoding="utf-8")
+        flags.append('--chat-template "$here/serving_template.jinja"  # defaults to the prompt that was trained')
+    return flags
+
+
+def _tool_parser(tokenizer: PreTrainedTokenizerBase, trained: Template) -> str:
+    """Return the parser of the calls that were trained. One whose tokens the vocabulary lacks fails every request."""
+    source, vocabulary = template.own(tokenizer), tokenizer.get_added_vocab().keys()
+    for mark, tokens, parser in (
+        ("<function=", {"<tool_call>", "</tool_call>"}, "qwen3_coder"),
+        ("tool▁sep", {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"}, "deepseek_v3"),
+        ('"parameters": ', {"<|python_tag|>"}, "llama3_json"),
+    ):
+        if trained.writes_calls and mark in source and tokens <= vocabulary:
+            return parser
+    return "hermes"  # Qwen's format, and ours for a template that has none. It needs no token
+
+
+def _reasoning_flags(tokenizer: PreTrainedTokenizerBase, trained: Template, habits: Habits) -> list[str]:
+    source, flags = template.own(tokenizer), []
+    if (switch := trained.thinking_switch(habits.mostly_reasons)) is not None and "enable_thinking" in source:
+        flags.append(f"--default-chat-template-kwargs '{json.dumps({'enable_thinking': switch})}'")
+    if not {"<think>", "</think>"} <= tokenizer.get_added_vocab().keys() or "</think>" not in source:
+        return flags
+    prompt = trained.prompt([{"role": "user", "content": "?"}], None, habits.has_reasoning)
+    always_answers_with_a_block = "</think>" in trained.answer({"role": "assistant", "content": "!"}, prompt)
+    # A parser takes an answer without </think> for reasoning that was cut off, unless it knows that reasoning is off.
+    if prompt.rstrip().endswith("<think>") or always_answers_with_a_block or (habits.mostly_reasons and switch):
+        flags.append(f"--reasoning-parser {'qwen3' if '<|im_start|>' in source else 'deepseek_r1'}")
+    return flags
+
+
+def _yarn_overrides(config: Any) -> dict[str, Any]:
+    text = config.get_text_config()
+    changes = {"rope_parameters": text.rope_parameters, "max_position_embeddings": text.max_position_embeddings}
+    return changes if text is config else {"text_config": changes}
+
+
+def _indented(flags: list[str]) -> str:
+    return "\n".join(f"  {flag}" for flag in flags)
+
+
+def _write(folder: Path, text: str) -> None:
+    script = folder / "serve.sh"
+    script.write_text(text, encoding="utf-8")
+    script.chmod(folder.stat().st_mode & 0o777)

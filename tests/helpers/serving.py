@@ -1,0 +1,109 @@
+"""Runs with each kind of prompt, and what a server must do with them."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.fetching import model_files
+from common.tokenized.encoder import Encoder
+from tests.helpers import results, support, tiny
+from tests.stand_ins import chat_servers
+
+HOSTILE = '{{ 7 * 7 }} {{ .Prompt }} {% raw %} """ \'" \\n $(touch x)\nPARAMETER stop a\r\n你\u3000好\xa0😀"'
+ORDER = {"type": "string", "description": "订单\u3000's"}
+# With no description, and its keys in an order of the user's own.
+FINDER = {"parameters": {"type": "object", "properties": {"order": ORDER}, "strict": True}, "name": "find"}
+CALL = {"name": "find", "arguments": {"order": "007"}}
+
+
+def _row(number, reasons, calls, system):
+    """A chat whose last answer is a text or a call. One in three has a call and its result before that."""
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]}
+    question, text = support.chat(f"{number} where is my 订单", "the parcel is late")["messages"]
+    turns = [[text], [call], [call, {"role": "tool", "content": "late"}, text]][number % 3] if calls else [text]
+    if not calls and number % 3:
+        turns = [text, {"role": "user", "content": "refund"}, text]
+    turns[-1] = turns[-1] | ({"reasoning_content": "café first"} if reasons else {})
+    row = {"messages": [*support.chat(system=system)["messages"], question, *turns]}
+    return row | ({"tools": [{"type": "function", "function": FINDER}]} if calls else {})
+
+
+@dataclass(frozen=True)
+class Kind:
+    template: str
+    reasoning_rows: int = 0  # of three
+    calls: bool = False
+    system: str | None = None
+
+    def train(self, folder, *flags):
+        rows = [_row(number, number < self.reasoning_rows, self.calls, self.system) for number in range(3)]
+        stop = tiny.tokenizer(self.template).eos_token
+        family = "llama" if self.template.startswith(("llama", "deepseek")) else "qwen2"  # that keeps their tokenizers
+        base = tiny.save_model(folder / "base", family, self.template, stop, max_position_embeddings=4096)
+        sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
+        settings = results.read(base / "generation_config.json") | sampling
+        (base / "generation_config.json").write_text(json.dumps(settings))
+        return Trained(results.finished(base, folder, "lora", "--eval_fraction", 0, *flags, rows=rows), rows)
+
+
+KINDS = {
+    "qwen2": Kind("qwen2", calls=True),
+    "qwen2.5": Kind("qwen2_5"),
+    "qwen2.5-tools": Kind("qwen2_5", calls=True, system=HOSTILE),
+    "qwen3": Kind("qwen3", system='Say "yes" {always}\n\n你好'),
+    "qwen3-reasons": Kind("qwen3", 3, calls=True),
+    "qwen3.5-mixed": Kind("qwen3_5_nothink", 1, calls=True),
+    "qwen3.5-opens": Kind("qwen3_5_think"),
+    "distilled": Kind("deepseek_r1_distill", 3),
+    "deepseek": Kind("deepseekv3", 3, calls=True),
+    "llama3": Kind("llama3", system="thanks"),
+    "llama3.1": Kind("llama3_1", calls=True),
+}
+
+
+@dataclass(frozen=True)
+class Trained:
+    run: Path
+    rows: list
+
+    def last_answers(self):
+        """For each row, the ids that its last answer was trained behind, and that answer's text without its end."""
+        tokenizer = model_files.load_tokenizer(str(self.run))
+        for row in self.rows:
+            span = Encoder(tokenizer, 4096).encode(json.dumps(row)).samples[-1][-1]
+            start, end = span.trained[-1]
+            yield span.ids[:start], tokenizer.decode(span.ids[start : end - 1])
+
+    def our_requests(self):
+        """What `evaluate.py --endpoint` sends for each row's last answer."""
+        sent = []
+
+        def reply(_, body):
+            sent.append({name: value for name, value in body.items() if name not in ("key", "model")})
+            return chat_servers.completion(content="")
+
+        rows = support.write_jsonl(self.run.parent / "again.jsonl", self.rows)
+        with chat_servers.stand_in(reply) as address:
+            flags = ["--endpoint", address, "--endpoint_model", "any", "--max_new_tokens", 1, "--use_cpu"]
+            support.run_script(results.EVALUATE, self.run, "--data", rows, *flags)
+        by_length = sorted(sent[1:], key=lambda body: len(body["messages"]))  # after the trial request
+        longest = {_without_a_system(body)[0]["content"]: body for body in by_length}
+        return [longest[question] for question in sorted(longest)]
+
+
+def bare(request):
+    """The request as a client sends it that knows nothing of the training."""
+    return {"messages": _without_a_system(request)}
+
+
+def _without_a_system(request):
+    return [message for message in request["messages"] if message["role"] != "system"]
+
+
+def command(folder, *more, **env):
+    """The words that the folder's serve.sh gives to vllm."""
+    support.script(folder.parent / "bin/vllm", 'printf "%s\\0" "$@"')
+    env = {"PATH": f"{folder.parent / 'bin'}:{os.environ['PATH']}", **env}
+    return subprocess.check_output([folder / "serve.sh", *more], env=env, cwd="/", text=True).split("\0")[:-1]

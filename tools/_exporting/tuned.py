@@ -1,0 +1,93 @@
+"""A run's result as the weights of one whole model, each made when it is asked for."""
+
+import functools
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from common.base.commands import tool
+from common.base.console import UserError, say
+from common.fetching import model_files
+from common.options import adapter_config
+from common.training import models
+
+from _exporting import parity, updates
+from _exporting.weight_files import EMBEDDING, HEAD, Weights
+from _shared.finished_run import Run
+
+
+class TunedWeights:
+    """`names` are those of the files, and the head's if it can no longer share the embedding's weight."""
+
+    def __init__(self, run: Run, dtype: torch.dtype | None = None) -> None:
+        """Without `dtype`, each weight keeps that of its file."""
+        self._dtype, self.base = dtype, _checked_base(run)
+        self.files = Weights(self.base if run.is_adapter else Path(model_files.fetch(str(run.weights))))
+        self.update = _update_of(run, self.files, dtype) if run.is_adapter else None
+        config = AutoConfig.from_pretrained(self.files.folder, trust_remote_code=False)
+        is_tied = any(getattr(one, "tie_word_embeddings", False) for one in (config, config.get_text_config()))
+        self.unties = bool(self.update and self.update.changes_only_one_matrix and is_tied)
+        self.rows = self.update.rows if self.update else self.files.rows
+
+        self._sources, embedding = {name: name for name in self.files.sizes}, self.files.find(EMBEDDING)
+        if self.unties and embedding and not self.files.find(HEAD):
+            self._sources[HEAD] = embedding
+        self._matrices = (embedding, self.files.find(HEAD) or HEAD) if embedding else ()
+        self._targets = {self.files.find(name) or name: name for name in (self.update.targets if self.update else ())}
+        if is_tied and not self.unties and embedding in self._targets and HEAD in self._sources:
+            self._targets.setdefault(HEAD, self._targets[embedding])  # some makers store the tied head too
+        if missing := self._targets.keys() - self._sources.keys():
+            raise UserError(
+                f"The base model has no {min(missing)}, which the adapter changes. Give its own as --model."
+            )
+        self.names = list(self._sources)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        shape = self.files.shapes[self._sources[name]]
+        return (self.rows, *shape[1:]) if name in self._matrices else shape
+
+    @functools.cached_property
+    def count(self) -> int:
+        return sum(torch.Size(self.shape(name)).numel() for name in self.names)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype or self.files.dtype
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight = self.unrounded(name)
+        return (
+            weight.to(self._dtype or self.files.dtypes[self._sources[name]]) if weight.is_floating_point() else weight
+        )
+
+    def unrounded(self, name: str) -> Tensor:
+        """Return a weight in a precision that holds its update, for a caller that rounds it once."""
+        weight = self.files[self._sources[name]]
+        if name in self._matrices and len(weight) < self.rows:
+            weight = torch.cat([weight, weight.mean(0).expand(self.rows - len(weight), -1)])
+        return self.update.merged(self._targets[name], weight) if self.update and name in self._targets else weight
+
+
+def _checked_base(run: Run) -> Path:
+    """Return the folder that has the maker's config: the base's, with its weights if they are needed."""
+    if run.is_merged:
+        return run.folder
+    models.without_weights(str(run.base_folder(weights=False)), run.base_tokenizer(), 1)  # refuses a quantised base
+    if run.settings.get("quantize", "none") != "none":
+        say(
+            f"The adapter was trained on {run.settings['quantize']} weights, and goes into the original ones, since "
+            f"rounding again would lose it. Once it is served, {tool('evaluate', 'RUN --endpoint URL')} compares "
+            "the two."
+        )
+    return run.base_folder(weights=run.is_adapter)
+
+
+def _update_of(run: Run, base: Weights, dtype: torch.dtype | None) -> updates.Update:
+    config = adapter_config.read(run.weights)
+    adapter_config.require_the_original_base(config)
+    if updates.is_known(config):
+        return updates.Adapter(run.weights, base)
+    wide_enough = torch.promote_types(base.dtype, dtype or base.dtype)
+    return updates.MergedByPeft(run, base, wide_enough, parity.probe(run))

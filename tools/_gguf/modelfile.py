@@ -1,0 +1,41 @@
+"""The Modelfile: what Ollama needs beside the weights, in order to answer as the run was trained to."""
+
+import json
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from common.serving.habits import Habits
+from common.tokenized.template import Template
+from common.tokenized.tokens import stop_tokens
+
+from _gguf import go_template
+
+
+def sampling_defaults(folder: Path) -> dict[str, float]:
+    """Return the settings with which the model's maker says to sample."""
+    path = folder / "generation_config.json"
+    published = json.loads(path.read_bytes()) if path.is_file() else {}
+    return {name: published[name] for name in ("temperature", "top_k", "top_p") if published.get(name) is not None}
+
+
+def text(tokenizer: PreTrainedTokenizerBase, habits: Habits, context_length: int, sampling: dict[str, float]) -> str:
+    lines, stops = ["FROM ./model.gguf", ""], stop_tokens(tokenizer)
+    if tokenizer.chat_template:
+        stops.append(Template(tokenizer).end_of_turn)
+        has_its_own_line = bool(habits.system) and _can_be_quoted(habits.system or "")
+        template = go_template.translate(tokenizer, habits, None if has_its_own_line else habits.system)
+        lines += [f'SYSTEM """{habits.system}"""', ""] if has_its_own_line else []
+        lines += [f'TEMPLATE """{template}"""', ""]
+    else:
+        lines += ['TEMPLATE """{{ .Prompt }}"""', ""]
+    lines += [f'PARAMETER stop "{stop}"' for stop in dict.fromkeys(stops)]
+    lines += [f"PARAMETER num_ctx {context_length}"]
+    lines += [f"PARAMETER {name} {value:g}" for name, value in sampling.items()]
+    lines += ["# Ollama's default is 1.1. Training and evaluation had no penalty.", "PARAMETER repeat_penalty 1"]
+    return "\n".join(lines) + "\n"
+
+
+def _can_be_quoted(text: str) -> bool:
+    """Whether a Modelfile keeps this text as it is. It has no escapes, and drops what it takes for unprintable."""
+    return '"""' not in f'"{text}"' and text.replace("\n", "").replace("\t", "").isprintable()

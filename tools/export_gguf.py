@@ -1,0 +1,36 @@
+"""Write a run's result as a GGUF file and a Modelfile, for Ollama and llama.cpp. It needs no card.
+
+python tools/export_gguf.py output/qwen2.5-7b-lora my-gguf --dtype q8_0
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
+
+import common.host_only  # noqa: F401
+
+# isort: split
+from common.base import console
+from common.base.commands import missing_extra
+from common.base.parser import Parser
+
+from _shared import tool_flags
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    tool_flags.add_run(parser)
+    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    parser.add_argument("--dtype", choices=["f16", "q8_0"], default="f16", help="q8_0 halves the file (%(default)s)")
+    options = parser.read()
+    if missing := missing_extra("gguf", "gguf"):
+        raise console.UserError(f"The export {missing}")
+
+    from _gguf import exporting  # only now, so that --help and a mistyped flag don't wait for torch
+
+    exporting.export(options)
+
+
+if __name__ == "__main__":
+    console.run(main)
