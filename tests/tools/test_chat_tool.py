@@ -3,6 +3,7 @@
 import io
 import json
 import threading
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoTokenizer
 
 from common.base.console import printable
 from common.generation.decoding import Completion, Decoder
-from tests.helpers import results, tiny
+from tests.helpers import results, serving, tiny
 from tests.helpers.results import CHAT, copied, read
 from tests.helpers.support import chat, refusal, run_script
 
@@ -128,5 +129,6 @@ def test_chat_and_the_server_reason_if_the_rows_did(tmp_path, converse):
         assert tokenizer.decode(prompt).endswith(ending)
         run_script(results.MERGE, run, folder / "out")
         template = (folder / "out/serving_template.jinja").read_text()
-        assert results.prompt_ids(tokenizer, chat("b")["messages"], chat_template=template) == prompt
+        switches = json.loads(dict(pairwise(serving.command(folder / "out")))["--default-chat-template-kwargs"])
+        assert results.prompt_ids(tokenizer, chat("b")["messages"], chat_template=template, **switches) == prompt
         assert ("--reasoning-parser" in (folder / "out/serve.sh").read_text()) == (name == "reasoned")
