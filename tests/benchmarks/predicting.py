@@ -4,9 +4,7 @@ import argparse
 import contextlib
 import io
 import os
-import re
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,6 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.benchmarks import training
+from tests.benchmarks.exporting import peak_bytes
 from tests.helpers import support
 from tests.helpers.results import PREDICT
 
@@ -67,15 +66,8 @@ def compare(title, model, folder, chats, options):
 
 
 def peak_gb(model, folder, chats):
-    """Read from the process itself, since `ru_maxrss` of a child starts at its parent's size."""
-    argv = [sys.executable, *map(str, command(model, folder, chats))]
-    with subprocess.Popen(argv, env=os.environ | {"OMP_NUM_THREADS": "2"}, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                peak = int(found[1]) * 1024
-            time.sleep(0.1)
-    assert process.returncode == 0
-    return peak / 1e9
+    env = os.environ | {"OMP_NUM_THREADS": "2"}
+    return peak_bytes(*command(model, folder, chats), env=env, stderr=subprocess.DEVNULL) / 1e9
 
 
 def main():
