@@ -59,9 +59,11 @@ class LocalModel:
 
     def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
         for batch in self.batching.batches(requests, max_new_tokens, self.decoder.positions):
-            completions = self.decoder.complete([request.ids for request in batch], max_new_tokens)
-            for request, completion in zip(batch, completions, strict=True):
-                yield request.number, read_completion(self.tokenizer, request, completion)
+            distinct = list(dict.fromkeys(tuple(request.ids) for request in batch))  # pairs often share a prompt
+            written = self.decoder.complete([list(ids) for ids in distinct], max_new_tokens)
+            completions = dict(zip(distinct, written, strict=True))
+            for request in batch:
+                yield request.number, read_completion(self.tokenizer, request, completions[tuple(request.ids)])
 
 
 def read_completion(tokenizer: PreTrainedTokenizerBase, request: Request, completion: Completion) -> Answer:
