@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo lora dpo qlora full qwen3.5 deepseek 310p mindspore evaluate predict chat merge export-onnx export-gguf doctor monitor test test-slow test-lowest-torch lint bench bench-dpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
+.PHONY: help setup setup-mindspore docker demo lora dpo qlora full qwen3.5 deepseek 310p mindspore pairs evaluate predict chat merge export-onnx export-gguf doctor monitor test test-slow test-lowest-torch lint bench bench-dpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -8,7 +8,7 @@ LINT_READY := $(READY:ready=ready-lint)
 MINDSPORE_READY := .venv-mindspore/ready
 LOWEST_READY := .venv-lowest/ready
 LOWEST_TORCH := $(shell sed -n 's/^torch>=\([0-9.]*\),.*/\1/p' requirements.txt 2>/dev/null)
-USER_REQUIREMENTS := $(wildcard requirements.txt $(foreach extra,npu quantize onnx gguf deepspeed,requirements-$(extra).txt))
+USER_REQUIREMENTS := $(wildcard requirements.txt $(foreach extra,npu quantize onnx gguf documents deepspeed,requirements-$(extra).txt))
 RUN ?= output/qwen2.5-7b-lora
 # With CANN sourced. RUN, OUT and DATA go by way of the environment, so that any character in them stays as it is.
 TOOL := PYTHON=$(BIN)/python NPROC=1 NNODES=1 bash -c 'source common/env.sh && launch "$$@"' -
@@ -77,6 +77,10 @@ deepseek: $(READY) ## LoRA on DeepSeek-V2-Lite, on eight cards: make deepseek AR
 mindspore: $(MINDSPORE_READY) ## LoRA on Qwen3-32B in MindSpore, on two cards: make mindspore ARGS="--data chats.xlsx"
 	PYTHON=.venv-mindspore/bin/python bash recipes/qwen3-32b-mindspore/run.sh $(ARGS)
 
+pairs: $(READY) ## Questions and answers from documents: make pairs DATA=handbook.pdf ARGS="--endpoint URL"
+	@[ -n "$$DATA" ] || { echo "Error: name the document, as in: make pairs DATA=handbook.pdf" >&2; exit 1; }
+	@$(TOOL) tools/make_pairs.py "$$DATA" --output "$${OUT:-pairs.xlsx}" $(ARGS)
+
 evaluate: $(READY) ## Did it help? make evaluate RUN=output/demo
 	@$(TOOL) tools/evaluate.py "$$RUN" $(ARGS)
 
@@ -105,7 +109,7 @@ doctor: ## Check this machine, even a broken one: make doctor ARGS=--full
 monitor: $(READY) ## Watch the cards' memory, utilisation and temperature
 	@$(BIN)/python tools/monitor.py $(ARGS)
 
-test: $(TEST_READY) ## Run the tests that need no download, in two or three minutes
+test: $(TEST_READY) ## Run the tests that need no download, in about four minutes
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow"
 
 test-slow: $(TEST_READY) $(MINDSPORE_READY) ## Run the other tests, the demo and MindSpore's among them

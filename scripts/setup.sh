@@ -52,4 +52,4 @@ fi
 say "Installing the other packages"
 # DeepSpeed has no wheel, and compiles nothing when it is installed. An old pip would build it inside the environment,
 # where its setup.py imports torch-npu, and fails without the driver.
-pip_install "$venv" --no-binary=deepspeed --use-pep517 --editable ".[${EXTRAS:-quantize,onnx,gguf,deepspeed}]"
+pip_install "$venv" --no-binary=deepspeed --use-pep517 --editable ".[${EXTRAS:-quantize,onnx,gguf,documents,deepspeed}]"

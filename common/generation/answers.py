@@ -29,6 +29,7 @@ class Request:
     messages: list[Message]
     tools: Tools = None
     thinking: bool | None = None  # what to tell a server's template, as `Template.thinking_switch` gives it
+    schema: dict[str, Any] | None = None  # of the JSON that a server should keep its answer to, if it can
 
     @property
     def system(self) -> str:

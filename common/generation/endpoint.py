@@ -38,17 +38,25 @@ class _Refused(UserError):
     """The server works, and will not take this one request."""
 
 
+def address_of(url: str) -> str:
+    """Return the API's address, from what the user gave as --endpoint."""
+    url = url.strip().rstrip("/").removesuffix("/chat/completions")
+    url = url if "://" in url else f"http://{url}"
+    if not url.lower().startswith(("http://", "https://")):
+        raise UserError(f"--endpoint {url} is no web address. Give one {_EXAMPLE}.")
+    if "@" in url.split("/")[2] or "?" in url:
+        raise UserError("--endpoint holds a password or a query. Leave that out, and put a key in ENDPOINT_API_KEY.")
+    return f"{url}/v1" if url.count("/") == 2 else url  # a bare host gets the usual path
+
+
 class Endpoint:
     """An `Answerer` that asks a server, with `at_once` requests in flight."""
 
-    def __init__(self, url: str, model: str | None, at_once: int = 16) -> None:
+    def __init__(self, url: str, model: str | None, at_once: int = 16, with_confidence: bool = True) -> None:
         """Find the model and send it a trial request, so that a dead server shows before any model is loaded."""
-        url = url.strip().rstrip("/").removesuffix("/chat/completions")
-        url = url if "://" in url else f"http://{url}"
-        if not url.lower().startswith(("http://", "https://")):
-            raise UserError(f"--endpoint {url} is no web address. Give one {_EXAMPLE}.")
-        self.url = f"{url}/v1" if url.count("/") == 2 else url  # a bare host gets the usual path
-        self._at_once, self._has_answered, self._takes_logprobs = at_once, False, True
+        self.url = address_of(url)
+        self._at_once, self._has_answered, self._takes_logprobs = at_once, False, with_confidence
+        self._unknown_keys: set[str] = set()
         self.model = model or self._only_model()
         trial = Request(0, [], [{"role": "user", "content": "Hello"}])
         if self._ask(trial, 1).problem:
@@ -56,6 +64,12 @@ class Endpoint:
             if problem := self._ask(trial, 1).problem:
                 raise UserError(problem)
         say(f"The endpoint {self.url} serves {self.model}.")
+
+    def takes(self, key: str, **fields: Any) -> bool:
+        """Whether the server takes the optional `key` that these fields of a request make. If not, it is left out."""
+        if is_refused := bool(self._ask(Request(0, [], [{"role": "user", "content": "Hello"}], **fields), 1).problem):
+            self._unknown_keys.add(key)
+        return not is_refused
 
     def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
         """Yield the answers as they arrive. After a failure, those that are already here are yielded first."""
@@ -107,6 +121,12 @@ class Endpoint:
             body["chat_template_kwargs"] = {"enable_thinking": request.thinking}
         if self._takes_logprobs:
             body["logprobs"] = True
+        if request.schema:
+            body["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "reply", "schema": request.schema},
+            }
+        body = {key: value for key, value in body.items() if key not in self._unknown_keys}
         try:
             reply = self._call("chat/completions", body, _SECONDS_FOR_AN_ANSWER)
         except _Refused as refusal:
@@ -138,7 +158,7 @@ class Endpoint:
             request = urllib.request.Request(
                 address, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
             )
-            if key := os.environ.get("ENDPOINT_API_KEY", "").strip():
+            if key := _key():
                 request.add_unredirected_header("Authorization", f"Bearer {key}")
             with urllib.request.urlopen(request, timeout=seconds) as response:
                 reply = json.load(response)
@@ -161,11 +181,19 @@ class Endpoint:
         return _MayPass(message) if self._has_answered else UserError(message)
 
 
+def _key() -> str:
+    key = os.environ.get("ENDPOINT_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):  # the library's own refusal would show it
+        raise UserError("ENDPOINT_API_KEY holds a line break, or a letter that no key has. Copy the key again.")
+    return key
+
+
 def _explained(address: str, error: urllib.error.HTTPError) -> UserError:
     try:
-        said = " ".join(error.read(300).decode(errors="replace").split())
+        said = " ".join(error.read(3000).decode(errors="replace").split())
     except (OSError, http.client.HTTPException):  # the body was cut off
         said = ""
+    said = (said.replace(_key(), "KEY") if _key() else said)[:300]  # a server may repeat it
     what = f"{address} answered {error.code} {error.reason}: {said}"
     if error.code in _MAY_PASS:
         wait = error.headers.get("Retry-After", "")

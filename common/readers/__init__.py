@@ -1,7 +1,7 @@
 """From a user's files to clean records. It needs neither torch nor transformers.
 
 A row is what a file holds, in any shape. A record is a row made clean: a conversation or a text.
-The package `shapes` knows the dialects of other trainers and platforms.
+The package `shapes` knows the dialects of other trainers and platforms, and `documents` reads Word, PDF and HTML.
 In reading order:
 
     reading       the whole way, with an account of the rows that can't be used

@@ -1,8 +1,10 @@
 """Reading a file into rows. Its content decides how it is read; its name counts only when that leaves a doubt."""
 
+import contextlib
 import gzip
 import io
 import re
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,6 +17,7 @@ import charset_normalizer
 from common.base.console import UserError, first_line, printable
 from common.readers import json_rows, limits, tables
 from common.readers.columns import Columns
+from common.readers.documents import formats
 from common.readers.rows import BadRow, Row
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -24,20 +27,19 @@ SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *TEXT_SUFFIXES, ".xlsx", ".xlsm", "
 
 _NOT_DATA = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`, or download the file itself",
-    rb"PK\x03\x04(?!(?s:.*)xl/workbook)": "a zip archive or a document. Unpack it, or save it as .xlsx or .txt",
-    rb"%PDF": "a PDF. Save its text as a .txt file",
+    rb"PK\x03\x04(?!(?s:.*)xl/workbook)": "a zip archive or a document. Unpack it, or save it as .xlsx or .docx",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "a picture. Give the data as text, in JSONL, CSV or Excel",
     rb"Rar!|7z\xbc\xaf|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd|(?s:.{257})ustar": "an archive. Unpack it first",
 }
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # a container of named streams, which tell what it holds
-_PROTECTED = "a password-protected Office file. Save it as .xlsx, without a password"
+_PROTECTED = "a password-protected Office file. Save it as .xlsx or .docx, without a password"
 _OTHER_OFFICE = "an old-style Office file that is damaged, or holds no workbook. Save it as .xlsx or .txt"
 _OFFICE_STREAMS = {
     "Workbook": None,
     "Book": None,
     "EncryptedPackage": _PROTECTED,
-    "WordDocument": "an old-style Word document. Save its text as a .txt file",
-    "PowerPoint Document": "an old-style PowerPoint presentation. Save its text as a .txt file",
+    "WordDocument": "an old-style Word document. Save it as .docx",
+    "PowerPoint Document": "an old-style PowerPoint presentation. Save it as a PDF",
 }
 _MARKUP = re.compile(r"\s*(<!--.*?-->\s*)?<(!doctype html|html|head|body|table|meta|\?xml)", re.IGNORECASE | re.DOTALL)
 _PASSAGE = 4_000  # characters of plain text that make a row, which then ends at the next blank line
@@ -59,7 +61,41 @@ def read(path: Path, columns: Columns, encoding: str | None, notify: Notify) -> 
         raise UserError(f"{name} does not fit in this machine's memory. {limits.SPLIT_IT}.") from None
 
 
-def _rows(name: str, path: Path, columns: Columns, encoding: str | None, notify: Notify) -> Iterator[Row]:
+def document(path: Path, encoding: str | None, notify: Notify) -> Iterator[formats.Page]:
+    """Yield the text of a Word, PDF, HTML, Markdown or plain text file. Refuse a file of any other kind."""
+    name = printable(str(path))
+    data, expansion = _load(name, path)
+    if formats.kind_of(data, suffix(path)):
+        return _pages(name, path, data, expansion, encoding, notify)
+    if data.startswith(_OLD_OFFICE) and (verdict := _why_not_a_workbook(data)):
+        raise UserError(f"{name} is {verdict}.")
+    if suffix(path) not in ("", *TEXT_SUFFIXES):
+        raise UserError(f"{name} is no Word, PDF, HTML, Markdown or text file. If it is plain text, name it .txt.")
+    return iter([formats.Page(_whole_text(name, data, encoding, notify))])
+
+
+def _whole_text(name: str, data: bytes, encoding: str | None, notify: Notify) -> str:
+    try:
+        text = decode(name, data, encoding, notify).read()
+        text.encode()
+    except UnicodeError as error:
+        raise UserError(f"{name} is not in the encoding given ({first_line(error)}). Try another --encoding.") from None
+    return text
+
+
+def _pages(
+    name: str, path: Path, data: bytes, expansion: limits.Expansion, encoding: str | None, notify: Notify
+) -> Iterator[formats.Page]:
+    kind = formats.kind_of(data, suffix(path)) or ""
+    if kind == formats.WORD:
+        with contextlib.suppress(zipfile.BadZipFile):  # which its reader reports
+            expansion.check_workbook(data)
+    content = _whole_text(name, data, encoding, notify) if kind == formats.HTML else data
+    return formats.pages(name, kind, content, notify)
+
+
+def _load(name: str, path: Path) -> tuple[bytes, limits.Expansion]:
+    """Return a file's bytes, unpacked. Refuse one whose first bytes show that we can't read it."""
     try:
         data, expansion = limits.read_unpacked(name, path)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -67,9 +103,17 @@ def _rows(name: str, path: Path, columns: Columns, encoding: str | None, notify:
     except OSError as error:
         raise UserError(f"{name} can't be read: {error.strerror}. Check its path and permissions.") from None
     for signature, verdict in _NOT_DATA.items():
-        if re.match(signature, data):
+        if re.match(signature, data) and formats.kind_of(data, suffix(path)) != formats.WORD:
             raise UserError(f"{name} is {verdict}.")
-    if data.startswith(b"PK\x03\x04"):
+    return data, expansion
+
+
+def _rows(name: str, path: Path, columns: Columns, encoding: str | None, notify: Notify) -> Iterator[Row]:
+    data, expansion = _load(name, path)
+    if formats.kind_of(data, suffix(path)):
+        text = io.StringIO("".join(page.markdown for page in _pages(name, path, data, expansion, encoding, notify)))
+        rows = _passages(name, text) if columns.needs_answer else _lines(name, text)
+    elif data.startswith(b"PK\x03\x04"):
         rows = _reporting_damage(name, "workbook", _xlsx(name, data, expansion, columns, notify))
     elif data.startswith(_OLD_OFFICE):
         rows = _reporting_damage(name, "workbook", _xls(name, data, expansion, columns, notify))

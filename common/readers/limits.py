@@ -30,7 +30,7 @@ class Expansion:
     _cell_bytes: int = 0  # of all sheets so far
 
     def check_workbook(self, data: bytes) -> None:
-        """Refuse an .xlsx file whose parts are too large. `zipfile` reads no more of a part than its stated size."""
+        """Refuse an .xlsx or .docx whose parts are too large. `zipfile` reads no more of one than its stated size."""
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             unpacked = sum(part.file_size for part in archive.infolist())
         _require_ordinary_expansion(self.name, self.packed_bytes, unpacked)

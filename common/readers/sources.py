@@ -10,7 +10,8 @@ from pathlib import Path
 
 from common.base.console import UserError, count, say, some
 from common.fetching import data_files, splits
-from common.readers.files import SUFFIXES, suffix
+from common.readers.documents import formats
+from common.readers.files import SUFFIXES, TEXT_SUFFIXES, suffix
 
 MANIFEST = "prepared.json"  # marks a folder that `preview.py --save` wrote
 RUN_MARKER = "run.json"  # marks a folder that a recipe writes to
@@ -24,20 +25,25 @@ _HUB_ID = re.compile(r"([\w-][\w.-]*/[\w-][\w.-]*)(?::(.+))?", re.ASCII)
 def is_hub_id(name: str) -> bool:
     """Whether a name has the form `owner/name`, and does not look like a mistyped path."""
     path = Path(name.partition(":")[0])
-    return bool(_HUB_ID.fullmatch(name)) and not Path(path.parts[0]).exists() and suffix(path) not in SUFFIXES
+    is_a_file = suffix(path) in (*SUFFIXES, *formats.SUFFIXES)
+    return bool(_HUB_ID.fullmatch(name)) and not Path(path.parts[0]).exists() and not is_a_file
 
 
 def require_existing(names: list[str]) -> None:
     """Refuse a name that is neither a path that exists nor a hub id, and suggest the closest file."""
     for name in names:
         if not Path(name).expanduser().exists() and not is_hub_id(name):
-            beside = [str(path) for path in Path(name).expanduser().parent.glob("*")]
-            close = get_close_matches(name, beside, 1, 0.75)
-            hint = f" The closest is {shlex.quote(close[0])}." if close else ""
-            raise UserError(
-                f"There is no file or folder {name}.{hint} Check the path: relative ones start at {Path.cwd()}, and "
-                "one with a space needs quotes."
-            )
+            raise _absent(name)
+
+
+def _absent(name: str) -> UserError:
+    beside = [str(path) for path in Path(name).expanduser().parent.glob("*")]
+    close = get_close_matches(name, beside, 1, 0.75)
+    hint = f" The closest is {shlex.quote(close[0])}." if close else ""
+    return UserError(
+        f"There is no file or folder {name}.{hint} Check the path: relative ones start at {Path.cwd()}, and one with a "
+        "space needs quotes."
+    )
 
 
 def prepared_folder(names: list[str]) -> Path | None:
@@ -73,11 +79,40 @@ def _files(name: str, heldout: bool, hub: str | None) -> list[Path]:
     if not path.is_dir():
         return [path]
     visible = [file.relative_to(path) for file in _walk(path)]
-    if others := [str(file) for file in visible if not _holds_rows(file)]:
+    documents = [file for file in visible if _holds_rows(file, formats.SUFFIXES)]
+    # Beside data, a document is as a rule its description.
+    chosen = [file for file in visible if _holds_rows(file)] or documents
+    if others := sorted(set(visible) - set(chosen)):
         say(f"Left out of {name}, as not data: {some(others)}")
-    if len(others) == len(visible):
-        raise UserError(f"The folder {name} holds no data files. Those that are read end in {' '.join(SUFFIXES)}.")
-    return [path / file for file in visible if _holds_rows(file)]
+    if documents and documents != chosen:
+        say(f"To train on its documents too, name them after it: {shlex.quote(str(path))} {_patterns(path, documents)}")
+    if not chosen:
+        known = " ".join([*SUFFIXES, *formats.SUFFIXES])
+        raise UserError(f"The folder {name} holds no data files. Those that are read end in {known}.")
+    return [path / file for file in chosen]
+
+
+def _patterns(folder: Path, files: list[Path]) -> str:
+    """Return the shell's patterns for these files of a folder."""
+    patterns = (f"{shlex.quote(str(folder / file.parent))}/*{shlex.quote(file.suffix)}" for file in files)
+    return " ".join(dict.fromkeys(patterns))
+
+
+def find_documents(names: list[str]) -> list[Path]:
+    """Return the files that the names stand for: of a folder, its documents and texts."""
+    paths = []
+    for name in names:
+        if not (path := Path(name).expanduser()).exists():
+            raise _absent(name)
+        if not path.is_dir():
+            paths.append(path)
+            continue
+        visible = list(_walk(path))
+        chosen = [file for file in visible if suffix(file) in (*formats.SUFFIXES, *TEXT_SUFFIXES, ".doc")]
+        if others := sorted(set(visible) - set(chosen)):
+            say(f"Left out of {name}, as no documents: {some(file.relative_to(path) for file in others)}")
+        paths += chosen
+    return list({path.resolve(): path for path in paths}.values())
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -92,8 +127,8 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield path
 
 
-def _holds_rows(path: Path) -> bool:
-    return suffix(path) in SUFFIXES and not _NOT_ROWS.match(path.name)
+def _holds_rows(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> bool:
+    return suffix(path) in suffixes and not _NOT_ROWS.match(path.name)
 
 
 def _download(name: str, heldout: bool, hub: str | None) -> list[Path]:

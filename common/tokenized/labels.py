@@ -47,6 +47,10 @@ def count_labels(answers: Iterable[str]) -> dict[str, int]:
             return {}
     total, singles = counts.total() + others, list(counts.values()).count(1)
     repeats = 2 <= len(counts) <= total / 2 and singles <= max(2, _MOST_SINGLES * total)
+    # Facts that are each asked in a few wordings repeat too, but they are many sentences with few rows each.
+    sentences = sum(answer.endswith((".", "。")) for answer in counts)
+    if 2 * sentences > len(counts) >= 10 and total < 5 * len(counts):
+        return {}
     return dict(counts.most_common()) if repeats and others <= _MOST_OTHERS * total else {}
 
 

@@ -97,7 +97,7 @@ def test_only_a_developers_targets_add_a_developers_tools(target, tools, tmp_pat
     host = Machine.at(tmp_path)
     commands = host.run("make", "--dry-run", target).stdout
     assert ("scripts/setup.sh" in commands, re.findall(r"add-tools.sh (\w+)", commands)) == (True, tools)
-    assert re.findall(r"\.\[(.*)\]", host.printed().stdout) == ["quantize,onnx,gguf,deepspeed"]
+    assert re.findall(r"\.\[(.*)\]", host.printed().stdout) == ["quantize,onnx,gguf,documents,deepspeed"]
 
 
 def test_mindspores_bounds_are_those_of_the_other_recipes():

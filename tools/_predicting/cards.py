@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -13,10 +14,12 @@ from dataclasses import dataclass
 
 import psutil
 import torch
+from transformers import AutoConfig
 
 from common.base.console import UserError
 from common.base.ranks import Ranks
-from common.generation.answers import Answer, Request
+from common.fetching import model_files, yarn
+from common.generation.answers import Answer, Answerer, Request
 from common.generation.local import Batching, LocalModel
 
 from _shared.finished_run import Run
@@ -33,6 +36,23 @@ def wanted() -> int:
     if not (text.isdecimal() and int(text)):
         raise UserError(f"NPROC={text} is no number of cards. Give a whole number, as in NPROC=8.")
     return int(text)
+
+
+def positions_of(run: Run) -> int:
+    """Return the most tokens that the model reads. Only its config is fetched for that."""
+    folder = str(run.base_folder(weights=False) if run.is_adapter else run.weights)
+    with model_files.loading(folder):
+        config = yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), run.yarn_factor)
+    return getattr(config.get_text_config(), "max_position_embeddings", sys.maxsize)
+
+
+def answerer(run: Run, options: Namespace, batching: Batching) -> Answerer:
+    """Return the run's model, in this process or on as many cards as are wanted."""
+    if (cards := wanted()) == 1:
+        return load(run, options, batching)
+    if run.is_adapter:
+        run.base_folder()  # fetched once, and not by every card
+    return SeveralCards(cards, run, options, batching, positions_of(run))
 
 
 def load(run: Run, options: Namespace, batching: Batching) -> LocalModel:

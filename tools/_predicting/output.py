@@ -102,22 +102,12 @@ def _cell(sheet: Any, value: Any) -> Any:
         return cell
     if type(value) in (int, float) and not _is_a_long_id(value):
         return value
-    if not (text := _as_text(value)):
-        return None
-    # XML has no control characters. The format spells them _x001B_, and so must escape that spelling too.
-    text = re.sub("_(?=x[0-9A-Fa-f]{4}_)|[\x00-\x08\x0b-\x1f\ufffe\uffff]", _escape, cells.fitted(text))
-    cell = WriteOnlyCell(sheet, text.encode(errors="backslashreplace").decode())
-    cell.data_type, cell.number_format = "s", "@"  # no formula, also when someone edits it
-    return cell
+    return cells.text_cell(sheet, text) if (text := _as_text(value)) else None
 
 
 def _is_a_long_id(value: Any) -> bool:
     """Excel shows a whole number of twelve digits as 1.2E+11, and keeps only fifteen."""
     return isinstance(value, int) and abs(value) >= 10**11
-
-
-def _escape(found: re.Match[str]) -> str:
-    return f"_x{ord(found[0]):04X}_"
 
 
 def _as_text(value: Any) -> str:

@@ -3,6 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Collection
+from typing import Any
+
+from openpyxl.cell import WriteOnlyCell
 
 from common.base.console import printable
 
@@ -14,6 +17,19 @@ def fitted(text: str) -> str:
     if 2 * len(text) > _IN_A_CELL and len(units := text.encode("utf-16-le", "surrogatepass")) > 2 * _IN_A_CELL:
         return units[: 2 * _IN_A_CELL].decode("utf-16-le", "ignore") + " [cut: too long for a cell]"
     return text
+
+
+def text_cell(sheet: Any, text: str) -> Any:
+    """Return a workbook's cell that holds this text, and is no formula even when someone edits it."""
+    # XML has no control characters. The format spells them _x001B_, and so must escape that spelling too.
+    text = re.sub("_(?=x[0-9A-Fa-f]{4}_)|[\x00-\x08\x0b-\x1f\ufffe\uffff]", _escape, fitted(text))
+    cell = WriteOnlyCell(sheet, text.encode(errors="backslashreplace").decode())
+    cell.data_type, cell.number_format = "s", "@"
+    return cell
+
+
+def _escape(found: re.Match[str]) -> str:
+    return f"_x{ord(found[0]):04X}_"
 
 
 def without_formula(text: str) -> str:

@@ -1,0 +1,104 @@
+"""Word, PDF and HTML files, as the text that is trained."""
+
+import random
+
+import pytest
+
+from common.base.console import UserError
+from common.readers import sources
+from common.readers.documents import text
+from tests.helpers import documents, support
+from tests.helpers.documents import box, drawn, paragraph, pdf, word
+
+TABLE = "| Plan | Days |\n| --- | --- |\n| Basic | 007 |"
+
+
+def blocks(path):
+    records, rejected, _ = support.read(path)
+    assert not rejected
+    return "".join(record["text"] for record in records).strip().split("\n\n")
+
+
+def test_word_keeps_headings_lists_and_tables(tmp_path):
+    parts = [paragraph("Returns", "h"), paragraph("a_b * <i> & 2"), paragraph("退货", "own")]
+    parts += [paragraph("本条有标题的样式，却是正文。", "own"), paragraph("one", "item"), paragraph("two", "item")]
+    parts.append(documents.table(["Plan", "Days"], ["Basic", "007"]))
+    want = ["# Returns", "a_b * <i> & 2", "## 退货", "本条有标题的样式，却是正文。", "- one\n- two", TABLE]
+    assert blocks(word(tmp_path / "a.docx", *parts)) == want
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gb18030", "utf-16"])
+def test_a_web_page_is_its_content(encoding, tmp_path):
+    page = """<!DOCTYPE html><html><head><title>x</title><style>p {}</style></head><body><nav>Home</nav>
+    <table><tr><td><h1>退货</h1><p>七天之内
+       可以<b>退货</b>，
+       见 <a href="/x">the
+       rules</a>。<script>alert(1)</script><!-- a
+       remark --></p><p><b>Plans</b></p>
+    <table><tr><td>Plan</td><td>Days</td></tr><tr><td rowspan=2>Basic</td><td>007</td></tr><tr><td>a|b</td></tr></table>
+    </td></tr></table><footer>Copyright</footer></body></html>"""
+    (tmp_path / "a.html").write_text(page, encoding)
+    want = ["# 退货", "七天之内可以退货，见 the rules。", "### Plans", TABLE + "\n| Basic | a\\|b |"]
+    assert blocks(tmp_path / "a.html") == want
+
+
+def test_a_pdf_keeps_its_structure_and_loses_its_margins(tmp_path):
+    def page(number, *parts):
+        return drawn("Company handbook", 50, 30) + "".join(parts) + drawn(f"- {number} -", 290, 770)
+
+    chinese = "客户在收到商品之后的七天之内都可以申请退货而且不需要说明任何理由"
+    ruled = [box(50 + 100 * column, 300 + 20 * row, 100, 20) for row in (0, 1) for column in (0, 1)]
+    cells = [("Plan", 0, 0), ("Days", 1, 0), ("Basic", 0, 1), ("007", 1, 1)]
+    first = [drawn("Returns", 50, 120, 18), drawn("Returns", 50.3, 120, 18)]
+    first += [drawn(chinese[:22], 50, 150), drawn(chinese[22:] + "。", 50, 163)]
+    first += [drawn("• unopened", 50, 200), drawn("• with a receipt", 50, 213), *ruled]
+    first += [drawn(cell, 55 + 100 * column, 314 + 20 * row) for cell, column, row in cells]
+    first += [
+        drawn("A refund is paid to the card that the cus-", 50, 680),
+        drawn("tomer has used, and it takes", 50, 693),
+    ]
+    second = [drawn("six days.", 50, 120), *(drawn(cell, 55 + 100 * x, 214 + 14 * y) for cell, x, y in cells)]
+    path = pdf(tmp_path / "a.pdf", page(1, *first), page(2, *second), documents.PICTURE)
+    refund = "A refund is paid to the card that the customer has used, and it takes six days."
+    assert blocks(path) == ["# Returns", chinese + "。", "- unopened", "- with a receipt", TABLE, refund, TABLE]
+    assert support.read(path)[2] == [f"{path} has 1 page with pictures and no text to read: 3."]
+
+
+def test_wrapping_a_text_anywhere_changes_nothing():
+    rng = random.Random(0)
+    for _ in range(200):
+        chinese = "".join(rng.choices("退货七天，。", k=12))
+        assert (
+            text.unwrapped("".join(one + rng.choice(["", "\n", "\n  "]) for one in chinese[:-1]) + chinese[-1])
+            == chinese
+        )
+        english = rng.choices(["late", "refund,", "007", "é"], k=8)
+        assert text.unwrapped("".join(one + rng.choice([" ", "\n", " \n "]) for one in english)).split() == english
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda folder: pdf(folder / "a.pdf", documents.PICTURE), "is a scan"),
+        (lambda folder: pdf(folder / "a.pdf", drawn("a", 9, 99), trailer=documents.LOCKED), "is an encrypted PDF"),
+        (lambda folder: word(folder / "a.docx", paragraph("")), "Word document with no text"),
+        (lambda folder: word(folder / "a.docx", "<w:p>"), "damaged Word document"),
+    ],
+)
+def test_what_has_no_text_is_named(make, words, tmp_path):
+    with pytest.raises(UserError, match=words):
+        support.read(make(tmp_path))
+
+
+def test_a_missing_library_gets_its_command(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    with pytest.raises(UserError, match=r"needs mammoth.*requirements-documents\.txt"):
+        support.read(word(tmp_path / "a.docx", paragraph("a")))
+
+
+def test_a_folder_gives_its_documents_only_if_it_has_no_other_data(tmp_path, capsys):
+    document = word(tmp_path / "a.docx", paragraph("a"))
+    assert sources.find([str(tmp_path)]) == [document]
+    rows = support.write_jsonl(tmp_path / "b.jsonl", [{"text": "b"}])
+    assert sources.find([str(tmp_path)]) == [rows]
+    assert f"name them after it: {tmp_path} {tmp_path}/*.docx" in capsys.readouterr().err

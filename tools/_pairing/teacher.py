@@ -1,0 +1,104 @@
+"""The teacher: a server, or a model in this process. Either way, the user's text is no control token to it."""
+
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from common.base.console import say
+from common.generation.answers import Answer, Request, Tools
+from common.generation.endpoint import Endpoint, address_of
+from common.readers.records import Message
+
+# A server reads these in a message as its own tokens. We don't have its tokenizer, so they are known by their form.
+_START_OF_A_TOKEN = re.compile(
+    r"<(?=[|｜][^<>\s]*>|/?(?:think|tool_call|tool_response|s|start_of_turn|end_of_turn)>)|\[(?=/?INST\])"
+)
+
+
+@dataclass(frozen=True)
+class Ask:
+    messages: list[Message]
+    tools: Tools = None
+    reasons: bool = False
+    schema: dict[str, Any] | None = None  # of the JSON that the reply should be
+
+
+Asks = Iterable[tuple[int, Ask]]
+
+
+def where(options: Namespace) -> str:
+    """Return where the requests will go, in words. Nothing is contacted."""
+    if options.endpoint:
+        return urlsplit(address_of(options.endpoint)).netloc
+    return f"{options.model}, on this machine"
+
+
+class Served:
+    def __init__(self, options: Namespace) -> None:
+        self._endpoint = Endpoint(options.endpoint, options.endpoint_model, options.batch_size, with_confidence=False)
+        self.name = self._endpoint.model
+        self._endpoint.takes("chat_template_kwargs", thinking=False)
+        if not options.questions and not self._endpoint.takes("response_format", schema={"type": "object"}):
+            say("The server can't keep a reply to a JSON schema, so a weak teacher will yield less.")
+
+    def answer(self, asks: Asks, max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
+        requests = (
+            Request(number, [], list(map(_defused, ask.messages)), ask.tools, ask.reasons, ask.schema)
+            for number, ask in asks
+        )
+        return self._endpoint.answer(requests, max_new_tokens)
+
+
+def _defused(message: Message) -> Message:
+    return message | {"content": _START_OF_A_TOKEN.sub(r"\g<0> ", message["content"])}
+
+
+class Local:
+    """It imports torch only once it is made, so a served teacher needs none."""
+
+    def __init__(self, options: Namespace) -> None:
+        from common.fetching import model_files
+        from common.tokenized.encoder import Encoder
+
+        from _shared import finished_run
+
+        self._options, self.name = options, options.model
+        if (Path(options.model).expanduser() / "summary.json").is_file():
+            self._run = finished_run.open_result(options.model, options, moved_base=False)
+        else:
+            folder = Path(model_files.fetch(options.model, True, options.hub))
+            self._run = finished_run.Run(folder, folder, {"settings": {}}, str(folder), False, options.hub)
+        tokenizer = self._run.tokenizer()
+        self._encoder = Encoder(tokenizer, sys.maxsize)
+        # Where the template begins a plain answer with empty reasoning, we write that for the teacher.
+        prompt = self._encoder.template.prompt([{"role": "user", "content": "?"}], None, thinking=False)
+        start = self._encoder.template.answer({"role": "assistant", "content": "!"}, prompt).partition("!")[0]
+        self._without_reasoning = tokenizer.encode(start, add_special_tokens=False) if "</think>" in start else []
+
+    def answer(self, asks: Asks, max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
+        from common.generation.local import Batching
+
+        from _predicting import cards
+
+        positions, too_long = cards.positions_of(self._run), list[int]()
+
+        def requests() -> Iterator[Request]:
+            for number, ask in asks:
+                ids = self._ids(ask)
+                if len(ids) < positions:
+                    yield Request(number, ids, ask.messages, ask.tools)
+                else:
+                    too_long.append(number)
+
+        batching = Batching(self._options.batch_size, tokens=65_536)
+        yield from cards.answerer(self._run, self._options, batching).answer(requests(), max_new_tokens)
+        yield from ((number, Answer.none("the prompt is longer than the teacher reads")) for number in too_long)
+
+    def _ids(self, ask: Ask) -> list[int]:
+        ids = self._encoder.prompt({"messages": ask.messages, "tools": ask.tools}, ask.reasons)
+        return ids if ask.reasons else ids + self._without_reasoning

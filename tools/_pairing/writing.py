@@ -1,0 +1,46 @@
+"""The rows as a workbook for a person to correct, as CSV or as JSONL. One row is held at a time."""
+
+import csv
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from openpyxl import Workbook
+from openpyxl.styles import Alignment
+from openpyxl.utils import get_column_letter
+
+from _shared import cells
+
+Rows = Iterable[dict[str, Any]]
+_WIDTHS = {"source": 30}  # in characters; the other columns hold sentences
+
+
+def _jsonl(path: Path, columns: Sequence[str], rows: Rows) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as out:
+        out.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def _workbook(path: Path, columns: Sequence[str], rows: Rows) -> None:
+    book, wrapped = Workbook(write_only=True), Alignment(wrap_text=True, vertical="top")
+    sheet = book.create_sheet("model-written pairs")
+    sheet.freeze_panes = "A2"
+    for number, name in enumerate(columns, 1):
+        sheet.column_dimensions[get_column_letter(number)].width = _WIDTHS.get(name, 55)
+    sheet.append(list(columns))
+    for row in rows:
+        line = [cells.text_cell(sheet, row.get(name, "")) for name in columns]
+        for cell in line:
+            cell.alignment = wrapped
+        sheet.append(line)
+    book.save(path)
+
+
+def _csv(path: Path, columns: Sequence[str], rows: Rows) -> None:
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as out:
+        writer = csv.writer(out)
+        writer.writerow(columns)
+        writer.writerows([cells.without_formula(row.get(name, "")) for name in columns] for row in rows)
+
+
+WRITERS: dict[str, Callable[[Path, Sequence[str], Rows], None]] = {".xlsx": _workbook, ".csv": _csv, ".jsonl": _jsonl}
