@@ -8,7 +8,8 @@ _STYLES = f"""<w:styles {_W}>
 <w:style w:type="paragraph" w:styleId="h"><w:name w:val="heading 1"/></w:style>
 <w:style w:type="paragraph" w:styleId="own"><w:name w:val="章标题"/><w:pPr><w:outlineLvl w:val="1"/></w:pPr></w:style>
 </w:styles>"""
-_NUMBERING = f"""<w:numbering {_W}><w:abstractNum w:abstractNumId="0"><w:lvl w:ilvl="0"><w:numFmt w:val="bullet"/></w:lvl>
+_NUMBERING = f"""<w:numbering {_W}><w:abstractNum w:abstractNumId="0">
+<w:lvl w:ilvl="0"><w:numFmt w:val="bullet"/></w:lvl>
 </w:abstractNum><w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num></w:numbering>"""
 
 
