@@ -71,7 +71,9 @@ def document(path: Path, encoding: str | None, notify: Notify) -> Iterator[forma
         raise UserError(f"{name} is {verdict}.")
     if suffix(path) not in ("", *TEXT_SUFFIXES):
         raise UserError(f"{name} is no Word, PDF, HTML, Markdown or text file. If it is plain text, name it .txt.")
-    return iter([formats.Page(_whole_text(name, data, encoding, notify))])
+    if not (text := _whole_text(name, data, encoding, notify)).strip():
+        raise UserError(f"{name} is empty. Check that it was saved or copied completely.")
+    return iter([formats.Page(text)])
 
 
 def _whole_text(name: str, data: bytes, encoding: str | None, notify: Notify) -> str:

@@ -223,3 +223,14 @@ def test_facts_in_three_wordings_are_not_judged_as_labels():
     facts = [f"It takes {days} days." for days in range(12)]
     assert not count_labels(facts * 3)
     assert len(count_labels(facts * 20)) == len(count_labels([fact.rstrip(".") for fact in facts] * 3)) == 12
+
+
+def test_a_folders_unreadable_documents_are_named_and_the_others_are_used(tmp_path, capsys):
+    (folder := tmp_path / "documents").mkdir()
+    handbook(folder, 1)
+    (folder / "empty.md").touch()
+    documents.pdf(folder / "scan.pdf", documents.PICTURE)
+    with stand_in(lambda *_: completion(content=reply_on(0))) as address:
+        run_script(MAKE, folder, "--output", tmp_path / "o.jsonl", "--endpoint", address, "--endpoint_model", "big")
+    said = capsys.readouterr().err
+    assert all(words in said for words in ("empty.md is empty", "scan.pdf is a scan", "Kept 2 pairs"))
