@@ -30,7 +30,8 @@ def machine(folder, cann=True, sourced=False, **settings):
     """The variables of such a machine. Its CANN is where a user without root has it."""
     (folder / "ledger").mkdir(parents=True)
     env = {"PYTHONPATH": str(SIMULATOR), "HOME": str(folder), "SIMULATED_NPU_LEDGER": str(folder / "ledger")}
-    env |= {"XDG_CACHE_HOME": "", "TASK_QUEUE_ENABLE": "1"}  # the trial of level 2 starts two processes
+    env |= {"XDG_CACHE_HOME": str(folder / ".cache")}
+    env |= {"TASK_QUEUE_ENABLE": "1"}  # the trial of level 2 starts two processes
     if cann:
         home = install_cann(folder / "Ascend/cann")
         env |= {"ASCEND_HOME_PATH": str(home)} if sourced else {}

@@ -1,5 +1,6 @@
 """With SmolLM2's real weights, which are downloaded."""
 
+import csv
 import json
 import os
 import re
@@ -118,8 +119,8 @@ def test_the_demo_answers_alike_in_llama_cpp_and_in_ollama(demo, laptop_programs
         flags = ["--data", rows, "--output_dir", tmp_path / "evaluation", "--max_new_tokens", 40, *flags]
         run_script(results.EVALUATE, run, "--endpoint", address, "--use_cpu", *flags)
         assert results.read(tmp_path / "evaluation/scores.json")["deployment"]["same_answers"] == 4
-        served = results.read(tmp_path / "evaluation/answers.json")["results"]["endpoint"]["answers"]
-        assert all(answer["stopped"] for answer in served)
+        with (tmp_path / "evaluation/rows.csv").open(encoding="utf-8-sig", newline="") as table:
+            assert [float(row["stopped_endpoint"]) for row in csv.DictReader(table)] == [1] * 4
 
     with (
         chat_servers.llama_server(laptop_programs, out / "model.gguf") as llama,
