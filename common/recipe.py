@@ -43,7 +43,7 @@ from common.readers import reading, sources
 from common.readers.preferences import Counts
 from common.readers.read_options import PREFERENCES, ReadOptions
 from common.serving import limits, script
-from common.serving.habits import Habits
+from common.serving.chat_settings import ChatSettings
 from common.sizing import planning
 from common.sizing.memory import Job
 from common.sizing.plan import Plan
@@ -297,7 +297,9 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
 
 
 def _write_serve_sh(inputs: Inputs, folder: Path) -> None:
-    habits = Habits.of({"settings": inputs.data.settings, "training_rows": inputs.data.describe_training_rows()})
+    chat_settings = ChatSettings.of(
+        {"settings": inputs.data.settings, "training_rows": inputs.data.describe_training_rows()}
+    )
     name, weights = folder.resolve().name, models.count_parameters(inputs.weightless)[1]
-    served = script.Served(name, inputs.tokenizer, habits, weights, inputs.device.name, inputs.flags.yarn_factor)
+    served = script.Served(name, inputs.tokenizer, chat_settings, weights, inputs.device.name, inputs.flags.yarn_factor)
     script.write_for_an_adapter(folder, served, inputs.source)

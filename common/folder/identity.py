@@ -20,8 +20,16 @@ _FIXED = """learning_rate lr_scheduler_type warmup_steps optim weight_decay adam
     data_seed train_sampling_strategy dataloader_drop_last bf16 fp16 world_size"""
 _FOLLOW_THE_HELDOUT_LOSS = ("reduce_lr_on_plateau", "greedy")  # schedules that each evaluation moves
 # What saved weights must fit.
-_SHAPE = ("lora_rank", "lora_alpha", "lora_targets", "lora_variant", "add_tokens")
-_SHAPE_OF_THE_BASE = ("model", "model config", "model weights")
+_SHAPE = (
+    "lora_rank",
+    "lora_alpha",
+    "lora_targets",
+    "lora_variant",
+    "add_tokens",
+    "model",
+    "model config",
+    "model weights",
+)
 NEXT_TOKEN = "next_token"  # the objective of a checkpoint that names none
 # What a marker means if it lacks the key.
 _WHERE_UNSTATED = {"quantize": "none", "adapter": "", "ZeRO stage": 0, "objective": NEXT_TOKEN, "yarn_factor": None}
@@ -101,7 +109,7 @@ class RunIdentity:
         if not changed:
             return
         message = f"{checkpoint} is of a run with another {some(changed)}. {ELSEWHERE}, or repeat that run's command."
-        if not any(name in _SHAPE + _SHAPE_OF_THE_BASE for name in changed):
+        if not any(name in _SHAPE for name in changed):
             flag = "--adapter" if (checkpoint / "adapter_config.json").exists() else "--model"
             message += f" To start the new run from its weights, add {flag} {checkpoint}."
         raise UserError(message)

@@ -55,21 +55,22 @@ class Endpoint:
     def __init__(self, url: str, model: str | None, at_once: int = 16, with_confidence: bool = True) -> None:
         """Find the model and send it a trial request, so that a dead server shows before any model is loaded."""
         self.url = address_of(url)
-        self._at_once, self._has_answered, self._takes_logprobs = at_once, False, with_confidence
-        self._unknown_keys: set[str] = set()
+        self._at_once, self._has_answered = at_once, False
+        self._keys_left_out: set[str] = set() if with_confidence else {"logprobs"}
         self.model = model or self._only_model()
-        trial = Request(0, [], [{"role": "user", "content": "Hello"}])
-        if self._ask(trial, 1).problem:
-            self._takes_logprobs = False
-            if problem := self._ask(trial, 1).problem:
-                raise UserError(problem)
+        if not self.try_key("logprobs") and (problem := self._trial_problem()):
+            raise UserError(problem)
         say(f"The endpoint {self.url} serves {self.model}.")
 
-    def takes(self, key: str, **fields: Any) -> bool:
-        """Whether the server takes the optional `key` that these fields of a request make. If not, it is left out."""
-        if is_refused := bool(self._ask(Request(0, [], [{"role": "user", "content": "Hello"}], **fields), 1).problem):
-            self._unknown_keys.add(key)
-        return not is_refused
+    def try_key(self, key: str, **fields: Any) -> bool:
+        """Send a trial request with these fields, and return whether it was taken. If not, stop sending `key`."""
+        if self._trial_problem(**fields):
+            self._keys_left_out.add(key)
+            return False
+        return True
+
+    def _trial_problem(self, **fields: Any) -> str:
+        return self._ask(Request(0, [], [{"role": "user", "content": "Hello"}], **fields), 1).problem
 
     def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
         """Yield the answers as they arrive. After a failure, those that are already here are yielded first."""
@@ -119,14 +120,13 @@ class Endpoint:
             body["tools"] = request.tools
         if request.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": request.thinking}
-        if self._takes_logprobs:
-            body["logprobs"] = True
+        body["logprobs"] = True
         if request.schema:
             body["response_format"] = {
                 "type": "json_schema",
                 "json_schema": {"name": "reply", "schema": request.schema},
             }
-        body = {key: value for key, value in body.items() if key not in self._unknown_keys}
+        body = {key: value for key, value in body.items() if key not in self._keys_left_out}
         try:
             reply = self._call("chat/completions", body, _SECONDS_FOR_AN_ANSWER)
         except _Refused as refusal:

@@ -8,6 +8,7 @@ from common.base.console import UserError, first_line
 from common.readers.columns import Remembered
 
 ROUTED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")  # stacked weights, in the order in which PEFT wraps them
+VOCABULARY_MATRICES = ("embed_tokens", "lm_head")
 VARIANTS = ("plain", "rslora", "dora")
 # Whatever these say, the adapter computes plain LoRA. A setting that PEFT gains later is not here, and so is an extra.
 _PLAIN = """peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode runtime_config

@@ -2,8 +2,8 @@
 
 In reading order:
 
-    habits    the system prompt, tools and reasoning that a run was trained with
-    template  the chat template, with those as its defaults
-    script    `serve.sh`, for a merged model or an unmerged adapter
-    limits    what vLLM can't load
+    chat_settings  the system prompt, tools and reasoning that a run was trained with
+    template       the chat template, with those as its defaults
+    script         `serve.sh`, for a merged model or an unmerged adapter
+    limits         what vLLM can't load
 """

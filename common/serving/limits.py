@@ -6,7 +6,6 @@ from common.options import adapter_config
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
 _WITHOUT_A_CLASS = ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM")
-_MATRICES = ("embed_tokens", "lm_head")
 _IN_PLAIN_WORDS = {"use_dora": "DoRA", "trainable_token_indices": "added tokens"}
 
 
@@ -19,7 +18,8 @@ def obstacle_to_serving_unmerged(config: dict[str, Any]) -> str:
     if config.get("target_parameters"):
         return "LoRA on routed experts"
     targets = config["target_modules"]
-    if any(name in target for target in ([targets] if isinstance(targets, str) else targets) for name in _MATRICES):
+    targets = [targets] if isinstance(targets, str) else targets
+    if any(name in target for target in targets for name in adapter_config.VOCABULARY_MATRICES):
         return "LoRA on the embedding or the head"  # it takes that only for some families
     return ""
 

@@ -15,7 +15,7 @@ from common.fetching import yarn
 from common.fetching.model_files import ModelSource
 from common.options import adapter_config
 from common.serving import limits, template
-from common.serving.habits import Habits
+from common.serving.chat_settings import ChatSettings
 from common.tokenized.template import Template
 
 _SCRIPT = """#!/usr/bin/env bash
@@ -50,7 +50,7 @@ class Served:
 
     name: str
     tokenizer: PreTrainedTokenizerBase
-    habits: Habits
+    chat_settings: ChatSettings
     weights: int  # how many
     chip: str = ""  # that trained it. The script is set for that one, or else for one of 64 GB
     yarn_factor: float | None = None
@@ -61,8 +61,8 @@ def write_for_a_model(folder: Path, served: Served, is_bf16: bool) -> None:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     flags = [shlex.quote(f"--served-model-name={served.name}"), *_flags(folder, served, config, is_bf16)]
     _write(folder, _SCRIPT.format(finding_the_model="model=$here", flags=_indented(flags)))
-    if served.habits.tools:
-        text = json.dumps(served.habits.tools, indent=2, ensure_ascii=False)
+    if served.chat_settings.tools:
+        text = json.dumps(served.chat_settings.tools, indent=2, ensure_ascii=False)
         (folder / "tools.json").write_text(text + "\n", encoding="utf-8")
 
 
@@ -92,7 +92,7 @@ def write_for_an_adapter(folder: Path, served: Served, base: ModelSource) -> Non
 
 def _flags(folder: Path, served: Served, config: Any, is_bf16: bool) -> list[str]:
     """Return the flags that both kinds of script have, and write the template that they name."""
-    config, habits = config.get_text_config(), served.habits
+    config, chat_settings = config.get_text_config(), served.chat_settings
     chip = chips.ASCEND.get(served.chip, chips.ASCEND["Ascend910B2"])
     splits = [cards for cards in (1, 2, 4, 8) if config.num_attention_heads % cards == 0]
     cards = next((cards for cards in splits if 2 * served.weights / cards < 0.7 * chip.gib * 2**30), splits[-1])
@@ -101,7 +101,7 @@ def _flags(folder: Path, served: Served, config: Any, is_bf16: bool) -> list[str
         '--host "${HOST:-127.0.0.1}" --port "${PORT:-8000}"  # vllm\'s default is open to the network, with no key',
         f'--tensor-parallel-size "${{CARDS:-{cards}}}"  # for cards of {chip.gib:g} GB',
         f"--dtype {'bfloat16' if is_bf16 and chip.is_a2_or_later else 'float16'}",
-        f"--max-model-len {habits.context_length(config)}{stretched}",
+        f"--max-model-len {chat_settings.context_length(config)}{stretched}",
         """--override-generation-config '{"repetition_penalty": 1.0}'  # as in training and evaluation""",
     ]
     if chip.name.startswith("Ascend310P"):
@@ -111,8 +111,8 @@ def _flags(folder: Path, served: Served, config: Any, is_bf16: bool) -> list[str
     except UserError:  # it learnt plain text, and is asked through the API of completions
         return flags
     flags.append(f"--enable-auto-tool-choice --tool-call-parser {_tool_parser(served.tokenizer, trained)}")
-    flags += _reasoning_flags(served.tokenizer, trained, habits)
-    if (with_defaults := template.for_vllm(served.tokenizer, habits)) != template.own(served.tokenizer):
+    flags += _reasoning_flags(served.tokenizer, trained, chat_settings)
+    if (with_defaults := template.for_vllm(served.tokenizer, chat_settings)) != template.own(served.tokenizer):
         (folder / "serving_template.jinja").write_text(with_defaults, encoding="utf-8")
         flags.append('--chat-template "$here/serving_template.jinja"  # defaults to the prompt that was trained')
     return flags
@@ -131,16 +131,16 @@ def _tool_parser(tokenizer: PreTrainedTokenizerBase, trained: Template) -> str:
     return "hermes"  # Qwen's format, and ours for a template that has none. It needs no token
 
 
-def _reasoning_flags(tokenizer: PreTrainedTokenizerBase, trained: Template, habits: Habits) -> list[str]:
+def _reasoning_flags(tokenizer: PreTrainedTokenizerBase, trained: Template, chat_settings: ChatSettings) -> list[str]:
     source, flags = template.own(tokenizer), []
-    if (switch := trained.thinking_switch(habits.mostly_reasons)) is not None and "enable_thinking" in source:
+    if (switch := trained.thinking_switch(chat_settings.mostly_reasons)) is not None and "enable_thinking" in source:
         flags.append(f"--default-chat-template-kwargs '{json.dumps({'enable_thinking': switch})}'")
     if not {"<think>", "</think>"} <= tokenizer.get_added_vocab().keys() or "</think>" not in source:
         return flags
-    prompt = trained.prompt([{"role": "user", "content": "?"}], None, habits.has_reasoning)
+    prompt = trained.prompt([{"role": "user", "content": "?"}], None, chat_settings.has_reasoning)
     always_answers_with_a_block = "</think>" in trained.answer({"role": "assistant", "content": "!"}, prompt)
     # A parser takes an answer without </think> for reasoning that was cut off, unless it knows that reasoning is off.
-    if prompt.rstrip().endswith("<think>") or always_answers_with_a_block or (habits.mostly_reasons and switch):
+    if prompt.rstrip().endswith("<think>") or always_answers_with_a_block or (chat_settings.mostly_reasons and switch):
         flags.append(f"--reasoning-parser {'qwen3' if '<|im_start|>' in source else 'deepseek_r1'}")
     return flags
 

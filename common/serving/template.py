@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from common.serving.habits import Habits
+from common.serving.chat_settings import ChatSettings
 from common.tokenized.template import Template
 
 _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})
@@ -51,21 +51,21 @@ def own(tokenizer: PreTrainedTokenizerBase) -> str:
     return tokenizer.get_chat_template() if tokenizer.chat_template else ""
 
 
-def as_trained(tokenizer: PreTrainedTokenizerBase, habits: Habits) -> str:
+def as_trained(tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings) -> str:
     """Return the template that gives a request the run's system prompt and tools, unless it brings others."""
     if not tokenizer.chat_template:
         return ""
-    parts = [default_system(habits.system)] if habits.system else []
-    if habits.tools:
-        parts.append(_default_tools(habits.tools))
-    if habits.has_tools and (forms := _CALL_AND_MESSAGE.get(Template(tokenizer).call_style)):
+    parts = [default_system(chat_settings.system)] if chat_settings.system else []
+    if chat_settings.tools:
+        parts.append(_default_tools(chat_settings.tools))
+    if chat_settings.has_tools and (forms := _CALL_AND_MESSAGE.get(Template(tokenizer).call_style)):
         parts.append(_RESTYLED_CALLS.replace("CALL", forms[0]).replace("MESSAGE", forms[1]))
     return "".join(parts) + own(tokenizer)
 
 
-def for_vllm(tokenizer: PreTrainedTokenizerBase, habits: Habits) -> str:
-    template = as_trained(tokenizer, habits)
-    return _WITHOUT_NULLS + template if template and habits.has_tools else template
+def for_vllm(tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings) -> str:
+    template = as_trained(tokenizer, chat_settings)
+    return _WITHOUT_NULLS + template if template and chat_settings.has_tools else template
 
 
 def default_system(system: str) -> str:

@@ -49,7 +49,7 @@ def count_labels(answers: Iterable[str]) -> dict[str, int]:
     repeats = 2 <= len(counts) <= total / 2 and singles <= max(2, _MOST_SINGLES * total)
     # Facts that are each asked in a few wordings repeat too, but they are many sentences with few rows each.
     sentences = sum(answer.endswith((".", "。")) for answer in counts)
-    if 2 * sentences > len(counts) >= 10 and total < 5 * len(counts):
+    if len(counts) >= 10 and sentences > len(counts) / 2 and total < 5 * len(counts):
         return {}
     return dict(counts.most_common()) if repeats and others <= _MOST_OTHERS * total else {}
 

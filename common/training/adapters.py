@@ -22,7 +22,6 @@ from common.options import adapter_config
 from common.options.adapter_config import GIVE, changes_the_base, settings
 from common.serving import limits
 
-_VOCABULARY_MATRICES = ("embed_tokens", "lm_head")
 _PEFTS_WRAPPERS = ("base_layer", "token_adapter", "modules_to_save", "original_module")
 
 
@@ -115,7 +114,7 @@ def vocabulary_rows(folder: str, base_rows: int) -> int:
 def _is_whole_matrix(name: str) -> bool:
     """Whether a key of an adapter's file holds the whole embedding or head."""
     parts = [part for part in name.split(".") if part not in _PEFTS_WRAPPERS]
-    return parts[-1] == "weight" and parts[-2] in _VOCABULARY_MATRICES
+    return parts[-1] == "weight" and parts[-2] in adapter_config.VOCABULARY_MATRICES
 
 
 def load(model: PeftModel, folder: str) -> None:

@@ -30,10 +30,9 @@ GBK = os.fsdecode("订单".encode("gbk"))  # as `unzip` leaves the names of a Wi
 TUNING = Tuning(lora_rank=2, lora_alpha=4, lora_dropout=0.1, lora_targets=["q_proj", "v_proj"])
 
 
-def merge_reads(folder):
-    run = types.SimpleNamespace(weights=folder)
-    with mock.patch.object(support.tool_module("_exporting.updates"), "Adapter"):
-        return support.tool_module("_exporting.tuned")._update_of(run, None, None)
+def merge_reads(folder, base):
+    weights = support.tool_module("_exporting.weight_files").Weights(base)
+    return support.tool_module("_exporting.tuned")._update_of(types.SimpleNamespace(weights=folder), weights, None)
 
 
 @pytest.mark.parametrize("init", ["pissa", "pissa_niter_2", "olora"])
@@ -44,12 +43,12 @@ def test_an_adapter_that_changed_its_base_is_refused_until_peft_converts_it(init
     said = refusal(RECIPE / "train.py", *argv)
     assert all(words in said for words in (init, "changes the base", "path_initial_model_for_weight_conversion"))
     with pytest.raises(UserError, match="changes the base"):
-        merge_reads(tmp_path / "raw")
+        merge_reads(tmp_path / "raw", model_folder)
 
     start = shutil.copytree(tmp_path / "raw", tmp_path / "start")
     model.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=str(start))
     assert adapter_config.settings(str(tmp_path / "plain"))["lora_rank"] == 4
-    merge_reads(tmp_path / "plain")
+    assert len(merge_reads(tmp_path / "plain", model_folder).targets) == 3
 
 
 @pytest.mark.parametrize("init", ["corda", "astra", "loftq", "lora_ga", "OLoRA", "yet_to_be_invented"])

@@ -12,7 +12,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from common.serving import script, template
-from common.serving.habits import Habits
+from common.serving.chat_settings import ChatSettings
 from tests.helpers import results, serving, tiny
 from tests.helpers.results import MERGE
 from tests.helpers.support import chat, run_script
@@ -70,7 +70,7 @@ def test_the_merges_precision_is_kept(merged_in, served_in, runs, tmp_path):
 )
 def test_parsers_fit_the_template_and_the_vocabulary(source, reasons, tool_parser, reasoning_parser, tmp_path):
     tiny.model().config.save_pretrained(tmp_path / "out")
-    served = script.Served("a", tiny.tokenizer(source), Habits(has_reasoning=reasons, mostly_reasons=reasons), 1)
+    served = script.Served("a", tiny.tokenizer(source), ChatSettings(has_reasoning=reasons, mostly_reasons=reasons), 1)
     script.write_for_a_model(tmp_path / "out", served, is_bf16=True)
     given = dict(pairwise(serving.command(tmp_path / "out")))
     assert (given["--tool-call-parser"], given.get("--reasoning-parser")) == (tool_parser, reasoning_parser)

@@ -35,7 +35,7 @@ def test_passages_lose_nothing_and_know_their_place():
         pages = [Page(f"# Part {page}\n" + "\n\n".join(lines[3 * page : 3 * page + 3]), page + 1) for page in range(4)]
         cut = list(passages.cut("a.pdf", pages, 300))
         assert "".join("".join(one.lines) for one in cut) == "".join(lines)
-        assert max(passages.weight(one.text) for one in cut) < 340
+        assert max(passages.length(one.text) for one in cut) < 340
         assert all(one.source() == f"a.pdf, page {int(one.headings[0][-1]) + 1}" for one in cut)
 
 

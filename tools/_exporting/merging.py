@@ -40,7 +40,7 @@ def merge(options: Namespace) -> None:
         weight_files.write(draft, ((name, weights[name]) for name in names))
         parity.check(run, weights.base, draft, getattr(weights.update, "logits", None))
         chip = run.summary.get("device_name", "")
-        served = script.Served(out.name, run.tokenizer(), run.habits, weights.count, chip, run.yarn_factor)
+        served = script.Served(out.name, run.tokenizer(), run.chat_settings, weights.count, chip, run.yarn_factor)
         script.write_for_a_model(draft, served, is_bf16=weights.dtype == torch.bfloat16)
         tuning = json.dumps(run.summary_once_merged(), indent=2, ensure_ascii=False)
         (draft / finished_run.MERGED_SUMMARY).write_text(tuning + "\n", encoding="utf-8")

@@ -21,7 +21,7 @@ from common.fetching import model_files
 from common.tokenized.encoder import Encoder
 from common.training import adapters, models
 
-from _exporting.weight_files import EMBEDDING, HEAD, Weights
+from _exporting.weight_files import EMBEDDING, HEAD, Weights, with_mean_rows
 from _shared.finished_run import Run
 
 _TOKENS = 128
@@ -33,10 +33,10 @@ _TEXT = "The parcel left on Monday and took 3 days, so it arrived on Thursday. å
 def check(run: Run, base: Path, merged: Path, known: tuple[Tensor, Tensor] | None = None) -> None:
     """Compare the merged model's logits with the run's, and print the verdict. Refuse a gap that is too large.
 
-    `known` are the run's logits for `probe`, with its adapter and without, if the caller has them.
+    `known` are the run's logits for `compared_tokens`, with its adapter and without, if the caller has them.
     """
     say("Checking the result.")
-    ids = probe(run)
+    ids = compared_tokens(run)
     with tempfile.TemporaryDirectory(dir=merged.parent) as scratch:
         got = _from_disk(merged, scratch)(ids, use_cache=False).logits[0]
         if known:
@@ -89,13 +89,13 @@ def _divergence(want: Tensor, got: Tensor) -> float:
     return abs(float(torch.nn.functional.kl_div(got, want, reduction="batchmean", log_target=True)))
 
 
-def probe(run: Run) -> Tensor:
+def compared_tokens(run: Run) -> Tensor:
     """Return the tokens to compare on: the end of a held-out row, where the adapter matters most, or a fixed text."""
     heldout, lines = run.folder / "heldout.jsonl", []
     if heldout.is_file():
         with heldout.open(encoding="utf-8") as file:
             lines = list(islice(file, 1))
-    encoder = Encoder(run.tokenizer(), run.habits.max_length)
+    encoder = Encoder(run.tokenizer(), run.chat_settings.max_length)
     candidates = (encoder.encode(line).samples for line in [*lines, json.dumps({"text": _TEXT})])
     samples = next(filter(None, candidates))
     return torch.tensor([samples[0][0].ids[-_TOKENS:]])
@@ -120,7 +120,7 @@ def _from_disk(folder: Path, scratch: str, adapter: Path | None = None) -> Any:
             read, empty = files.stacked if files.experts(key) else files.__getitem__, getattr(owner, name)
             weight = read(key).float() if is_needed else empty.to("meta")
             if weight.shape != empty.shape:  # it lacks the rows of new tokens
-                weight = torch.cat([weight, weight.mean(0).expand(len(empty) - len(weight), -1)])
+                weight = with_mean_rows(weight, len(empty))
             setattr(owner, name, torch.nn.Parameter(weight, requires_grad=False))
 
     layers, units = set(recompute.layers(model)), dict[str, list[Any]]()

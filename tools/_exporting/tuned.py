@@ -14,7 +14,7 @@ from common.options import adapter_config
 from common.training import models
 
 from _exporting import parity, updates
-from _exporting.weight_files import EMBEDDING, HEAD, Weights
+from _exporting.weight_files import EMBEDDING, HEAD, Weights, with_mean_rows
 from _shared.finished_run import Run
 
 
@@ -66,7 +66,7 @@ class TunedWeights:
         """Return a weight in a precision that holds its update, for a caller that rounds it once."""
         weight = self.files[self._sources[name]]
         if name in self._matrices and len(weight) < self.rows:
-            weight = torch.cat([weight, weight.mean(0).expand(self.rows - len(weight), -1)])
+            weight = with_mean_rows(weight, self.rows)
         return self.update.merged(self._targets[name], weight) if self.update and name in self._targets else weight
 
 
@@ -90,4 +90,4 @@ def _update_of(run: Run, base: Weights, dtype: torch.dtype | None) -> updates.Up
     if updates.is_known(config):
         return updates.Adapter(run.weights, base)
     wide_enough = torch.promote_types(base.dtype, dtype or base.dtype)
-    return updates.MergedByPeft(run, base, wide_enough, parity.probe(run))
+    return updates.MergedByPeft(run, base, wide_enough, parity.compared_tokens(run))

@@ -29,7 +29,6 @@ class Weights:
         files = [folder / name for name in sorted(model_files.weight_files(folder))]
         if any(file.suffix != ".safetensors" for file in files):
             raise UserError(f"The weights in {folder} are not safetensors. Load and save the model with transformers.")
-        self.bytes = sum(file.stat().st_size for file in files)
         for file in files:
             with model_files.loading(str(folder)), safe_open(file, "pt") as opened:
                 for name in opened.keys():  # noqa: SIM118
@@ -75,6 +74,11 @@ class Weights:
     def stacked(self, name: str) -> Tensor:
         """Return the routed experts' matrices as the one weight that transformers calls `name`."""
         return torch.stack([torch.cat([self[part] for part in parts]) for parts in self.experts(name)])
+
+
+def with_mean_rows(weight: Tensor, rows: int) -> Tensor:
+    """Return an embedding or a head grown to `rows` rows. Each new one is the mean of the others, as in training."""
+    return torch.cat([weight, weight.mean(0).expand(rows - len(weight), -1)])
 
 
 def write(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:

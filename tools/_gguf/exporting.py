@@ -6,10 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 import gguf
-from transformers import AutoConfig
 
 from common.base.console import say, size
-from common.fetching import model_files, yarn
 from common.serving import template
 
 from _exporting.tuned import TunedWeights
@@ -20,14 +18,11 @@ from _shared import finished_run, result_folder
 def export(options: Namespace) -> None:
     run, out = finished_run.open_result(options.run, options, or_any_model=True), options.out.expanduser().resolve()
     result_folder.require_empty(out)
-    folder = run.base_folder(weights=False) if run.is_adapter else run.weights
-    with model_files.loading(str(folder)):
-        config = yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), run.yarn_factor)
-    tokenizer, habits = run.tokenizer(), run.habits
+    config, tokenizer, chat_settings = run.config(), run.tokenizer(), run.chat_settings
     architecture.require_supported(config)
     vocabulary.require_supported(tokenizer)
-    sampling = modelfile.sampling_defaults(folder)
-    for_ollama = modelfile.text(tokenizer, habits, habits.context_length(config), sampling)
+    sampling = modelfile.sampling_defaults(run.config_folder())
+    for_ollama = modelfile.text(tokenizer, chat_settings, chat_settings.context_length(config), sampling)
 
     weights = TunedWeights(run)
     planned = tensors.plan(weights, config, options.dtype)
@@ -36,12 +31,12 @@ def export(options: Namespace) -> None:
         writer.add_name(out.name)
         architecture.describe(writer, config, weights.rows)
         vocabulary.describe(writer, tokenizer, weights.rows)
-        if chat_template := template.as_trained(tokenizer, habits):
+        if chat_template := template.as_trained(tokenizer, chat_settings):
             writer.add_chat_template(chat_template)
         _describe_sampling(writer, sampling)
         tensors.write(writer, draft / "model.gguf", planned, options.dtype)
         (draft / "Modelfile").write_text(for_ollama, encoding="utf-8", newline="\n")
-    _say_how_to_run(out, habits.context_length(config))
+    _say_how_to_run(out, chat_settings.context_length(config))
 
 
 def _describe_sampling(writer: gguf.GGUFWriter, sampling: dict[str, float]) -> None:

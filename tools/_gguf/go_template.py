@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from common.base.console import say
 from common.readers.rows import BadRow
-from common.serving.habits import Habits
+from common.serving.chat_settings import ChatSettings
 from common.tokenized.template import Template
 
 from _gguf.vocabulary import adds_a_start_token
@@ -51,18 +51,18 @@ class _Probe:
         return self.template.prompt(chat, tools, thinking).removeprefix(self.start_token).split(_PLACEHOLDER)
 
 
-def translate(tokenizer: PreTrainedTokenizerBase, habits: Habits, default_system: str | None) -> str:
+def translate(tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings, default_system: str | None) -> str:
     """Return the Go template that writes the run's prompts. `default_system` is for a chat that brings none."""
     template = Template(tokenizer)
     probe = _Probe(template, tokenizer.bos_token if adds_a_start_token(tokenizer) else "")
     takes_calls = _takes_calls(probe)
-    if habits.has_tools and not takes_calls:
+    if chat_settings.has_tools and not takes_calls:
         say("Warning: Ollama can't be told this template's form of tool calls. For tools, use llama-server.")
     separators, endings = _separators(probe, takes_calls)
-    parses_reasoning = habits.has_reasoning and "</think>" in tokenizer.get_added_vocab()
+    parses_reasoning = chat_settings.has_reasoning and "</think>" in tokenizer.get_added_vocab()
 
     lines = [f"{{{{- $system := or .System {literal(default_system or '')} }}}}"]
-    lines += _opening(probe, habits.tools, takes_calls)
+    lines += _opening(probe, chat_settings.tools, takes_calls)
     lines += [_LAST_QUESTION] if parses_reasoning else []
     lines += ['{{- $last := "" }}', '{{- range $i, $message := .Messages }}{{ if ne .Role "system" }}']
     for (earlier, role), text in separators.items():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from common.serving.habits import Habits
+from common.serving.chat_settings import ChatSettings
 from common.tokenized.template import Template
 from common.tokenized.tokens import stop_tokens
 
@@ -19,13 +19,15 @@ def sampling_defaults(folder: Path) -> dict[str, float]:
     return {name: published[name] for name in ("temperature", "top_k", "top_p") if published.get(name) is not None}
 
 
-def text(tokenizer: PreTrainedTokenizerBase, habits: Habits, context_length: int, sampling: dict[str, float]) -> str:
+def text(
+    tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings, context_length: int, sampling: dict[str, float]
+) -> str:
     lines, stops = ["FROM ./model.gguf", ""], stop_tokens(tokenizer)
     if tokenizer.chat_template:
         stops.append(Template(tokenizer).end_of_turn)
-        has_its_own_line = bool(habits.system) and _can_be_quoted(habits.system or "")
-        template = go_template.translate(tokenizer, habits, None if has_its_own_line else habits.system)
-        lines += [f'SYSTEM """{habits.system}"""', ""] if has_its_own_line else []
+        has_its_own_line = bool(chat_settings.system) and _can_be_quoted(chat_settings.system or "")
+        template = go_template.translate(tokenizer, chat_settings, None if has_its_own_line else chat_settings.system)
+        lines += [f'SYSTEM """{chat_settings.system}"""', ""] if has_its_own_line else []
         lines += [f'TEMPLATE """{template}"""', ""]
     else:
         lines += ['TEMPLATE """{{ .Prompt }}"""', ""]

@@ -7,7 +7,7 @@ import unicodedata
 from common.readers.documents.text import HAN
 
 from _pairing import numbers
-from _pairing.passages import Passage, weight
+from _pairing.passages import Passage, length
 
 NO_QUOTE = "the quote is not in the passage"
 NEW_NUMBER = "a number in the answer is not in the passage"
@@ -16,7 +16,7 @@ OFF_THE_SUBJECT = "the question is on another subject, or in another language"
 REPEATED = "the question repeats another"
 INCOMPLETE = "the question or the answer is missing"
 
-_SHORTEST_QUOTE = 10  # in weight
+_SHORTEST_QUOTE = 10  # as `length` counts
 _THE_TEXT = "passage|text|excerpt|paragraph|section|article|document|context|table|author|list"
 _POINTS_AT_THE_PASSAGE = re.compile(
     rf"\b(this|the (given|provided|following)) ({_THE_TEXT})\b|\bthe (passage|excerpt|above)\b"
@@ -42,7 +42,8 @@ class Checker:
     def fault(self, question: str, answer: str, passage: Passage) -> str:
         """Return why a pair whose quote was found is dropped, or nothing. A question that passes is remembered."""
         context = "\n".join([*passage.headings, passage.text])
-        if not _letters(answer)[0] or _letters(question)[0] in ("", _letters(answer)[0]):
+        asked, answered = _letters(question)[0], _letters(answer)[0]
+        if not asked or not answered or asked == answered:
             return INCOMPLETE
         if not numbers.claimed(answer) <= numbers.mentioned(context):
             return NEW_NUMBER
@@ -52,7 +53,7 @@ class Checker:
             return NEEDS_THE_PASSAGE
         if not subjects & _subjects(context) or (_is_chinese(context) and not re.search(f"[{HAN}]", question)):
             return OFF_THE_SUBJECT
-        digest = hashlib.blake2b(_letters(question)[0].encode(), digest_size=8).digest()
+        digest = hashlib.blake2b(asked.encode(), digest_size=8).digest()
         if digest in self._asked:
             return REPEATED
         self._asked.add(digest)
@@ -62,11 +63,12 @@ class Checker:
 def find_quote(quote: str, text: str) -> tuple[int, int] | None:
     """Return where the text has the quote, whatever the case, the spaces and the punctuation between words."""
     wanted, (letters, places) = _letters(quote)[0], _letters(text)
-    for found in re.finditer(re.escape(wanted), letters) if weight(wanted) >= _SHORTEST_QUOTE else ():
-        start, end = places[found.start()], places[found.end() - 1] + 1
-        if numbers.mentioned(quote) <= numbers.mentioned(text):  # 1.5 has the letters of 15, and 15 some of 150
-            return start, end
-    return None
+    start = letters.find(wanted)
+    if start < 0 or length(wanted) < _SHORTEST_QUOTE:
+        return None
+    if not numbers.mentioned(quote) <= numbers.mentioned(text):  # 1.5 has the letters of 15, and 15 some of 150
+        return None
+    return places[start], places[start + len(wanted) - 1] + 1
 
 
 def _letters(text: str) -> tuple[str, list[int]]:
@@ -84,4 +86,4 @@ def _subjects(text: str) -> set[str]:
 
 
 def _is_chinese(text: str) -> bool:
-    return weight(text) > 1.6 * len(text)
+    return length(text) > 1.6 * len(text)

@@ -52,7 +52,7 @@ _EXAMPLE_FACTS = [
         "It closes at 8 pm.",
     ),
 ]
-_WEIGHT_OF_A_FACT, _MOST_FACTS = 120, 8
+_LENGTH_OF_A_FACT, _MOST_FACTS = 120, 8
 
 
 class FromDocuments:
@@ -81,7 +81,7 @@ class FromDocuments:
 
     def ask(self, item: dict[str, Any]) -> Ask:
         passage, wordings = Passage(**item), self._options.wordings
-        facts = min(_MOST_FACTS, 1 + passages.weight(passage.text) // _WEIGHT_OF_A_FACT)
+        facts = min(_MOST_FACTS, 1 + passages.length(passage.text) // _LENGTH_OF_A_FACT)
         shown = min(wordings, len(_EXAMPLE_FACTS[0][1]))
         pairs = [
             {"quote": quote, "questions": asked[:shown], "answer": answer} for quote, asked, answer in _EXAMPLE_FACTS

@@ -31,10 +31,10 @@ Job = FromDocuments | FromQuestions
 
 
 @dataclass
-class Yield:
+class Tally:
     kept: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
-    barren: list[str] = field(default_factory=list)  # the places that gave no row, each with its commonest reason
+    gave_nothing: list[str] = field(default_factory=list)  # the places that gave no row, each with its commonest reason
 
 
 def make(options: Namespace) -> None:
@@ -55,7 +55,7 @@ def make(options: Namespace) -> None:
                 for reply in model.answer(asks, job.max_new_tokens):
                     replies.keep([reply])
                     progress.update()
-        result, draft = Yield(), scratch / "draft"
+        result, draft = Tally(), scratch / "draft"
         writing.WRITERS[out.suffix.lower()](draft, job.columns, _checked_rows(job, listing, replies, result))
         _say_yield(result, job, total)
         if result.kept:
@@ -85,7 +85,7 @@ def _items(listing: Path) -> Iterator[dict[str, Any]]:
         yield from map(json.loads, lines)
 
 
-def _checked_rows(job: Job, listing: Path, replies: Journal, result: Yield) -> Iterator[dict[str, Any]]:
+def _checked_rows(job: Job, listing: Path, replies: Journal, result: Tally) -> Iterator[dict[str, Any]]:
     """Yield the rows that pass, in the order of the input, and count all in `result`."""
     for item, reply in zip(_items(listing), replies, strict=True):
         outcomes = list(job.rows(item, reply)) if reply.stopped else [reply.problem or CUT_OFF]
@@ -94,18 +94,18 @@ def _checked_rows(job: Job, listing: Path, replies: Journal, result: Yield) -> I
         result.kept += len(rows)
         result.dropped += reasons
         if not rows:
-            result.barren.append(f"{job.source(item)}: {reasons.most_common(1)[0][0]}")
+            result.gave_nothing.append(f"{job.source(item)}: {reasons.most_common(1)[0][0]}")
         yield from rows
 
 
-def _say_yield(result: Yield, job: Job, total: int) -> None:
+def _say_yield(result: Tally, job: Job, total: int) -> None:
     say(f"\nKept {count(result.kept, 'pair')} from {count(total, job.unit)}, and dropped {result.dropped.total():,}.")
     for reason, times in result.dropped.most_common(10):
         say(printable(f"  {times:,}: {reason}"))
     if CUT_OFF in result.dropped:
         say(f"A reply that was cut off counts once. --max_new_tokens is {job.max_new_tokens:,}.")
-    if result.barren:
-        say(f"{count(len(result.barren), job.unit)} gave nothing:")
-        say(printable("\n".join(f"  {place}" for place in result.barren[:_LISTED])))
-    if len(result.barren) > _LISTED:
-        say(f"  and {len(result.barren) - _LISTED:,} more")
+    if result.gave_nothing:
+        say(f"{count(len(result.gave_nothing), job.unit)} gave nothing:")
+        say(printable("\n".join(f"  {place}" for place in result.gave_nothing[:_LISTED])))
+    if len(result.gave_nothing) > _LISTED:
+        say(f"  and {len(result.gave_nothing) - _LISTED:,} more")

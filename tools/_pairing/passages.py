@@ -11,7 +11,7 @@ _HEADING = re.compile(r"(#{1,6})\s+(.*?)[\s#]*")
 _SENTENCE_END = re.compile(r"(?<=[。！？；])|(?<=[.!?;] )")
 _TABLE_RULE = re.compile(r"\|[-:| ]+")
 _IS_HAN = re.compile(f"[{HAN}]")
-_SHORTEST = 30  # below this weight, a line is a caption, which stays with what follows
+_SHORTEST = 30  # below this length, a line is a caption, which stays with what follows
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,17 @@ class Passage:
         return f"{self.file}, {place}" if place else self.file
 
 
-def weight(text: str) -> int:
+def length(text: str) -> int:
     """Return a text's length in English letters. A Chinese character says as much as three."""
     return len(text) + 2 * len(_IS_HAN.findall(text))
 
 
 def cut(file: str, pages: Iterable[Page], longest: int) -> Iterator[Passage]:
-    """Yield passages of about `longest` in weight at most. Each part of a table has the table's header."""
+    """Yield passages of about `longest` in length at most. Each part of a table has the table's header."""
     headings: list[tuple[int, str]] = []
     held: list[tuple[str, int | None]] = []
     header: list[tuple[str, int | None]] = []
-    total = repeated = 0  # the weight of `held`, and how many of its lines an earlier passage had
+    total = repeated = 0  # the length of `held`, and how many of its lines an earlier passage had
 
     def passage() -> Iterator[Passage]:
         if re.search(r"\w", "".join(line for line, _ in held[repeated:])):
@@ -55,14 +55,14 @@ def cut(file: str, pages: Iterable[Page], longest: int) -> Iterator[Passage]:
             header = [*held[-1:], (line, page)]
         elif not line.startswith("|"):
             header = []
-        if level or (total >= _SHORTEST and total + weight(line) > longest and not _TABLE_RULE.fullmatch(line)):
+        if level or (total >= _SHORTEST and total + length(line) > longest and not _TABLE_RULE.fullmatch(line)):
             yield from passage()
-            held, total, repeated = list(header), sum(weight(text) for text, _ in header), len(header)
+            held, total, repeated = list(header), sum(length(text) for text, _ in header), len(header)
         if level:
             headings = [*(one for one in headings if one[0] < level), (level, line)]
         else:
             held.append((line, page))
-            total += weight(line)
+            total += length(line)
     yield from passage()
 
 
@@ -85,14 +85,14 @@ def _as_a_heading(found: re.Match[str]) -> str:
 
 
 def _parts(line: str, longest: int) -> Iterator[str]:
-    if weight(line) <= longest:
+    if length(line) <= longest:
         yield line
         return
     part = ""
     for sentence in _SENTENCE_END.split(line):
-        step = max(1, longest * len(sentence) // max(1, weight(sentence)))
+        step = max(1, longest * len(sentence) // max(1, length(sentence)))
         for piece in (sentence[start : start + step] for start in range(0, len(sentence), step)):
-            if part and weight(part + piece) > longest:
+            if part and length(part + piece) > longest:
                 yield part
                 part = ""
             part += piece

@@ -42,19 +42,19 @@ class Served:
     def __init__(self, options: Namespace) -> None:
         self._endpoint = Endpoint(options.endpoint, options.endpoint_model, options.batch_size, with_confidence=False)
         self.name = self._endpoint.model
-        self._endpoint.takes("chat_template_kwargs", thinking=False)
-        if not options.questions and not self._endpoint.takes("response_format", schema={"type": "object"}):
+        self._endpoint.try_key("chat_template_kwargs", thinking=False)
+        if not options.questions and not self._endpoint.try_key("response_format", schema={"type": "object"}):
             say("The server can't keep a reply to a JSON schema, so a weak teacher will yield less.")
 
     def answer(self, asks: Asks, max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
         requests = (
-            Request(number, [], list(map(_defused, ask.messages)), ask.tools, ask.reasons, ask.schema)
+            Request(number, [], list(map(_with_tokens_as_text, ask.messages)), ask.tools, ask.reasons, ask.schema)
             for number, ask in asks
         )
         return self._endpoint.answer(requests, max_new_tokens)
 
 
-def _defused(message: Message) -> Message:
+def _with_tokens_as_text(message: Message) -> Message:
     return message | {"content": _START_OF_A_TOKEN.sub(r"\g<0> ", message["content"])}
 
 

@@ -14,11 +14,9 @@ from dataclasses import dataclass
 
 import psutil
 import torch
-from transformers import AutoConfig
 
 from common.base.console import UserError
 from common.base.ranks import Ranks
-from common.fetching import model_files, yarn
 from common.generation.answers import Answer, Answerer, Request
 from common.generation.local import Batching, LocalModel
 
@@ -40,10 +38,7 @@ def wanted() -> int:
 
 def positions_of(run: Run) -> int:
     """Return the most tokens that the model reads. Only its config is fetched for that."""
-    folder = str(run.base_folder(weights=False) if run.is_adapter else run.weights)
-    with model_files.loading(folder):
-        config = yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), run.yarn_factor)
-    return getattr(config.get_text_config(), "max_position_embeddings", sys.maxsize)
+    return getattr(run.config().get_text_config(), "max_position_embeddings", sys.maxsize)
 
 
 def answerer(run: Run, options: Namespace, batching: Batching) -> Answerer:

@@ -64,7 +64,7 @@ def predict(options: Namespace) -> None:
 def _enough_tokens(run: Run) -> int:
     if not (longest := run.training_rows_fact("longest_answer", 0)):
         return _WITHOUT_A_HINT
-    answers_with_a_label = run.training_rows_fact("labels", {}) and not run.habits.has_reasoning
+    answers_with_a_label = run.training_rows_fact("labels", {}) and not run.chat_settings.has_reasoning
     return longest + 8 if answers_with_a_label else max(64, int(1.5 * longest))
 
 

@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from common.base.commands import tool
 from common.base.console import UserError, first_line, say
 from common.base.parser import pick
-from common.fetching import model_files
+from common.fetching import model_files, yarn
 from common.folder import outputs
 from common.folder.checkpoint import MARKER
 from common.readers.columns import Remembered
 from common.readers.read_options import ReadOptions
 from common.readers.sources import RUN_MARKER
-from common.serving.habits import Habits
+from common.serving.chat_settings import ChatSettings
 from common.tokenized.data import shared_prompt
 
 MERGED_SUMMARY = "tuning.json"  # in a merged folder: what the tools need of the run's summary
@@ -56,11 +56,11 @@ class Run:
     @property
     def reasons(self) -> bool:
         """Whether it was trained, in most rows, to reason before it answers."""
-        return self.habits.mostly_reasons
+        return self.chat_settings.mostly_reasons
 
     @property
-    def habits(self) -> Habits:
-        return replace(Habits.of(self.summary), **self.prompt)
+    def chat_settings(self) -> ChatSettings:
+        return replace(ChatSettings.of(self.summary), **self.prompt)
 
     @property
     def is_merged(self) -> bool:
@@ -111,6 +111,16 @@ class Run:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return model_files.load_tokenizer(str(self.folder))
+
+    def config_folder(self) -> Path:
+        """Return the folder with the model's config: for an adapter, its base's. No weights are fetched."""
+        return self.base_folder(weights=False) if self.is_adapter else self.weights
+
+    def config(self) -> Any:
+        """Return the model's config, with the run's YaRN factor."""
+        folder = str(self.config_folder())
+        with model_files.loading(folder):
+            return yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), self.yarn_factor)
 
     def base_tokenizer(self) -> PreTrainedTokenizerBase:
         """Return the base model's own tokenizer, which lacks any tokens that the run added."""

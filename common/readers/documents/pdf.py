@@ -40,7 +40,7 @@ def pages(name: str, data: bytes, notify: Callable[[str], None]) -> Iterator[tup
     repeated = {mark for mark, times in seen.items() if mark and times >= max(2, len(first) / 3)}
     for number, height, lines in chain(first, read):
         marks = [_in_a_margin(line, height) if line.size <= 1.12 * body_size else "" for line in lines]
-        kept = [line for line, mark in zip(lines, marks, strict=True) if not _is_furniture(mark, repeated)]
+        kept = [line for line, mark in zip(lines, marks, strict=True) if not _is_header_or_footer(mark, repeated)]
         yield number, pdf_lines.markdown(kept, body_size)
     if unread:
         notify(f"{name} has {count(len(unread), 'page')} with pictures and no text to read: {some(map(str, unread))}.")
@@ -60,18 +60,19 @@ def _open(name: str, data: bytes) -> list[Any]:
 
 def _read(page: Any, unread: list[int]) -> list[Line]:
     """Return a page's lines, with each ruled table as one. Add its number to `unread` if it shows what has no text."""
-    letters = list(_once(letter for letter in page.chars if letter["upright"] and letter["size"] > 1))
+    letters = list(_without_overprints(letter for letter in page.chars if letter["upright"] and letter["size"] > 1))
     readable = [letter for letter in letters if not letter["text"].startswith("(cid:")]
     if 2 * len(readable) < len(letters):
         readable = []
     if not readable and (letters or page.images):
         unread.append(page.page_number)
     found = page.filter(_is_a_rule).find_tables() if readable else []
-    tables = [table for table in found if _holds_data(table, readable)]
+    ruled = [(table.bbox, _cells(table, readable)) for table in found]
+    tables = [(box, cells) for box, cells in ruled if _holds_data(cells)]
     page.close()
 
     def place(letter: Letter) -> int:
-        return next((number for number, table in enumerate(tables) if _is_inside(letter, table.bbox)), -1)
+        return next((number for number, (box, _) in enumerate(tables) if _is_inside(letter, box)), -1)
 
     lines, written = list[Line](), set[int]()
     for number, run in groupby(readable, place):
@@ -79,17 +80,17 @@ def _read(page: Any, unread: list[int]) -> list[Line]:
             lines += pdf_lines.lines_of(run)
         elif number not in written:
             written.add(number)
-            lines.append(Line(text.table(_cells(tables[number], readable))))
+            lines.append(Line(text.table(tables[number][1])))
     return lines
 
 
-def _once(letters: Iterator[Letter]) -> Iterator[Letter]:
+def _without_overprints(letters: Iterator[Letter]) -> Iterator[Letter]:
     """Leave out a letter that is printed over itself, which is how some programs make it bold."""
     places: dict[tuple[str, int], list[Letter]] = {}
     for letter in letters:
         earlier = places.setdefault((letter["text"], round(letter["top"] / 50)), [])
         near = 0.1 * letter["size"]
-        if not any(abs(one["x0"] - letter["x0"]) < near > abs(one["top"] - letter["top"]) for one in earlier):
+        if not any(abs(one["x0"] - letter["x0"]) < near and abs(one["top"] - letter["top"]) < near for one in earlier):
             earlier.append(letter)
             yield letter
 
@@ -101,9 +102,9 @@ def _is_a_rule(shape: dict[str, Any]) -> bool:
     return shape["object_type"] in ("line", "curve")
 
 
-def _holds_data(table: Any, letters: list[Letter]) -> bool:
+def _holds_data(cells: list[list[str]]) -> bool:
     """Whether ruled lines are a table, and no frame around a text or a figure."""
-    return sum(sum(map(bool, row)) > 1 for row in _cells(table, letters)) > 1
+    return sum(sum(map(bool, row)) > 1 for row in cells) > 1
 
 
 def _cells(table: Any, letters: list[Letter]) -> list[list[str]]:
@@ -128,5 +129,5 @@ def _in_a_margin(line: Line, height: float) -> str:
     return "" if is_in_the_body or not line.size else re.sub(r"\d+", "#", line.text)
 
 
-def _is_furniture(mark: str, repeated: set[str]) -> bool:
+def _is_header_or_footer(mark: str, repeated: set[str]) -> bool:
     return mark in repeated or bool(_PAGE_NUMBER.fullmatch(mark))

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Habits:
+class ChatSettings:
     system: str | None = None  # as the flags gave them, or else those that all rows share
     tools: list[dict[str, Any]] | None = None
     has_tools: bool = False  # in any row
@@ -14,7 +14,7 @@ class Habits:
     max_length: int = 2048
 
     @classmethod
-    def of(cls, summary: dict[str, Any]) -> "Habits":
+    def of(cls, summary: dict[str, Any]) -> "ChatSettings":
         """Read them from a run's summary. An older one tells less."""
         settings, rows = summary["settings"], summary.get("training_rows", {})
         system, tools = (settings.get(name) or rows.get(name) for name in ("system", "tools"))
