@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo lora dpo qlora full qwen3.5 deepseek 310p mindspore pairs evaluate predict chat merge export-onnx export-gguf doctor monitor test test-slow test-lowest-torch lint bench bench-dpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
+.PHONY: help setup setup-mindspore docker demo lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs evaluate predict chat merge export-onnx export-gguf doctor monitor test test-slow test-lowest-torch lint bench bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -58,6 +58,9 @@ lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora ARGS="--data chats.xlsx
 
 dpo: $(READY) ## Learn from pairs or ratings: make dpo ARGS="--data pairs.xlsx --adapter output/qwen2.5-7b-lora"
 	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-dpo/run.sh $(ARGS)
+
+grpo: $(READY) ## Learn from a reward: make grpo ARGS="--data problems.xlsx --reward final_number"
+	PYTHON=$(BIN)/python bash recipes/qwen2.5-1.5b-grpo/run.sh $(ARGS)
 
 qlora: $(READY) ## QLoRA on Qwen3-32B, on two cards: make qlora ARGS="--data chats.xlsx"
 	PYTHON=$(BIN)/python bash recipes/qwen3-32b-qlora-2card/run.sh $(ARGS)
@@ -136,7 +139,10 @@ bench: $(TEST_READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in
 bench-dpo: $(TEST_READY) ## Time DPO beside ms-swift and TRL, with the reference's pass
 	$(BIN)/python -m tests.benchmarks.preferences $(ARGS)
 
-bench-gpu: $(TEST_READY) ## The same on one CUDA card, at the size of Qwen2.5-7B
+bench-grpo: $(TEST_READY) ## Time GRPO beside TRL, with the generating
+	$(BIN)/python -m tests.benchmarks.rewards $(ARGS)
+
+bench-gpu: $(TEST_READY) ## Time training on one CUDA card, at the size of Qwen2.5-7B
 	$(BIN)/python -m tests.benchmarks.gpu $(ARGS)
 
 bench-shares: $(TEST_READY) ## Time each technique of the fast path, and ten times the rows

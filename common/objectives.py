@@ -45,6 +45,26 @@ class Scored:
         """Return the log-probability of each of `sequences`: the sum over its targets."""
         return self.logprobs.new_zeros(len(self.sequences)).index_add(0, self.owners, self.logprobs)
 
+    def by_sequence(self) -> dict[tuple[int, int], list[float]]:
+        """Return the log-probabilities of each sequence's targets, in order, by the sequence's `place`."""
+        found: dict[tuple[int, int], list[float]] = {sequence.place: [] for sequence in self.sequences}
+        targets = zip(self.targets.offsets, self.targets.owners, self.logprobs.tolist(), strict=True)
+        for _, owner, logprob in sorted(targets):
+            found[self.sequences[owner].place].append(logprob)
+        return found
+
+    def for_each_target(self, name: str) -> Tensor:
+        """Return an entry of the sequences' `extras` for each target.
+
+        The entry is one number for the whole sequence, or a list with a number for each of its last tokens.
+        """
+        values = []
+        for owner, offset in zip(self.targets.owners, self.targets.offsets, strict=True):
+            sequence = self.sequences[owner]
+            value = sequence.extras[name]
+            values.append(value[offset - len(sequence)] if isinstance(value, list) else value)
+        return self.logprobs.new_tensor(values)
+
     def samples(self) -> list[list[int]]:
         """Return the indices in `sequences` of each sample's sequences, in the sample's own order."""
         found: dict[int, list[int]] = {}
@@ -100,6 +120,33 @@ class NextToken(Objective):
 
     def loss_sum(self, scored: Scored) -> LossSum:
         return LossSum(-scored.logprobs.sum())
+
+
+class PolicyGradient(Objective):
+    """An objective on a model's own answers. Its loss is the mean over all answer tokens of a step.
+
+    It is for `recipe.read_prompts` and `RewardTrainer`. A sample is one prompt's answers, and each has among its
+    `extras` the `advantage`, its `sampler_logprobs` if a server drew it, and its `reference_logprobs` if needed.
+    """
+
+    sums_over_targets = True
+    mask_truncated = False  # with it, an answer that was cut off is neither trained nor counted
+
+    @abc.abstractmethod
+    def advantages(self, rewards: list[float | None]) -> list[float]:
+        """Return how much better each answer of one group is than the others. None is an answer with no reward."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether each step's answers are also scored with the weights that the run started with."""
+        return False
+
+    def has_gradient(self, sequence: Sequence) -> bool:
+        """Whether an answer is worth a training pass."""
+        return True
+
+    def denominator(self, samples: list[Sample]) -> float:
+        return max(1, sum(sequence.supervised for sample in samples for sequence in sample))
 
 
 @dataclass(frozen=True)

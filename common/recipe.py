@@ -35,13 +35,15 @@ from common.fetching.model_files import ModelSource
 from common.folder import disk, opening, outputs, resuming, trackers
 from common.folder.disk import SaveOptions
 from common.folder.identity import RunIdentity, Tuning
+from common.judging import reward_functions
+from common.judging.rewards import Rewards
 from common.objectives import Objective, Preference
 from common.options import recipe_flags
 from common.options.plan_flags import PlanOptions
 from common.options.recipe_flags import Flags
 from common.readers import reading, sources
 from common.readers.preferences import Counts
-from common.readers.read_options import PREFERENCES, ReadOptions
+from common.readers.read_options import PREFERENCES, PROMPTS, ReadOptions
 from common.serving import limits, script
 from common.serving.chat_settings import ChatSettings
 from common.sizing import planning
@@ -78,6 +80,15 @@ class Inputs:
     weightless: PreTrainedModel  # on the meta device
     generated_scores: GeneratedScores | None = None  # if --metric_for_best_model names one
     new_tokens: NewTokens = field(default_factory=NewTokens)  # of --add_tokens, which `tokenizer` has
+    rewards: Rewards | None = None  # of `read_prompts`
+    generated_tokens: int = 0  # the most that a run adds to a prompt
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a sequence."""
+        if self.generated_tokens:
+            return self.data.longest_prompt + self.generated_tokens
+        return self.data.longest
 
     def with_flags(self, **changes: Any) -> "Inputs":
         """Return a copy with other values for flags that a recipe could resolve only once it had seen the model."""
@@ -150,6 +161,19 @@ def read_preferences(flags: Flags, device: Device, choose: Callable[[Counts], Pr
     return inputs.with_flags(**inputs.objective.settings())
 
 
+def read_prompts(flags: Flags, device: Device, objective: Objective) -> Inputs:
+    """Do as `read_inputs` does, for prompts that the model will answer itself, and try each `--reward` on them."""
+    if score_names.chosen(flags.metric_for_best_model or score_names.REWARD) != score_names.REWARD:
+        raise UserError("This recipe judges its checkpoints by their reward. Leave out --metric_for_best_model.")
+    functions = reward_functions.load(flags.reward or [], flags.reward_weights)
+    flags = flags.replace(metric_for_best_model=score_names.REWARD)
+    inputs = _read(flags, device, pick(ReadOptions, flags, reads=PROMPTS), lambda data: objective)
+    rewards = Rewards(functions, inputs.data.train, inputs.tokenizer, inputs.data.heldout)
+    inputs = replace(inputs, rewards=rewards, generated_tokens=flags.max_new_tokens)
+    models.require_room_to_answer(inputs.weightless, inputs.data.longest_prompt, flags.max_new_tokens)
+    return inputs.with_flags(**rewards.flags())
+
+
 def _read(flags: Flags, device: Device, options: ReadOptions, objective_for: Callable[[Data], Objective]) -> Inputs:
     source = ModelSource(flags.model, flags.hub)
     folder = str(source.folder())
@@ -160,12 +184,13 @@ def _read(flags: Flags, device: Device, options: ReadOptions, objective_for: Cal
     objective = objective_for(data)
     weightless = added.give_rows(models.without_weights(folder, own_tokenizer, data.longest, flags.yarn_factor))
     score, generated = score_names.chosen(flags.metric_for_best_model), None
-    if score != "loss" and not (score == score_names.OF_PREFERENCES and data.train.are_preferences):
+    is_the_trainers_own = data.train.are_prompts or (score == score_names.OF_PREFERENCES and data.train.are_preferences)
+    if score != "loss" and not is_the_trainers_own:
         generated = GeneratedScores(score, data, tokenizer, is_tuned=bool(flags.adapter))
     return Inputs(flags, device, objective, source, tokenizer, data, weightless, generated, added)
 
 
-def start(inputs: Inputs, lora: LoraConfig | None = None, memory: type[Job] = Job) -> Run:
+def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., Job] = Job) -> Run:
     """Plan the memory, start the ranks and open the output folder. Under `--plan`, the program ends here.
 
     Without `lora`, every weight is trained. `memory` has the formulas for a model whose layers are not the usual ones.
@@ -196,7 +221,8 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: type[Job] = Jo
     adapter = [weight.shape for weight in weightless.parameters() if weight.requires_grad] if lora else None
     arguments.check_fused_optimizer(args, device, adapter)
 
-    tuning = pick(Tuning, flags, objective=inputs.objective.name, objective_settings=inputs.objective.settings())
+    toward = inputs.objective.settings() | (inputs.rewards.identity() if inputs.rewards else {})
+    tuning = pick(Tuning, flags, objective=inputs.objective.name, objective_settings=toward)
     identity = RunIdentity.of(source, tuning, args, data)
     total = functools.partial(collectives.total, device=args.device)
     output = opening.open_folder(args, identity, len(data.train), read_paths, flags.patience, total)
@@ -248,7 +274,7 @@ def prepare_model(base: BaseWeights, model: Any, enable: models.Enable = fast_pa
         if inputs.flags.adapter:
             adapters.load(model, inputs.flags.adapter)
         models.say_trainable(model)
-        fast = models.make_ready(model, inputs.data.longest, setup.plain, inputs.device, enable)
+        fast = models.make_ready(model, inputs.longest, setup.plain, inputs.device, enable)
     if run.args.should_save:
         inputs.device.choices.write(Path(run.args.output_dir))
     options = {

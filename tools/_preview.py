@@ -48,7 +48,8 @@ def preview(options: Namespace) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a GBK console has no emoji
     _print_samples(samples, options.samples, tokenizer)
     _print_histogram(samples.column("length"))
-    _print_savings(samples, options.step_size)
+    if not samples.are_prompts:  # whose answers are yet to be written
+        _print_savings(samples, options.step_size)
     if samples.are_preferences:
         _print_answer_lengths(samples)
     _print_labels_and_split(samples, options.eval_fraction)
@@ -84,7 +85,9 @@ def _print_samples(samples: Samples, wanted: int, tokenizer: PreTrainedTokenizer
     colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
     # The brackets are ASCII, and are there with colour too, so that a copied or logged preview still tells.
     before, after = ("\033[32m[[", "]]\033[0m") if colour else ("[[", "]]")
-    if wanted:
+    if wanted and samples.are_prompts:
+        print(f"\nThe model writes its own answer in place of what is {before}marked like this{after}.")
+    elif wanted:
         print(f"\nTrained tokens are {before}marked like this{after}. The model only reads the rest.")
     evenly_spaced = np.linspace(0, len(samples) - 1, min(wanted, len(samples)), dtype=int)
     for index in np.unique(evenly_spaced):

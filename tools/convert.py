@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("data", nargs="+", metavar="FILE", help="files, folders, a prepared folder or a hub id")
     parser.add_argument("--rejected", type=Path, metavar="FILE", help="a new file to list the skipped rows in")
     flags.add_preferences_flag(parser)
+    flags.add_prompts_flag(parser)
     flags.add_reading_flags(parser)
     clients.add_flag(parser)
     options = parser.read()

@@ -29,6 +29,7 @@ def main() -> None:
     add("--batch_size", type=whole, default=16, help="answers at once (%(default)s)")
     add("--against", metavar="RUN|base|none", help='what "before" is (where the run started)')
     add("--language", choices=["auto", "en", "zh"], default="auto", help="of the page (as the data is)")
+    flags.add_reward_flags(parser, "the run's, if it learnt from one")
     tool_flags.add_endpoint(parser, "also score this OpenAI-style server")
     add("--output_dir", type=Path, help="(RUN/evaluation)")
     tool_flags.add_device(parser)

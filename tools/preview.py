@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--save", type=Path, metavar="DIR", help="write a prepared folder, which --data accepts")
     flags.add_model_flags(parser)
     flags.add_preferences_flag(parser)
+    flags.add_prompts_flag(parser)
     flags.add_reading_flags(parser)
     clients.add_flag(parser)
     options = parser.read()

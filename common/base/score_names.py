@@ -17,9 +17,16 @@ TITLES = {
     "field_accuracy": "Fields right",
     "all_fields": "All fields right",
     "preference_accuracy": "Preference accuracy",
+    "reward": "Reward",
 }
 OF_THE_LOSS = ("loss", "perplexity")  # they need no generating, and lower is better
 OF_PREFERENCES = "preference_accuracy"  # it needs no generating either
+REWARD = "reward"  # a run that learns from it has no held-out loss
+
+
+def is_an_evaluation(logged: dict[str, float]) -> bool:
+    """Whether an entry of Trainer's log is of the held-out rows."""
+    return "eval_loss" in logged or f"eval_{REWARD}" in logged
 
 
 def chosen(metric_for_best_model: str | None) -> str:
@@ -41,5 +48,5 @@ def shown(name: str, value: float | None, sign: str = "") -> str:
     """Return a value of the score `name` as text. A `sign` of "+" marks positive values too."""
     if value is None:
         return ""
-    precision = {"loss": ".3f", "perplexity": ".4g", "chrf": ".1f"}.get(name, ".1%")
+    precision = {"loss": ".3f", "perplexity": ".4g", "chrf": ".1f", REWARD: ".3f"}.get(name, ".1%")
     return format(value, sign + precision)

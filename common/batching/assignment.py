@@ -1,5 +1,6 @@
 """Assigning a step's sequences to ranks: about equal work for each, with shared prefixes kept together."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -61,7 +62,7 @@ def split_step(
 
 def filler_for(samples: list[Sample]) -> Sequence:
     """Return two tokens that count for nothing, for a rank that has nothing to do but must join the others."""
-    tokens = samples[0][0].input_ids[:2]
+    tokens = samples[0][0].input_ids[:2] if samples else array("i", [0, 0])
     return Sequence(tokens, tokens)
 
 
@@ -88,8 +89,8 @@ def assign_groups(groups: list[list[Sequence]], ranks: int, sharing: bool = True
     The groups are sorted by their tokens and cut into consecutive runs. Then the busiest rank exchanges with others.
     """
     ordered = sorted(groups, key=lambda group: group[0].input_ids)
-    if ranks == 1:
-        shares = [list(range(len(ordered)))]
+    if ranks == 1 or not ordered:
+        shares = [list(range(len(ordered)))] * ranks
     else:
         work = _Work(ordered, sharing)
         shares = work.in_runs(ranks)

@@ -1,7 +1,11 @@
-"""Combining a few numbers over the ranks. All ranks must make the same calls, in the same order."""
+"""Combining numbers and results over the ranks. All ranks must make the same calls, in the same order."""
+
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+
+_Value = TypeVar("_Value")
 
 
 def all_reduce(numbers: torch.Tensor, maximum: bool = False) -> torch.Tensor:
@@ -16,3 +20,12 @@ def total(number: int, device: torch.device | str) -> int:
     if not dist.is_initialized():
         return number
     return int(all_reduce(torch.tensor([float(number)], device=device)).item())
+
+
+def gather(own: _Value) -> list[_Value]:
+    """Return every rank's Python object, in the order of the ranks."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return [own]
+    everyones = [own] * dist.get_world_size()
+    dist.all_gather_object(everyones, own)
+    return everyones

@@ -73,6 +73,11 @@ def bytes_to_fetch(model: str, weight_bytes: int, hub: str | None = None) -> int
     return max(0, weight_bytes - sum(path.stat().st_size for path in present))
 
 
+def sample_of_an_adapter(folder: str | Path) -> str:
+    """Return `sample_of_weights` for the adapter in a folder."""
+    return sample_of_weights(Path(folder).expanduser(), "adapter_model.safetensors")
+
+
 def sample_of_weights(model: Path, pattern: str = "model*.safetensors") -> str:
     """Return a hash of bytes sampled from the first weight file, or "" before the download.
 

@@ -85,7 +85,8 @@ def _best_first(folder: Path, state: TrainerState, score: str) -> list[Path]:
 
 
 def is_last_step_evaluated(state: TrainerState) -> bool:
-    return state.global_step in _costs(state, "loss")
+    evaluated = [entry["step"] for entry in state.log_history if score_names.is_an_evaluation(entry)]
+    return bool(state.global_step) and state.global_step in evaluated
 
 
 def _costs(state: TrainerState, score: str) -> dict[int, float]:

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerContro
 from common.base import score_names
 from common.base.commands import tool
 from common.base.console import count, say, size
-from common.fetching.model_files import ModelSource, sample_of_weights
+from common.fetching.model_files import ModelSource, sample_of_an_adapter, sample_of_weights
 from common.folder import rewards, run_folder
 from common.folder.curves import Curves
 from common.folder.progress import Meter
@@ -86,11 +86,7 @@ def write_summary(
     `settings` are the flags as they were used, and `facts` the entries that depend on the framework.
     """
     folder, history, base = Path(args.output_dir), state.log_history, model.folder()
-    evaluations = [
-        {"step": entry["step"], "loss": entry["eval_loss"], **score_names.generated_in(entry), **rewards.heldout(entry)}
-        for entry in history
-        if "eval_loss" in entry
-    ]
+    evaluations = [_evaluation(entry) for entry in history if score_names.is_an_evaluation(entry)]
     score = score_names.chosen(args.metric_for_best_model)
     curves = Curves.of(history, data.heldout)
     honoured = {name: value for name, value in settings.items() if name not in stock_flags.REFUSED}
@@ -102,8 +98,8 @@ def write_summary(
         **meter.counts,
         "train_seconds": meter.seconds,
         "tokens_per_second": meter.counts["tokens"] / meter.seconds,
-        "eval_loss_before": evaluations[0]["loss"] if evaluations else None,
-        "eval_loss_after": evaluations[-1]["loss"] if evaluations else None,
+        "eval_loss_before": evaluations[0].get("loss") if evaluations else None,
+        "eval_loss_after": evaluations[-1].get("loss") if evaluations else None,
         "evaluations": evaluations,
         "best_checkpoint": Path(state.best_model_checkpoint).name if state.best_model_checkpoint else None,
         "overfitted": curves.has_overfitted(),
@@ -117,7 +113,9 @@ def write_summary(
     if data.train.are_preferences:
         rewards.plot(folder / "rewards.png", steps, evaluations)
         shown = score_names.OF_PREFERENCES if score == "loss" else score
-    _plot(folder / "loss.png", steps, evaluations, shown)
+    if data.train.are_prompts:
+        rewards.plot(folder / "rewards.png", steps, evaluations, rewards.OF_ROLLOUTS)
+    _plot(folder / "loss.png", steps, [entry for entry in evaluations if "loss" in entry], shown)
     written = [path for path in folder.iterdir() if path.is_file()]
     run_folder.write_last(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n", written)
     _say_result(summary, shown)
@@ -125,11 +123,16 @@ def write_summary(
         say(advice)
 
 
+def _evaluation(entry: dict[str, float]) -> dict[str, float]:
+    loss = {"loss": entry["eval_loss"]} if "eval_loss" in entry else {}
+    return {"step": entry["step"], **loss, **score_names.generated_in(entry), **rewards.heldout(entry)}
+
+
 def _describe_adapter(name: str | None) -> dict[str, str] | None:
     if not name:
         return None
     folder = Path(name).expanduser().resolve()
-    return {"folder": str(folder), "weights": sample_of_weights(folder, "adapter_model.safetensors")}
+    return {"folder": str(folder), "weights": sample_of_an_adapter(folder)}
 
 
 def _say_result(summary: dict[str, Any], score: str) -> None:
@@ -138,7 +141,10 @@ def _say_result(summary: dict[str, Any], score: str) -> None:
         f"{summary['train_seconds']:,.0f} s: {summary['tokens_per_second']:,.0f} tokens/s, peak memory "
         f"{size(summary['peak_memory_bytes'])}."
     )
-    if summary["evaluations"]:
+    if "generated_tokens" in summary:
+        seconds = summary["generating_seconds"]
+        say(f"Of that time, generating and rewarding {summary['generated_tokens']:,} tokens took {seconds:,.0f} s.")
+    if summary["eval_loss_before"] is not None:
         before, after = summary["eval_loss_before"], summary["eval_loss_after"]
         say(f"Held-out loss: {before:.4f} before, {after:.4f} after.")
     if score != "loss" and (measured := [entry for entry in summary["evaluations"] if score in entry]):

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -23,7 +24,7 @@ class Meter(TrainerCallback, ExportableState):
         self._clock = 0.0
         self._last_reading = (0, 0.0)
 
-    def add(self, counts: dict[str, int]) -> None:
+    def add(self, counts: Mapping[str, Any]) -> None:
         self.counts.update(counts)
 
     def count_the_time_so_far(self) -> float:
@@ -75,14 +76,16 @@ class Progress(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
     ) -> None:
-        if "eval_loss" in logs:
-            scores = score_names.generated_in(logs).items()
-            more = "".join(f", {score_names.in_a_sentence(n)} {score_names.shown(n, value)}" for n, value in scores)
-            say(f"Step {state.global_step}: held-out loss {logs['eval_loss']:.4f}{more}")
+        if score_names.is_an_evaluation(logs):
+            found = [f"loss {logs['eval_loss']:.4f}"] if "eval_loss" in logs else []
+            for name, value in score_names.generated_in(logs).items():
+                found.append(f"{score_names.in_a_sentence(name)} {score_names.shown(name, value)}")
+            say(f"Step {state.global_step}: held-out {', '.join(found)}")
             if not state.global_step and not self._bar.disable:
                 self._bar.reset()  # or the first evaluation would count toward the time left
         elif "loss" in logs:
-            figures = f"loss {logs['loss']:.4f}, {logs['tokens_per_second']:,.0f} tokens/s"
+            name = score_names.REWARD if score_names.REWARD in logs else "loss"  # beside a reward, it says nothing
+            figures = f"{name} {logs[name]:.4f}, {logs['tokens_per_second']:,.0f} tokens/s"
             self._bar.set_postfix_str(figures)
             if args.disable_tqdm:
                 say(f"Step {state.global_step} of {state.max_steps}: {figures}")

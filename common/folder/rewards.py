@@ -1,4 +1,4 @@
-"""The metrics of preference tuning: a warning if the preferred answers lose probability, and `rewards.png`."""
+"""`rewards.png`, of preferences or of rollouts, and a warning if the preferred answers lose probability."""
 
 import math
 from pathlib import Path
@@ -13,7 +13,16 @@ from common.base.console import say
 _WINDOW = 4  # logged steps
 _CLEAR_FALL = 0.1  # of the same answers' log-probability, as a share of it
 _CLEAR_FALL_ACROSS_ROWS = 0.5  # where other rows are compared, which differ much by themselves
-_PANELS = {
+Panels = dict[str, tuple[str, ...]]  # the metrics under each title
+OF_ROLLOUTS: Panels = {
+    "Reward": ("reward",),
+    "Tokens in an answer": ("completions/mean_length",),
+    "Share of groups with no signal, and of answers that were cut off": (
+        "frac_reward_zero_std",
+        "completions/clipped_ratio",
+    ),
+}
+OF_PREFERENCES: Panels = {
     "Reward": ("rewards/chosen", "rewards/rejected"),
     "Margin": ("rewards/margins", "kl"),
     "Share of pairs with a positive margin": ("rewards/accuracies",),
@@ -22,8 +31,9 @@ _PANELS = {
 
 
 def heldout(logged: dict[str, float]) -> dict[str, float]:
-    """Return the held-out rewards and log-probabilities that an entry of Trainer's log holds."""
-    return {name: logged[f"eval_{name}"] for names in _PANELS.values() for name in names if f"eval_{name}" in logged}
+    """Return the held-out values of the plotted metrics that an entry of Trainer's log holds."""
+    plotted = [name for panels in (OF_PREFERENCES, OF_ROLLOUTS) for names in panels.values() for name in names]
+    return {name: logged[f"eval_{name}"] for name in plotted if f"eval_{name}" in logged}
 
 
 class CollapseWarning(TrainerCallback):
@@ -57,9 +67,11 @@ def fall_of_the_preferred(history: list[dict[str, float]]) -> tuple[float, float
     return next(((start, now) for start, now, share in comparisons if now < start - share * abs(start)), None)
 
 
-def plot(path: Path, steps: list[dict[str, float]], evaluations: list[dict[str, float]]) -> None:
+def plot(
+    path: Path, steps: list[dict[str, float]], evaluations: list[dict[str, float]], panels: Panels = OF_PREFERENCES
+) -> None:
     """Draw each metric by step: thin for the training rows, and with dots for the held-out ones."""
-    panels = {title: names for title, names in _PANELS.items() if any(n in step for n in names for step in steps)}
+    panels = {title: names for title, names in panels.items() if any(n in step for n in names for step in steps)}
     if not panels:
         return
     figure = Figure(figsize=(8, 2.2 * len(panels)), layout="constrained")

@@ -7,5 +7,6 @@ In reading order:
     decoding   from one batch of prompts' ids to the answers' ids
     key_cache  the keys and values that it keeps meanwhile
     endpoint   a server with an OpenAI-style API
+    client     the calls to such a server
     journal    answers kept on disk as they arrive
 """

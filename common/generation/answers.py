@@ -53,6 +53,7 @@ class Answer:
     stopped: bool = True
     confidence: float | None = None  # the model's probability of all of it, the end included, given its reasoning
     problem: str = ""  # why there is no answer
+    ids: list[int] = field(default_factory=list, compare=False)  # as a model in this process wrote it, with its end
 
     @classmethod
     def none(cls, problem: str) -> "Answer":

@@ -43,6 +43,12 @@ class Completion:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # of each of those, and of the stop token if there was one
     stopped: bool = False
+    stop_id: int | None = field(default=None, compare=False)  # the token that stopped it
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        """All tokens that were chosen, with the one that stopped it."""
+        return self.ids if self.stop_id is None else [*self.ids, self.stop_id]
 
 
 class Decoder:
@@ -217,7 +223,9 @@ class _Writer:
             return
         completion.logprobs.append(require_finite(logprob))
         completion.stopped = token in self._stops
-        if not completion.stopped:
+        if completion.stopped:
+            completion.stop_id = token
+        else:
             completion.ids.append(token)
             if self._on_token:
                 self._on_token(token)

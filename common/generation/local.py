@@ -75,4 +75,4 @@ def read_completion(tokenizer: PreTrainedTokenizerBase, request: Request, comple
         end_of_reasoning = tokenizer.encode("</think>", add_special_tokens=False)[-1]
         first = completion.ids.index(end_of_reasoning) + 1 if end_of_reasoning in completion.ids else 0
     answer = Answer.of({"content": text}, request.tools, completion.stopped)
-    return replace(answer, confidence=math.exp(sum(completion.logprobs[first:])))
+    return replace(answer, confidence=math.exp(sum(completion.logprobs[first:])), ids=completion.sampled_ids)

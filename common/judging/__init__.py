@@ -8,4 +8,10 @@ In reading order:
     scores    one model's scores over all rows
     classes   those of labels: by class, and macro-F1
     ranking   that of preferences: whether the better answer is the likelier one
+
+And by a reward:
+
+    prompts           a row as a reward sees it
+    reward_functions  what `--reward` names: a score above, or the user's function
+    rewards           calling those, and checking what they return
 """

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from common.batching.packing import IGNORE, Sample, Side
 from common.generation.answers import Answer, Request, Tools
+from common.judging.prompts import Prompt
 from common.judging.task import LABELS, Task
 from common.readers.preferences import conversations
 from common.readers.records import Message, trained_turns
@@ -37,7 +38,7 @@ class Question:
 class EvalSet:
     """The rows to evaluate on: a question for each trained answer of a chat, and the plain texts.
 
-    Of a pair, the chosen answer is the expected one.
+    Of a pair, the chosen answer is the expected one. A prompt for a reward may have none.
     """
 
     def __init__(self, samples: Samples, trained_labels: Mapping[str, int] | None = None) -> None:
@@ -47,16 +48,28 @@ class EvalSet:
         self.answer_tokens = preferences.answer_tokens(samples) if samples.are_preferences else None
         self.tokens = np.bincount(self.row_of_sample, [_preferred_targets(sample) for sample in samples])
         self.questions, self.texts = list[Question](), dict[int, str]()
+        self.prompts = list[Prompt]()  # one for each question, if the rows were read for a reward
         self.rejected = dict[int, Answer]()  # by row, of pairs
         for row, (sample, line) in enumerate(zip(np.flatnonzero(starts).tolist(), samples.records(), strict=True)):
             record = json.loads(line)
             if "text" in record:
                 self.texts[row] = record["text"][:1000]
+            elif samples.are_prompts:
+                self._add_prompt(row, sample)
             elif preferred := conversations(record).get(True):  # an answer that was rated as bad is not one to expect
                 self._add_questions(row, sample, preferred["messages"], record.get("tools"))
             if "rejected" in record:
                 self.rejected[row] = Answer.of(record["rejected"][0], record.get("tools"))
-        self.task = Task.of([question.expected.text for question in self.questions], trained_labels or {})
+        self.task = Task()
+        if all(prompt.expected for prompt in self.prompts):
+            self.task = Task.of([question.expected.text for question in self.questions], trained_labels or {})
+
+    def _add_prompt(self, row: int, sample: int) -> None:
+        prompt = Prompt.of(self.samples[sample])
+        expected = prompt.expected or Answer.none("the row has no expected answer")
+        self.prompts.append(prompt)
+        start, length = len(prompt.ids), self.samples[sample][0].supervised
+        self.questions.append(Question(row, prompt.messages, prompt.tools, expected, sample, 0, start, length))
 
     def _add_questions(self, row: int, sample: int, messages: list[Message], tools: Tools) -> None:
         """Add a question for each stretch of trained tokens in one chat."""
@@ -84,10 +97,11 @@ class EvalSet:
         """Yield a request for each question, with the very tokens that its answer is trained behind.
 
         Tuning teaches Qwen3 to skip its reasoning where the data has none. A model that is not tuned is told to skip
-        it, or it would use up its tokens there, and any tuned model would beat it.
+        it, or it would use up its tokens there, and any tuned model would beat it. A reward teaches no such thing.
         """
         template = Template(tokenizer) if self.questions else None
-        skips = [] if is_tuned else [tokenizer.encode(text, add_special_tokens=False) for text in _NO_REASONING]
+        skipped = () if is_tuned or self.prompts else _NO_REASONING
+        skips = [tokenizer.encode(text, add_special_tokens=False) for text in skipped]
         for number, question in enumerate(self.questions):
             ids, end = self.samples[question.sample][question.sequence].input_ids.tolist(), question.start
             end += next((len(skip) for skip in skips if ids[end : end + len(skip)] == skip), 0)

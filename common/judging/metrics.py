@@ -17,6 +17,8 @@ _CHRF = CHRF()
 
 def metrics(answer: Answer, expected: Answer, task: Task | None = None) -> dict[str, float]:
     """Return one answer's value on each metric that applies to the expected answer."""
+    if expected.problem:  # there is none
+        return {"stopped": float(answer.stopped)}
     given = {"exact_match": float(answer.says_the_same(expected)), "stopped": float(answer.stopped)}
     if expected.text:
         given["chrf"] = _CHRF.sentence_score(answer.text, [expected.text]).score

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from common.base.score_names import OF_PREFERENCES, TITLES
+from common.base.score_names import OF_PREFERENCES, REWARD, TITLES
 from common.generation.answers import Answer
 from common.judging.classes import Classified
 from common.judging.eval_set import EvalSet
 from common.judging.metrics import metrics, right_fields
 from common.judging.ranking import Ranking
+from common.judging.rewards import Rewards
 from common.judging.task import LABELS
 
 _MOST_FIELDS = 100  # where the keys are data themselves, there is no end of them
@@ -35,10 +36,14 @@ class Scores:
     do preferences on one prompt.
     """
 
-    def __init__(self, eval_set: EvalSet, results: Results) -> None:
+    def __init__(self, eval_set: EvalSet, results: Results, rewards: Rewards | None = None) -> None:
         self.results, self._expected = results, [question.expected for question in eval_set.questions]
         pairs = zip(results.answers, self._expected, strict=True)
         self.metrics = [metrics(answer, expected, eval_set.task) for answer, expected in pairs]
+        if rewards:
+            rewarded = rewards.score(eval_set.prompts, [rewards.ids_of(answer) for answer in results.answers])
+            for given, one in zip(self.metrics, rewarded, strict=True):
+                given |= {} if one.total is None else {REWARD: one.total}
         group = np.unique(eval_set.keys, return_inverse=True)[1]
         self.groups = group[[question.row for question in eval_set.questions]]  # each answer's place in a tally
         self.tallies: dict[str, np.ndarray] = {}

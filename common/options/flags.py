@@ -10,7 +10,7 @@ from common.base.console import say
 from common.base.parser import Parser, number
 from common.readers import files, json_rows
 from common.readers.columns import JOINABLE, PARTS
-from common.readers.read_options import ANSWERS, PREFERENCES
+from common.readers.read_options import ANSWERS, PREFERENCES, PROMPTS
 from common.readers.rows import BadRow
 from common.readers.shapes import calls, ratings
 
@@ -45,6 +45,21 @@ def add_preferences_flag(parser: Parser) -> None:
         default=ANSWERS,
         help="read pairs and rated answers whole; otherwise only the preferred answers",
     )
+
+
+def add_prompts_flag(parser: Parser) -> None:
+    """Add the flag with which a tool reads rows as the reward recipe does. It goes after `add_preferences_flag`."""
+    text = "read prompts for a reward, which need no answer"
+    parser.add_argument("--prompts", dest="reads", action="store_const", const=PROMPTS, help=text)
+
+
+def add_reward_flags(parser: Any, default: str) -> None:
+    """Add the flags that name rewards, to a parser or one of its groups. `default` says what serves without them."""
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    text = f"a score such as final_number, or FILE.py:FUNCTION; several add up ({default})"
+    parser.add_argument("--reward", **several, metavar="NAME", help=text)
+    weight = number(float, -1_000_000, 1_000_000)
+    parser.add_argument("--reward_weights", **several, type=weight, metavar="X", help="one for each --reward (1)")
 
 
 def add_model_flags(parser: Parser) -> None:

@@ -16,4 +16,5 @@ In reading order:
     columns       which column plays which part
     records       from a row to a record
     preferences   from a row to a pair or a rated answer
+    prompts       from a row to a prompt, with the columns that a reward reads
 """

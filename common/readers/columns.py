@@ -74,6 +74,7 @@ class Columns:
     """Finds columns by their usual names, or by those given with `--columns`, whatever their case and spacing."""
 
     needs_answer = True
+    asks_each_line = False  # whether a file of plain text is a list of questions, and no document
     # For the message about columns that are not known.
     usual_header, how_to_name, may_be_guessed = "question,answer", HOW_TO_NAME, True
 
@@ -121,10 +122,7 @@ class Columns:
         return _flag(named)
 
     def _match(self, names: tuple[str, ...]) -> dict[str, Choice]:
-        named = self._named_among(names)
-        taken = {column for choice in named.values() for column in choice.columns}
-        free = [name for name in names if name not in taken and normalise(name) not in self.ignored]
-        found = _by_usual_names(free, named)
+        named, found = self._candidates(names)
         present = found.keys() | named.keys()
 
         # Beside a question, an answer or a speaker, `text` is more likely part of a dialogue than a document.
@@ -140,6 +138,26 @@ class Columns:
         ]
         schema = max(filter(None, schemas), key=lambda parts: len(named.keys() & parts), default=())
         return {part: named.get(part) or _only(part, found[part]) for part in schema if part in present}
+
+    def _match_a_question(self, names: tuple[str, ...], leaving_out: tuple[str, ...]) -> dict[str, Choice]:
+        """Match a schema that needs only a question. A text is taken for one."""
+        named, found = self._candidates(names)
+        present = found.keys() | named.keys()
+        schemas = [
+            (*_CONVERSATION, "response") if "messages" in present else (),
+            _QUESTION_AND_ANSWER if present & {"prompt", "input"} else (),
+            ("text", "system", "response") if "text" in present else (),
+        ]
+        schema = max(filter(None, schemas), key=lambda parts: len(named.keys() & parts), default=())
+        parts = [part for part in schema if part in present and part not in leaving_out]
+        return {part: named.get(part) or _only(part, found[part]) for part in parts}
+
+    def _candidates(self, names: tuple[str, ...]) -> tuple[dict[str, Choice], dict[str, list[str]]]:
+        """Return the parts that `--columns` names, and the columns whose usual names fit each of the others."""
+        named = self._named_among(names)
+        taken = {column for choice in named.values() for column in choice.columns}
+        free = [name for name in names if name not in taken and normalise(name) not in self.ignored]
+        return named, _by_usual_names(free, named)
 
     def _named_among(self, names: tuple[str, ...]) -> dict[str, Choice]:
         wanted = {part: text for part, text in self.named.items() if part not in ("ignore", "rating")}
@@ -164,25 +182,24 @@ class PreferenceColumns(Columns):
 class QuestionColumns(Columns):
     """Finds the columns of rows that are yet to be answered. Any answer that they have plays no part."""
 
-    needs_answer = False
+    needs_answer, asks_each_line = False, True
 
     def __init__(self, named: dict[str, str] | None = None) -> None:
         asked = {part: text for part, text in (named or {}).items() if part not in _OF_THE_ANSWER}
         super().__init__(Remembered(asked) if isinstance(named, Remembered) else asked)
 
     def _match(self, names: tuple[str, ...]) -> dict[str, Choice]:
-        named = self._named_among(names)
-        taken = {column for choice in named.values() for column in choice.columns}
-        found = _by_usual_names([n for n in names if n not in taken and normalise(n) not in self.ignored], named)
-        present = found.keys() | named.keys()
-        schemas = [
-            _CONVERSATION if "messages" in present else (),
-            _QUESTION_AND_ANSWER if present & {"prompt", "input"} else (),
-            ("text", "system") if "text" in present else (),
-        ]
-        schema = max(filter(None, schemas), key=lambda parts: len(named.keys() & parts), default=())
-        asked = [part for part in schema if part in present and part not in _OF_THE_ANSWER]
-        return {part: named.get(part) or _only(part, found[part]) for part in asked}
+        return self._match_a_question(names, leaving_out=_OF_THE_ANSWER)
+
+
+class PromptColumns(Columns):
+    """Finds the columns of prompts, which may have an expected answer."""
+
+    asks_each_line = True
+    how_to_name = "name them with --columns prompt=NAME, or --columns prompt=NAME,response=NAME"
+
+    def _match(self, names: tuple[str, ...]) -> dict[str, Choice]:
+        return self._match_a_question(names, leaving_out=())
 
 
 def _choose(part: str, text: str, names: tuple[str, ...]) -> Choice | None:

@@ -114,7 +114,7 @@ def _rows(name: str, path: Path, columns: Columns, encoding: str | None, notify:
     data, expansion = _load(name, path)
     if formats.kind_of(data, suffix(path)):
         text = io.StringIO("".join(page.markdown for page in _pages(name, path, data, expansion, encoding, notify)))
-        rows = _passages(name, text) if columns.needs_answer else _lines(name, text)
+        rows = _lines(name, text) if columns.asks_each_line else _passages(name, text)
     elif data.startswith(b"PK\x03\x04"):
         rows = _reporting_damage(name, "workbook", _xlsx(name, data, expansion, columns, notify))
     elif data.startswith(_OLD_OFFICE):
@@ -168,7 +168,7 @@ def _text_rows(path: Path, stream: TextIO, columns: Columns, notify: Notify) -> 
     elif kind in TABLE_SUFFIXES or _is_tab_separated(head):
         raise tables.unknown_header(name, tables.widest_split(head), columns)
     elif kind in ("", *TEXT_SUFFIXES):
-        yield from _passages(name, stream) if columns.needs_answer else _lines(name, stream)
+        yield from _lines(name, stream) if columns.asks_each_line else _passages(name, stream)
     else:
         raise UserError(f"{name} is neither JSON nor a table with known columns. If it is plain text, name it .txt.")
 

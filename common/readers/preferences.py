@@ -46,7 +46,7 @@ def conversations(record: Record) -> dict[bool, Record]:
     """
     if "chosen" not in record:
         return {record.get("label", True): record}
-    prompt = _as_context(record["messages"])
+    prompt = as_context(record["messages"])
     tools = {"tools": record["tools"]} if "tools" in record else {}
     return {side == "chosen": {"messages": prompt + record[side], **tools} for side in ("chosen", "rejected")}
 
@@ -135,12 +135,13 @@ def _rated(record: Record, is_good: bool) -> Record:
     """Return a rated answer. The rating is of what follows the last question, so earlier answers are context."""
     messages = record["messages"]
     start = pairs.after_the_last_question(messages)
-    return record | {"messages": _as_context(messages[:start]) + messages[start:], "label": is_good}
+    return record | {"messages": as_context(messages[:start]) + messages[start:], "label": is_good}
 
 
 def _without_weights(messages: list[Message]) -> list[Message]:
     return [{key: value for key, value in message.items() if key != "weight"} for message in messages]
 
 
-def _as_context(messages: list[Message]) -> list[Message]:
+def as_context(messages: list[Message]) -> list[Message]:
+    """Return the messages with no answer among them marked for training."""
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]

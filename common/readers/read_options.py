@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # What rows are read for. The objective chooses: one file may serve for both.
-ANSWERS, PREFERENCES = "answers", "preferences"
+ANSWERS, PREFERENCES, PROMPTS = "answers", "preferences", "prompts"
 
 
 @dataclass(frozen=True)

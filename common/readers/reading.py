@@ -11,9 +11,10 @@ from typing import Any
 from common import HOME
 from common.base.console import UserError, count, printable, say, some
 from common.readers import files
-from common.readers.columns import Columns, PreferenceColumns
+from common.readers.columns import Columns, PreferenceColumns, PromptColumns
 from common.readers.preferences import Counts, PreferenceCleaner
-from common.readers.read_options import PREFERENCES, ReadOptions
+from common.readers.prompts import PromptCleaner
+from common.readers.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
 from common.readers.records import OF_A_PAIR, Cleaner, Record
 from common.readers.rows import BadRow, Row
 from common.readers.shapes.values import NO_PREFERENCE, NOT_PREFERRED
@@ -46,6 +47,8 @@ def entries(paths: list[Path], options: ReadOptions, notify: files.Notify) -> It
     """Yield an entry for each row of the files: its clean record, or why it was rejected."""
     if options.reads == PREFERENCES:
         cleaner: Cleaner = PreferenceCleaner(PreferenceColumns(options.columns), options.system, options.tools)
+    elif options.reads == PROMPTS:
+        cleaner = PromptCleaner(PromptColumns(options.columns), options.system, options.tools)
     else:
         cleaner = Cleaner(Columns(options.columns), options.system, options.tools)
     columns = cleaner.columns
@@ -127,7 +130,7 @@ def say_changes(notes: Mapping[str, int], rejected: list[Entry]) -> None:
 
 def say_how_to_see_preferences(options: ReadOptions, notes: Iterable[str], rejected: list[Entry]) -> None:
     """Point to `--preferences`, if rows that were read without it have lost a rejected answer."""
-    if options.reads != PREFERENCES and (OF_A_PAIR in notes or any(one.reason == NOT_PREFERRED for one in rejected)):
+    if options.reads == ANSWERS and (OF_A_PAIR in notes or any(one.reason == NOT_PREFERRED for one in rejected)):
         say("That is what a supervised recipe trains. --preferences shows the pairs and ratings of qwen2.5-7b-dpo.")
 
 

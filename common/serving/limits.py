@@ -24,6 +24,11 @@ def obstacle_to_serving_unmerged(config: dict[str, Any]) -> str:
     return ""
 
 
+def lora_rank_for(rank: int) -> int:
+    """Return the lowest --max-lora-rank that takes an adapter of this rank."""
+    return next(allowed for allowed in LORA_RANKS if allowed >= rank)
+
+
 def warning_about(architecture: str) -> str:
     """Return a warning if vLLM has no class for a whole model of this architecture, or nothing."""
     if architecture not in _WITHOUT_A_CLASS:

@@ -75,7 +75,7 @@ def write_for_an_adapter(folder: Path, served: Served, base: ModelSource) -> Non
         _write(folder, f"#!/usr/bin/env bash\necho {message} >&2\nexit 1\n")
         return
     config = yarn.stretch(AutoConfig.from_pretrained(base.folder(), trust_remote_code=False), served.yarn_factor)
-    rank = next(rank for rank in limits.LORA_RANKS if rank >= adapter["r"])
+    rank = limits.lora_rank_for(adapter["r"])
     module_start = shlex.quote(f'{{"name": {json.dumps(served.name)}, "path": "')
     flags = [
         shlex.quote(f"--served-model-name={served.name}-base"),

@@ -128,6 +128,7 @@ class Job:
     zero_configs: ZeroConfigs = field(default_factory=ZeroConfigs, compare=False, kw_only=True)
     families: ClassVar[tuple[str, ...]] = WITH_LEAN_LAYER  # those that `layer` describes
     takes_deepspeed: ClassVar[bool] = True
+    other_remedies: ClassVar[str] = ""  # a sentence on the recipe's own flags, for a run that does not fit
 
     def path(self, setup: Setup) -> fast_path.FastPath:
         return fast_path.foresee(self.shape.config, min(self.workload.longest, setup.max_length), setup.plain)

@@ -26,6 +26,7 @@ _PARTS = {
     "activations": "Activations",
     "loss": "Loss",
     "buffers": "Buffers",
+    "generation": "Generation",
 }
 
 
@@ -108,7 +109,7 @@ class Plan:
         notes = {}
         if experts:
             notes["weights"] = f"routed experts are {experts:.0%} of them; 4-bit loading leaves those unquantised"
-        rows = [(title, parts[name], notes.get(name, "")) for name, title in _PARTS.items()] + [
+        rows = [(_PARTS[name], amount, notes.get(name, "")) for name, amount in parts.items() if name in _PARTS] + [
             ("Peak", self.peak_bytes, "the parts don't all peak together"),
             ("Reserve", fitter.reserve(setup), "the runtime, fragments and this estimate's error"),
             ("Available", fitter.available(setup), f"of {size(fitter.card(setup))}"),
@@ -136,7 +137,8 @@ class Plan:
             use = f"about {size(fitter.host_bytes(setup))} of the host's {size(fitter.host or 0)}"
         ways = "".join(f"\n  {self._describe(remedy)}" for remedy in self.remedies[:5])
         remedy = f"Each of these would fit:{ways}" if ways else "Choose a smaller --model, or a larger machine."
-        return f"The run does not fit {self._where()}: it needs {use}.{rough} {remedy}"
+        verdict = f"The run does not fit {self._where()}: it needs {use}.{rough} {remedy}"
+        return f"{verdict}\n{fitter.job.other_remedies}".rstrip()
 
     def next_to_try(self) -> str:
         """Return flags that need less memory, for a run whose memory ran out regardless, or nothing."""

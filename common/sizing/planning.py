@@ -1,6 +1,7 @@
 """Making a run's plan from its flags, and holding the run to it."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -31,7 +32,7 @@ def make_plan(
     device: Device,
     data: Data,
     weightless: PreTrainedModel,
-    memory: type[Job] = Job,
+    memory: Callable[..., Job] = Job,
 ) -> Plan:
     """Choose what the flags leave open, and find the remedies if the run does not fit. It changes nothing.
 

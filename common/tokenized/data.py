@@ -17,7 +17,7 @@ from common.base.console import UserError, count, say, some
 from common.base.renaming import renamed_members
 from common.batching.packing import IGNORE, Sample, Sequence, Side
 from common.readers import reading
-from common.readers.read_options import PREFERENCES, ReadOptions
+from common.readers.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
 from common.readers.reading import Entry
 from common.tokenized import encoder, labels, preferences, prepared, row_files
 from common.tokenized.prepared import Prepared
@@ -37,6 +37,8 @@ class Samples:
         line, table = int(self.lines[index]), self.source.table
         sequences = zip(table["input_ids"][line].as_py(), table["trained"][line].as_py(), strict=True)
         sample = [_sequence(ids, edges) for ids, edges in sequences]
+        if self.are_prompts:
+            return [replace(sample[0], extras={"entry": next(self.source.entries(self.lines[[index]])), "row": line})]
         if not self.are_preferences:
             return sample
         sides = [Side.PREFERRED if one else Side.DISPREFERRED for one in table["preferred"][line].as_py()]
@@ -49,9 +51,13 @@ class Samples:
     def are_preferences(self) -> bool:
         return self.source.reads == PREFERENCES
 
+    @property
+    def are_prompts(self) -> bool:
+        return self.source.reads == PROMPTS
+
     def split_keys(self) -> np.ndarray:
         """Return a hash for each sample. Those that share one are no independent cases, and are held out together."""
-        return self.column("prompt_key" if self.are_preferences else "key")
+        return self.column("key" if self.source.reads == ANSWERS else "prompt_key")
 
     def column(self, name: str) -> np.ndarray:
         """Return these samples' values in one column of the prepared table."""
@@ -65,12 +71,19 @@ class Samples:
 
     def longest_answer(self) -> int:
         """Return the most tokens that are trained in one stretch."""
-        edges = pc.list_flatten(pc.list_flatten(self.source.table["trained"].take(self.lines))).to_numpy()
+        edges = pc.list_flatten(self._trained_edges()).to_numpy()
         return int((edges[1::2] - edges[::2]).max(initial=0))
+
+    def longest_prompt(self) -> int:
+        """Return the most tokens that come before a sequence's first target."""
+        return pc.max(pc.list_element(self._trained_edges(), 0)).as_py()
+
+    def _trained_edges(self) -> Any:
+        return pc.list_flatten(self.source.table["trained"].take(self.lines))
 
     def labels(self) -> dict[str, int]:
         """Return how often each label is the answer, or nothing if the answers are not labels."""
-        return {} if self.are_preferences else labels.count_labels(labels.answers_in(self.records()))
+        return labels.count_labels(labels.answers_in(self.records())) if self.source.reads == ANSWERS else {}
 
     def hold_out(self, fraction: float) -> tuple["Samples", "Samples"]:
         """Return the samples to train on, and those to hold out."""
@@ -108,6 +121,11 @@ class Data:
     def longest(self) -> int:
         """The length in tokens of the longest sequence, training or held out."""
         return max(int(part.column("length").max()) for part in (self.train, self.heldout) if part)
+
+    @property
+    def longest_prompt(self) -> int:
+        """The most tokens before a sample's first target, training or held out."""
+        return max(part.longest_prompt() for part in (self.train, self.heldout) if part)
 
     def fingerprint(self) -> str:
         """Return a hash of the rows, their order, the split and the tokenizer. The files' names don't affect it."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from transformers import PreTrainedTokenizerBase
 
 from common.readers.preferences import SAME_ANSWERS, conversations
+from common.readers.prompts import COLUMNS
 from common.readers.records import Record, trained_turns
 from common.readers.rows import BadRow
 from common.tokenized.prompts import NeedsWholeHistory, Prompts
@@ -78,6 +79,8 @@ class Encoder:
             encoded = self._text(record["text"])
         elif record.keys() & {"chosen", "label"}:
             encoded = self._preference(record)
+        elif COLUMNS in record:
+            encoded = self._prompt_for_a_reward(record)
         else:
             encoded = self._conversation(record)
         if has_control:
@@ -115,6 +118,16 @@ class Encoder:
             raise BadRow(SAME_ANSWERS)  # once the template has trimmed them
         sample = [replace(span, is_preferred=side) for side, one in encoded.items() for span in one.samples[0]]
         return Encoded([sample], whole_length, list(dict.fromkeys(n for one in encoded.values() for n in one.notes)))
+
+    def _prompt_for_a_reward(self, record: Record) -> Encoded:
+        """Encode a prompt with its expected answer, or with an empty one. The first target shows where it ends."""
+        if record["messages"][-1]["role"] != "assistant":
+            record = record | {"messages": [*record["messages"], {"role": "assistant", "content": ""}]}
+        encoded = self._conversation(record)
+        if CUT_ANSWER in encoded.notes:  # which loses nothing, since a reward reads the answer's text
+            encoded.notes.remove(CUT_ANSWER)
+            encoded.whole_length = self._max_length
+        return encoded
 
     def _conversation(self, record: Record, opens_reasoning: bool = False) -> Encoded:
         """With `opens_reasoning`, the first trained answer gets the prompt of one that reasons."""

@@ -28,14 +28,14 @@ from transformers import PreTrainedTokenizerBase
 from common import FOLDER
 from common.base.console import UserError, first_line, say
 from common.readers import reading, sources
-from common.readers.read_options import ANSWERS, PREFERENCES, ReadOptions
+from common.readers.read_options import ANSWERS, ReadOptions
 from common.readers.reading import Entry
 from common.readers.rows import BadRow
 from common.readers.sources import MANIFEST
 from common.tokenized import cache, row_files, tokens, workers
 from common.tokenized.encoder import Encoded, Encoder
 
-FORMAT_VERSION = 2  # only a folder of preferences needs it: a reader of version 1 would train on rejected answers
+FORMAT_VERSION = 2  # for preferences and prompts: a reader of version 1 would train on every answer in them
 
 _OR_PREPARE_AGAIN = "or prepare the data again from its files"
 _SETTINGS = ("columns", "encoding", "system", "tools", "max_length")
@@ -57,7 +57,7 @@ _ENCODED = pa.schema(
         "trained": pa.list_(_NUMBERS),  # for each sequence: start, end, start, end, ...
     }
 )
-_ENCODED_PREFERENCES = pa.schema(
+_ENCODED_BY_PROMPT = pa.schema(  # of preferences, and of prompts
     [
         *_ENCODED,
         pa.field("preferred", pa.list_(pa.bool_())),  # for each sequence, whether it is of a chosen or a good answer
@@ -77,7 +77,7 @@ class Prepared:
 
     @property
     def reads(self) -> str:
-        """What the rows were read for: `ANSWERS` or `PREFERENCES`."""
+        """What the rows were read for: `ANSWERS`, `PREFERENCES` or `PROMPTS`."""
         return self.manifest["settings"].get("reads", ANSWERS)
 
     @functools.cached_property
@@ -100,12 +100,12 @@ def load(names: list[str], options: ReadOptions, tokenizer: PreTrainedTokenizerB
         _require_match(prepared, options, tokenizer)
         return prepared
     paths = sources.find(names, heldout, options.hub)
-    of_preferences = options.reads == PREFERENCES
+    of_answers = options.reads == ANSWERS
     manifest = {
-        "format_version": 2 if of_preferences else 1,
+        "format_version": 1 if of_answers else 2,
         "model": options.model,
         "tokenizer": tokens.fingerprint(tokenizer),
-        "settings": {name: getattr(options, name) for name in ((*_SETTINGS, "reads") if of_preferences else _SETTINGS)},
+        "settings": {name: getattr(options, name) for name in (_SETTINGS if of_answers else (*_SETTINGS, "reads"))},
     }
     try:
         return _cached(paths, manifest, options, tokenizer)
@@ -148,10 +148,10 @@ def _require_match(prepared: Prepared, options: ReadOptions, tokenizer: PreTrain
             f"model's in its vocabulary, chat template or end token. Use that model, {_OR_PREPARE_AGAIN}."
         )
     if prepared.reads != options.reads:
-        flag = "without" if prepared.reads == PREFERENCES else "with"
+        flag = f"without --{prepared.reads}" if options.reads == ANSWERS else f"with --{options.reads}"
         raise UserError(
             f"{prepared.folder} was prepared as {prepared.reads}, and {options.reads} are needed here. Give the data's "
-            f"own files, or prepare them again {flag} --preferences."
+            f"own files, or prepare them again {flag}."
         )
     require_same_fill(prepared, options)
     length = manifest["settings"]["max_length"]
@@ -213,7 +213,7 @@ def _build(
                 f"This is a base model, which does not stop on {encoder.template.end_of_turn}. Its answers are trained "
                 f"to end with its own {encoder.end_of_answer}."
             )
-        schema = _ENCODED_PREFERENCES if options.reads == PREFERENCES else _ENCODED
+        schema = _ENCODED if options.reads == ANSWERS else _ENCODED_BY_PROMPT
         lines = _write_samples(folder / "samples.arrow", folder / "records.tmp", encoder, schema)
         (folder / "records.tmp").unlink()
         whole = {**manifest, "notices": notices, "shards": ["samples.arrow"], "lines": lines}
@@ -312,7 +312,7 @@ def _encode(batch: pa.RecordBatch, encoder: Encoder, schema: pa.Schema = _ENCODE
         entry["notes"] = [] if entry["reason"] else entry["notes"] + encoded.notes
         entry["key"] = int.from_bytes(hashlib.sha256(entry["record"].encode()).digest()[:8], signed=True)
         entry["whole_length"] = encoded.whole_length
-        if schema is _ENCODED_PREFERENCES:
+        if schema is _ENCODED_BY_PROMPT:
             entry["preferred"] = [span.is_preferred for sample in encoded.samples for span in sample]
             entry["prompt_key"] = row_files.question_key(entry["record"]) if encoded.samples else 0
         for sample in encoded.samples or [[]]:

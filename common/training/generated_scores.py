@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
@@ -51,17 +50,8 @@ class GeneratedScores:
                 written |= zip([request.number for request in batch], completions, strict=True)
                 progress.update(len(batch))
         decoder.wait_for_the_others()
-        everyones = _shared_with_all(written, len(requests), self._max_new_tokens, args.device)
-        answers = [read_completion(self._tokenizer, *pair) for pair in zip(requests, everyones, strict=True)]
+        for of_a_rank in collectives.gather(written):
+            written = written | of_a_rank
+        answers = [read_completion(self._tokenizer, request, written[request.number]) for request in requests]
         means = Scores(self._eval_set, Results(answers=answers)).means
         return {name: means[name] for name in self._names}
-
-
-def _shared_with_all(own: dict[int, Completion], count: int, width: int, device: torch.device) -> list[Completion]:
-    """Return all ranks' completions in order. They go as a sum of fp32 tables, which every backend can reduce."""
-    table = torch.zeros(count, 2 + width)
-    for number, completion in own.items():
-        row = [len(completion.ids), completion.stopped, *completion.ids]
-        table[number, : len(row)] = torch.tensor(row)
-    rows = collectives.all_reduce(table.to(device)).cpu().int()
-    return [Completion(row[2 : 2 + row[0]].tolist(), stopped=bool(row[1])) for row in rows]

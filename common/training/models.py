@@ -37,6 +37,16 @@ def without_weights(
     return model
 
 
+def require_room_to_answer(model: PreTrainedModel, longest_prompt: int, max_new_tokens: int) -> None:
+    """Refuse prompts whose answers would run past the last position that the model reads."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if positions and longest_prompt + max_new_tokens > positions:
+        raise UserError(
+            f"The longest prompt has {longest_prompt:,} tokens and --max_new_tokens adds {max_new_tokens:,}, but this "
+            f"model reads {positions:,}. Lower --max_new_tokens, or skip the longest prompts with a lower --max_length."
+        )
+
+
 def require_lora_targets(model: PreTrainedModel, lora: LoraConfig) -> None:
     """Refuse a target that the model lacks. PEFT accepts a misspelt name as long as another one matches."""
     if lora.is_prompt_learning:

@@ -26,7 +26,6 @@ from common.training import reference
 from common.training.reference import WithReference
 from common.training.steps import StepLoader
 from common.training.trainer import PackedTrainer
-from common.training.walk import Walk
 
 _ROWS_AT_ONCE = 64  # for each rank, in a pass without gradients. They form one tree, which is cut into pieces
 
@@ -121,13 +120,7 @@ class PreferenceTrainer(PackedTrainer):
     @torch.no_grad()
     def _logprobs(self, samples: list[Sample], is_training: bool) -> Tensor:
         """Return the log-probabilities of the samples' answers, by `Side`. Those of other ranks are 0 here."""
-        model, step = self._model_without_ddp(), self.builder(samples)
-        model.eval()
-        walk = Walk.of(step).on(self.args.device)
-        with walk.freeing_its_store(), self.accelerator.autocast():
-            scored = self._scorer.score_without_gradients(model, [(one.inputs, one.targets) for one in walk.passes])
-        if is_training:
-            self.meter.add({"forward_only_tokens": step["counts"]["computed_tokens"]})
+        scored = self._score(samples, is_training)
         table = torch.zeros(len(samples) * len(Side), device=self.args.device)
         if scored:
             places = [one.place[0] * len(Side) + one.extras["side"] for one in scored.sequences]

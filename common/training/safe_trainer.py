@@ -122,13 +122,17 @@ class SafeTrainer(Trainer):
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kw)
         self.skips.require_passing(self.args, self.state)
         if self._agreed_signal and not self.control.should_training_stop:
-            if self._saved_step != self.state.global_step:
-                self._save_checkpoint(model, trial)
-                self.callback_handler.on_save(self.args, self.state, self.control)
+            self.save_checkpoint_now()
             self.callback_handler.on_train_end(self.args, self.state, self.control)
             say_stopped(self.state.global_step)
             self.end()
             sys.exit(128 + self._agreed_signal)
+
+    def save_checkpoint_now(self) -> None:
+        """Save a checkpoint of the last finished step, unless there is one. All ranks must call this."""
+        if self._saved_step != self.state.global_step:
+            self._save_checkpoint(self.model_wrapped, None)
+            self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._saved_step == self.state.global_step:  # writing over it in place would put a whole one at risk

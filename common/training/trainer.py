@@ -12,6 +12,7 @@ from peft import PeftModel
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from common.batching.packing import Sample
 from common.batching.sampler import StepSampler, samples_in_a_step, shuffling_seed
 from common.batching.schedule import Action
 from common.devices import collectives, hardware
@@ -19,7 +20,7 @@ from common.fast.fast_path import FastPath
 from common.folder import best_model
 from common.folder.bad_steps import require_finite
 from common.folder.progress import Progress, bar
-from common.objectives import NextToken, Objective
+from common.objectives import NextToken, Objective, Scored
 from common.training.generated_scores import GeneratedScores
 from common.training.safe_trainer import SafeTrainer
 from common.training.scoring import PassLoss, Scorer, own_loss
@@ -34,6 +35,7 @@ class PackedTrainer(SafeTrainer):
     """
 
     seconds_before_the_steps = 0.0  # of work on all samples that comes once, such as scoring a reference
+    largest_step: int | None = None  # in a trial, the step that should take the most memory
 
     def __init__(
         self,
@@ -175,6 +177,17 @@ class PackedTrainer(SafeTrainer):
     def _model_without_ddp(self) -> Any:
         """Return the model for passes without gradients, of which the ranks may make different numbers."""
         return self.deepspeed or self.model
+
+    @torch.no_grad()
+    def _score(self, samples: list[Sample], is_training: bool) -> Scored | None:
+        """Score this rank's share of the samples, without gradients or dropout. Training passes are counted."""
+        model, step = self._model_without_ddp(), self.builder(samples)
+        model.eval()
+        walk = Walk.of(step).on(self.args.device)
+        if is_training:
+            self.meter.add({"forward_only_tokens": step["counts"]["computed_tokens"]})
+        with walk.freeing_its_store(), self.accelerator.autocast():
+            return self._scorer.score_without_gradients(model, [(one.inputs, one.targets) for one in walk.passes])
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: StepLoader, metric_key_prefix: str = "eval", **_: Any) -> EvalLoopOutput:

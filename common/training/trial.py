@@ -44,6 +44,7 @@ def run(trainer: PackedTrainer, plan: Plan, device: Device, peak_tflops: float |
     trainer.add_callback(laps)
     trainer.train_dataset, trainer.eval_dataset = [samples[index] for step in steps for index in step], None
     trainer.step_size, args.max_steps, args.train_sampling_strategy = len(steps[0]), len(steps), "sequential"
+    trainer.largest_step = len(steps)
     if device.type != "cpu":
         torch.get_device_module(device.type).reset_peak_memory_stats()
     trainer.train()

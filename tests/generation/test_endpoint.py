@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from common.base.console import UserError
-from common.generation import endpoint
+from common.generation import client
 from common.generation.answers import Answer, Request
 from common.generation.endpoint import Endpoint
 from common.generation.journal import Journal
@@ -27,7 +27,7 @@ def asked_in(body):
 @pytest.fixture
 def pauses(monkeypatch):
     taken = []
-    monkeypatch.setattr(endpoint, "sleep", taken.append)
+    monkeypatch.setattr(client, "sleep", taken.append)
     return taken
 
 
@@ -62,7 +62,7 @@ def test_answers_before_a_lasting_fault_are_kept_and_a_cut_line_is_asked_again(p
         pytest.raises(UserError, match="502"),
     ):
         Journal(path, 6).keep(Endpoint(address, "m", 1).answer(REQUESTS, 4))
-    assert (len(Journal(path, 6)), pauses) == (4, list(endpoint.PAUSES))
+    assert (len(Journal(path, 6)), pauses) == (4, list(client.PAUSES))
     path.write_bytes(path.read_bytes()[:-9])
     kept = Journal(path, 6)
     kept.keep((number, Answer("b")) for number in reversed(range(6)) if number not in kept)

@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 RECIPE = ROOT / "recipes/qwen2.5-7b-lora"
 DPO = ROOT / "recipes/qwen2.5-7b-dpo"
+GRPO = ROOT / "recipes/qwen2.5-1.5b-grpo"
 QLORA = ROOT / "recipes/qwen3-32b-qlora-2card"
 FULL = ROOT / "recipes/qwen2-7b-full"
 HYBRID = ROOT / "recipes/qwen3.5-0.8b-lora"

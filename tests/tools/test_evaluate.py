@@ -207,7 +207,7 @@ def test_a_server_gets_the_rows_tools_and_its_calls_are_scored(runs, tmp_path, m
     ids=str,
 )
 def test_a_server_that_fails_halfway_leaves_nothing(reply, said, runs, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.generation.endpoint.PAUSES", [0])
+    monkeypatch.setattr("common.generation.client.PAUSES", [0])
     with stand_in(lambda _, body: completion(content="") if body["max_tokens"] == 1 else reply) as address:
         flags = ["--endpoint", address, "--endpoint_model", "m", "--output_dir", tmp_path / "a/b"]
         assert said in refusal(EVALUATE, runs(), *flags)

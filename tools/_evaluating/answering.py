@@ -138,7 +138,9 @@ class Answering:
         if not self._eval_set.questions:
             raise UserError(f"These rows are plain text, and {other.name} has other tokens: losses can't be compared.")
         models.use(tuned=True)
-        return Results([], self._answers(models, self._as_asked_of(other), "Before"), models.precision)
+        answers = self._answers(models, self._as_asked_of(other), "Before")
+        without_its_tokens = [dataclasses.replace(answer, ids=[]) for answer in answers]
+        return Results([], without_its_tokens, models.precision)
 
     def _as_asked_of(self, other: Run) -> Iterator[Request]:
         """Yield the questions in another run's tokens, with its system prompt and tools in place of this run's."""
@@ -157,7 +159,8 @@ class Answering:
     def _results(self, models: Models, title: str, tuned: bool) -> Results:
         models.use(tuned)
         eval_set, others = self._eval_set, []
-        losses = self._losses(models, Side.PREFERRED, f"{title}: loss")
+        # A reward asks for no wording, so the loss of the expected answer says nothing.
+        losses = [] if eval_set.prompts else self._losses(models, Side.PREFERRED, f"{title}: loss")
         if eval_set.samples.are_preferences:
             others = self._losses(models, Side.DISPREFERRED, f"{title}: loss of the worse answers")
         answers = self._answers(models, eval_set.requests(models.tokenizer, tuned), title)

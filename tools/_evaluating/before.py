@@ -35,7 +35,7 @@ def choose(run: Run, options: Namespace) -> Before:
         return base
     start = run.summary.get("start_adapter") or {"folder": run.settings["adapter"]}  # release 0.1 kept only that
     folder = Path(start["folder"]).expanduser().resolve()
-    weights = model_files.sample_of_weights(folder, "adapter_model.safetensors")
+    weights = model_files.sample_of_an_adapter(folder)
     if not weights or start.get("weights", weights) != weights:
         return replace(base, lost_start=str(folder))
     return Before("start", folder.name, replace(run, weights=folder))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest, bootstrap
 
-from common.base.score_names import OF_PREFERENCES, TITLES
+from common.base.score_names import OF_PREFERENCES, REWARD, TITLES
 from common.judging.ranking import Ranking
 from common.judging.scores import Scores
 
@@ -20,8 +20,11 @@ def compare(first: Scores, second: Scores) -> dict[str, dict[str, Any]]:
     """Return each score's change, second minus first, with a 95% interval from drawing the same rows for both."""
     changes = {}
     for name in (name for name in TITLES if name in first.tallies and name in second.tallies):
-        (old, counts), (new, _) = first.tallies[name], second.tallies[name]
-        rows = tuple(column[counts > 0] for column in (old, new, counts))
+        (old, counts), (new, new_counts) = first.tallies[name], second.tallies[name]
+        is_paired = (counts > 0) & (counts == new_counts)  # a reward may judge one model's answer, and not the other's
+        if not is_paired.any():
+            continue
+        rows = tuple(column[is_paired] for column in (old, new, counts))
         changes[name] = _change(rows, _difference, -1 if name == "loss" else 1)
         if name == "loss":  # perplexity says nothing new, so the verdict is the loss's
             changes["perplexity"] = _change(rows, _in_perplexity, -1) | {"verdict": changes[name]["verdict"]}
@@ -42,8 +45,12 @@ def _change_of_ranking(before: Ranking, after: Ranking, groups: np.ndarray) -> d
 
 
 def intervals(scores: Scores) -> dict[str, list[float] | None]:
-    """Return the 95% intervals of one model's preference accuracy and, for labels, of its accuracy and macro-F1."""
+    """Return the 95% intervals of one model's reward, preference accuracy, accuracy and macro-F1, if it has them."""
     found = {OF_PREFERENCES: interval_by_weights(scores.row_groups, scores.ranking.accuracy)} if scores.ranking else {}
+    if REWARD in scores.tallies:
+        sums, counts = scores.tallies[REWARD]
+        rewarded = np.flatnonzero(counts)
+        found[REWARD] = interval_by_weights(rewarded, lambda drawn: drawn @ sums[rewarded] / (drawn @ counts[rewarded]))
     if not scores.classified:
         return found
     # Wilson's, since a bootstrap of rows that are all right would promise 100% to 100%.

@@ -11,7 +11,9 @@ from typing import Any
 from common.base.commands import tool
 from common.base.console import UserError, say
 from common.generation.endpoint import Endpoint
+from common.judging import reward_functions
 from common.judging.eval_set import EvalSet
+from common.judging.rewards import Rewards
 from common.judging.scores import Results, Scores
 
 from _evaluating import before, entries, report_page, rows, summary, wording
@@ -30,6 +32,7 @@ def evaluate(options: Namespace) -> None:
     endpoint = Endpoint(options.endpoint, options.endpoint_model, options.batch_size) if options.endpoint else None
     samples = rows.read(run, against.run if against.kind == "other" else None, run.tokenizer(), options)
     eval_set = EvalSet(samples, run.training_rows_fact("labels", {}))
+    rewards = _rewards(run, eval_set, options) if samples.are_prompts else None
     if endpoint and not eval_set.questions:
         raise UserError("These rows are plain text, and a server is scored on its answers. Give chats as --data.")
     if against.kind == "base" and not eval_set.questions and len(run.base_tokenizer()) < len(run.tokenizer()):
@@ -50,7 +53,7 @@ def evaluate(options: Namespace) -> None:
         kept = {name: dataclasses.asdict(one) for name, one in results.items()}
         _write_json(draft / "answers.json", {"conditions": answering.conditions(), "results": kept})
 
-        scores = {name: Scores(eval_set, one) for name, one in (results | served).items()}
+        scores = {name: Scores(eval_set, one, rewards) for name, one in (results | served).items()}
         files = rows.files_of(run, options)
         judged = summary.Summary(run, against, eval_set, scores, files, answering.max_new_tokens)
         _write_json(draft / "scores.json", judged.in_words(wording.ENGLISH), indent=2)
@@ -66,6 +69,14 @@ def evaluate(options: Namespace) -> None:
         say(f"To answer new rows: {tool('predict', shlex.quote(options.run), 'FILE --output answered.xlsx')}")
 
 
+def _rewards(run: finished_run.Run, eval_set: EvalSet, options: Namespace) -> Rewards:
+    """Return the rewards of --reward, or else those that the run learnt from."""
+    named, weights = options.reward, options.reward_weights
+    if not named:
+        named, weights = run.settings["reward"], weights or run.settings["reward_weights"]
+    return Rewards(reward_functions.load(named, weights), eval_set.samples, run.tokenizer())
+
+
 def _answering(
     run: finished_run.Run, against: before.Before, eval_set: EvalSet, options: Namespace, earlier: dict[str, Any]
 ) -> Answering:
@@ -74,7 +85,7 @@ def _answering(
     answering = Answering(run, against, eval_set, options, limit)
     if options.max_new_tokens or answering.conditions() == earlier:
         return answering
-    limit = eval_set.enough_tokens(run.training_rows_fact("longest_answer", 0))
+    limit = run.settings.get("max_new_tokens") or eval_set.enough_tokens(run.training_rows_fact("longest_answer", 0))
     return Answering(run, against, eval_set, options, limit)
 
 

@@ -26,10 +26,11 @@ def write(path: Path, run: Run, summary: Summary, entries: list[Entry], words: W
     def rank(entry: Entry) -> tuple[bool, float, float]:
         tuning = entry.gain("before", "after", scores["judged_by"])
         serving = entry.gain("after", "endpoint", scores["judged_by"])
-        fall_in_loss = entry.losses.get("before", 0) - entry.losses["after"]
+        fall_in_loss = entry.losses.get("before", 0) - entry.losses.get("after", 0)
         return not _is_wrong(entry), min(tuning, serving) if serving < 0 else tuning, fall_in_loss
 
     pictures = [path for path in (run.folder / "loss.png", run.folder / "rewards.png") if path.is_file()]
+    pictures = pictures[-1:] if run.settings.get("reward") else pictures  # its loss says nothing
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
         words=words,

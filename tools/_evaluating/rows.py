@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from common.base.console import UserError, count, say
 from common.readers import sources
-from common.readers.read_options import PREFERENCES, ReadOptions
+from common.readers.read_options import PREFERENCES, PROMPTS, ReadOptions
 from common.readers.reading import entries
 from common.tokenized import prepared, row_files
 from common.tokenized.data import Samples, usable
@@ -34,7 +34,9 @@ def read(run: Run, other: Run | None, tokenizer: PreTrainedTokenizerBase, option
     sources.require_existing(files)
     if options.max_bad_fraction is None:
         reading = dataclasses.replace(reading, max_bad_fraction=run.settings["max_bad_fraction"])
-    if run.settings.get("reads") == PREFERENCES and (not options.data or _hold_preferences(files, reading)):
+    if options.reward or run.settings.get("reward"):
+        reading = dataclasses.replace(reading, reads=PROMPTS)
+    elif run.settings.get("reads") == PREFERENCES and (not options.data or _hold_preferences(files, reading)):
         reading = dataclasses.replace(reading, reads=PREFERENCES)
     samples = usable(files, reading, tokenizer, heldout=True)[0]
     if other:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from common.base.console import count, printable
-from common.base.score_names import OF_PREFERENCES, TITLES, shown
+from common.base.score_names import OF_PREFERENCES, REWARD, TITLES, shown
 from common.generation.answers import Answer
 from common.judging.classes import Classified
 from common.judging.eval_set import EvalSet
@@ -39,7 +39,7 @@ class Summary:
         files: list[str],
         max_new_tokens: int,
     ) -> None:
-        after, telling = scores["after"], (OF_PREFERENCES, *eval_set.task.telling_scores)
+        after, telling = scores["after"], (REWARD, OF_PREFERENCES, *eval_set.task.telling_scores)
         self.models, self._has_questions = list(scores), bool(eval_set.questions)
         self._cautions = _cautions(run, before, eval_set, scores, files, max_new_tokens)
         self.figures: dict[str, Any] = {
@@ -138,7 +138,7 @@ def _cautions(
         is_heldout = files == [str(run.folder / row_files.HELDOUT)]
         if not is_heldout and row_files.read_questions(before.run.folder) is None:
             cautions.append(("rows unknown", {"name": before.name}))
-        if not scores["before"].results.losses:
+        if scores["after"].results.losses and not scores["before"].results.losses:
             cautions.append(("asked otherwise", {"name": before.name}))
     for name, one in scores.items():
         stopped = one.means["stopped"]
@@ -175,6 +175,8 @@ def show(summary: Summary) -> None:
 def _details(scores: dict[str, Any]) -> list[str]:
     """Return a line each on the accuracy's range, on guessing, and on the weakest classes or fields."""
     lines, after = [], scores["after"]
+    if interval := scores["intervals"]["after"].get(REWARD):
+        lines.append(f"The reward is likely between {' and '.join(shown(REWARD, edge) for edge in interval)}.")
     if commonest := scores["commonest"]:
         low, high = scores["intervals"]["after"]["accuracy"]
         lines.append(

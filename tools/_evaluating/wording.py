@@ -27,6 +27,7 @@ _CHINESE_TITLES = {
     "field_accuracy": "字段准确率",
     "all_fields": "整条全对",
     "preference_accuracy": "偏好准确率",
+    "reward": "奖励",
 }
 _SENTENCES = {
     # What each score means.
@@ -53,6 +54,7 @@ _SENTENCES = {
         "How often the preferred answer is the likelier one, token for token",
         "按每个 token 的平均概率，模型把好回答排在差回答之前的比例",
     ),
+    "of reward": ("The mean of what the reward functions give an answer", "奖励函数给每个回答的平均得分"),
     # The verdict.
     "better": ("better", "更好"),
     "worse": ("worse", "更差"),
@@ -181,7 +183,7 @@ _SENTENCES = {
     "field": ("Field", "字段"),
     "curve": ("During training", "训练过程"),
     "curve of loss": ("Training and held-out loss at each step", "各步的训练损失与验证损失"),
-    "curve of rewards": ("Rewards and log-probabilities at each step", "各步的奖励与对数概率"),
+    "curve of rewards": ("Rewards and other metrics at each step", "各步的奖励及其他指标"),
     # Preferences.
     "preferences": ("Preferences", "偏好"),
     "preference interval": (

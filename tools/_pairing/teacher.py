@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 from common.base.console import say
 from common.generation.answers import Answer, Request, Tools
-from common.generation.endpoint import Endpoint, address_of
+from common.generation.client import address_of
+from common.generation.endpoint import Endpoint
 from common.readers.records import Message
 
 # A server reads these in a message as its own tokens. We don't have its tokenizer, so they are known by their form.

@@ -62,6 +62,8 @@ def predict(options: Namespace) -> None:
 
 
 def _enough_tokens(run: Run) -> int:
+    if limit := run.settings.get("max_new_tokens"):  # it wrote its own answers as it trained
+        return limit
     if not (longest := run.training_rows_fact("longest_answer", 0)):
         return _WITHOUT_A_HINT
     answers_with_a_label = run.training_rows_fact("labels", {}) and not run.chat_settings.has_reasoning

@@ -102,11 +102,12 @@ class Run:
     def summary_once_merged(self) -> dict[str, Any]:
         """Return the contents of `MERGED_SUMMARY`, which name no file of the training data."""
         names = ("system", "tools", "max_length", "max_bad_fraction", "columns", "yarn_factor", "reads")
+        of_rollouts = {name: value for name, value in self.settings.items() if name == "max_new_tokens"}
         return {
             "format_version": outputs.format_version_for(self.settings),
             "base_model": {"name": self.base, "weights": self.base_weights},
             "training_rows": {**self.summary.get("training_rows", {}), **self.prompt, "lowest_keys": ""},
-            "settings": {"data": [], **{name: self.settings.get(name) for name in names}},
+            "settings": {"data": [], **{name: self.settings.get(name) for name in names}, **of_rollouts},
         }
 
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -1,0 +1,42 @@
+"""A row that the model is to answer, with all that a reward may read of it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from common.batching.packing import Sample
+from common.generation.answers import Answer, Request, Tools
+from common.readers.prompts import COLUMNS
+from common.readers.records import Message
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: int  # its line in the prepared table, which no shuffling changes
+    place: str  # its file and line, for messages
+    ids: list[int]
+    messages: list[Message]
+    tools: Tools
+    expected: Answer | None
+    columns: dict[str, Any]
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Prompt":
+        """Return the prompt of a sample that was read as one."""
+        (sequence,) = sample
+        entry, ids = sequence.extras["entry"], sequence.input_ids[: sequence.target_offsets()[0]].tolist()
+        record = json.loads(entry.record)
+        messages, tools, expected = record["messages"], record.get("tools"), expected_in(record)
+        asked = messages[:-1] if expected else messages
+        asked = [{key: value for key, value in message.items() if key != "weight"} for message in asked]
+        return cls(sequence.extras["row"], f"{entry.file}:{entry.line}", ids, asked, tools, expected, record[COLUMNS])
+
+    @property
+    def request(self) -> Request:
+        return Request(self.row, self.ids, self.messages, self.tools)
+
+
+def expected_in(record: dict[str, Any]) -> Answer | None:
+    """Return the expected answer of a prompt's record, if it has one."""
+    last = record["messages"][-1]
+    return Answer.of(last, record.get("tools")) if last["role"] == "assistant" else None

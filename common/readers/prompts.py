@@ -1,0 +1,50 @@
+"""Turning a row into a record of a prompt, which the model answers and a reward scores.
+
+The record is `{"messages": [the prompt, and perhaps its expected answer], "reward_columns": {...}}`, and may have
+`tools`. The columns are the row's own cells, under the names that the file has for them.
+"""
+
+from typing import Any
+
+from common.readers.preferences import as_context
+from common.readers.records import Cleaner, Layout, Record
+from common.readers.shapes import exchanges
+from common.readers.shapes.messages import Conversation
+from common.readers.shapes.values import is_empty
+
+COLUMNS = "reward_columns"
+
+
+class PromptCleaner(Cleaner):
+    """Turns rows into prompts. An answer is read as a supervised recipe reads it, and only the last one counts."""
+
+    def _record(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any], notes: list[str]) -> Record:
+        if "text" in cells or ("messages" in cells and not is_empty(cells.get("response"))):
+            # The answer has a column of its own, so whatever else the row holds is its prompt.
+            asked = self._question(row, layout, cells)
+            cells = {"prompt": asked["messages"], "tools": asked["tools"], "response": cells.get("response")}
+        record = super()._record(row, layout, cells, notes) if self._has_an_answer(cells) else None
+        record = record or self._question(row, layout, cells)
+        *earlier, last = record["messages"]
+        last = {key: value for key, value in last.items() if key != "weight"}
+        tools = {"tools": record["tools"]} if record.get("tools") else {}
+        return {"messages": [*as_context(earlier), last], **tools, COLUMNS: _columns_of(row)}
+
+    def _has_an_answer(self, cells: dict[str, Any]) -> bool:
+        if not (is_empty(cells.get("response")) and is_empty(cells.get("chosen"))):
+            return True
+        if "messages" not in cells:
+            return False
+        messages = Conversation(exchanges.turns_of(cells, self.columns.ignored), self.columns.ignored).messages
+        return bool(messages) and messages[-1]["role"] == "assistant"
+
+    def _note_unused(self, row: dict[str, Any], names: list[str]) -> None:
+        """Note nothing: every column reaches the reward."""
+
+    def other_columns(self, row: Any) -> dict[str, Any]:
+        return {name: cell for name, cell in super().other_columns(row).items() if name != COLUMNS}
+
+
+def _columns_of(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row's cells. A row that is a record already, as a run's held-out ones are, has kept its own."""
+    return row[COLUMNS] if isinstance(row.get(COLUMNS), dict) else row

@@ -1,0 +1,90 @@
+"""The memory of a run that generates what it trains on. It is planned for answers that all reach their limit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from common.base.console import UserError
+from common.base.parser import pick
+from common.recipe import Inputs
+from common.rollouts.options import RolloutOptions
+from common.rollouts.sampling import prompts_at_once
+from common.sizing.memory import Estimate, Job, Setup, Shape
+from common.sizing.workload import Pass, Workload
+
+_SPARE_TOKENS = 32  # of each row, in the generator's cache
+_COPIES_OF_THE_LOGITS = 5  # in fp32, while a token is drawn
+
+
+def of_rollouts(inputs: Inputs) -> Callable[..., Job]:
+    """Return what `recipe.start` takes as `memory`. Refuse DeepSpeed, whose weights the generator can't use."""
+    flags, options = inputs.flags, pick(RolloutOptions, inputs.flags)
+    if flags.deepspeed:
+        raise UserError(
+            "--deepspeed does not work with rollouts: each card needs the whole model to generate. Leave it out. "
+            "NPROC=N still uses several cards, and --quantize nf4 saves memory."
+        )
+
+    def job(shape: Shape, prompts: Workload, *others: Any) -> Job:
+        workload = _with_rollouts(prompts, inputs.data.longest_prompt, options)
+        generates, has_reference = not flags.rollout_endpoint, bool(flags.beta)
+        return RolloutJob(shape, workload, *others, options=options, generates=generates, has_reference=has_reference)
+
+    return job
+
+
+def _with_rollouts(prompts: Workload, longest_prompt: int, options: RolloutOptions) -> Workload:
+    """Return the workload of these prompts, each with its group of answers."""
+    most, size, length = prompts.per_card_max, options.num_generations, options.max_new_tokens
+    distinct, whole = (min(tokens, most.segments * longest_prompt) for tokens in (most.computed, most.keys))
+    answers = most.segments * size * length
+    step = Pass(distinct + answers, size * whole + answers, answers, most.segments * size)
+    return Workload(longest_prompt + length, step, longest_prompt, longest_prompt, length)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutJob(Job):
+    """A step generates, frees its cache, and then trains, so its peak is the larger of the two."""
+
+    options: RolloutOptions = field(default_factory=RolloutOptions)
+    generates: bool = True
+    has_reference: bool = False
+    takes_deepspeed = False
+    other_remedies = "A lower --max_new_tokens or --num_generations also needs less."
+
+    def largest_pass(self, setup: Setup) -> Pass:
+        return super().largest_pass(self._uncut(setup))
+
+    def estimate(self, setup: Setup) -> Estimate:
+        training = super().estimate(self._uncut(setup))
+        reference = 4 * self.shape.trained if self.has_reference else 0  # the adapter as the run started
+        parts = training.parts | {"generation": self._generation(setup) if self.generates else 0}
+        parts["weights"] += reference
+        generating = sum(parts[name] for name in ("weights", "gradients", "optimizer", "buffers", "generation"))
+        return replace(training, parts=parts, peak=max(training.peak + reference, generating))
+
+    def _uncut(self, setup: Setup) -> Setup:
+        """`--max_length` limits only the prompts."""
+        return replace(setup, max_length=self.workload.longest)
+
+    def _generation(self, setup: Setup) -> int:
+        """Return the bytes of the larger batch: one of a step's groups, or one of held-out prompts."""
+        in_a_step = self.workload.per_card_max.segments // self.options.num_generations
+        batches = []
+        for options, most in ((self.options, in_a_step), (replace(self.options, num_generations=1), None)):
+            prompts = prompts_at_once(self.workload.longest_prompt, options, setup.micro_batch_tokens)
+            batches.append(self._batch(setup, min(prompts, most or prompts), options.num_generations))
+        return max(batches)
+
+    def _batch(self, setup: Setup, prompts: int, answers_each: int) -> int:
+        shape, width, prompt = self.shape, self.device.dtype.itemsize, self.workload.longest_prompt
+        hidden, query, _, inner = shape.widths
+        rows, length = prompts * answers_each, self.workload.longest + _SPARE_TOKENS
+        # One layer's keys and values are copied as the cache grows or drops rows, and may be repeated for each head.
+        cached = rows * length * width * ((shape.layers + 1) * shape.keys_and_values + 2 * query)
+        decoding = cached + rows * shape.config.vocab_size * 4 * _COPIES_OF_THE_LOGITS
+        read = prompt * (prompts if self.path(setup).chunked_loss else rows)  # stock `generate` reads every row's
+        scores = 0 if self.device.has_fused_attention else 3 * 4 * shape.config.num_attention_heads * prompt
+        mask = (1 + width) * prompt
+        for_each_token = width * (shape.layers * shape.keys_and_values + 4 * inner + 4 * hidden) + mask + scores
+        return max(decoding, read * for_each_token)

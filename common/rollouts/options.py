@@ -1,0 +1,30 @@
+"""The flags that name a run's rewards, and say how its rollouts are drawn."""
+
+from dataclasses import dataclass
+
+from transformers.hf_argparser import string_to_bool
+
+from common.base.parser import Parser, number
+from common.options import flags
+
+
+@dataclass(frozen=True)
+class RolloutOptions:
+    """Each field holds the flag of the same name."""
+
+    num_generations: int = 8
+    max_new_tokens: int = 512
+    temperature: float = 1.0
+
+
+def add_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("rewards and rollouts")
+    flags.add_reward_flags(group, "as the expected answers suggest")
+    add = group.add_argument
+    add("--num_generations", type=number(int, 2), metavar="N", help="answers to each prompt (%(default)s)")
+    add("--max_new_tokens", type=number(int, 1), metavar="N", help="of an answer, beyond --max_length (%(default)s)")
+    add("--temperature", type=number(float, 0.01), metavar="X", help="of the sampling (%(default)s)")
+    add("--beta", type=number(float, 0), metavar="X", help="of the KL term, toward where the run started (%(default)s)")
+    switch = {"type": string_to_bool, "nargs": "?", "const": True}
+    add("--mask_truncated", **switch, metavar="true", help="don't train on answers that were cut off (%(default)s)")
+    add("--rollout_endpoint", metavar="URL", help="sample on this vLLM server, and not in this process")

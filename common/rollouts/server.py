@@ -1,0 +1,164 @@
+"""Drawing rollouts from a vLLM or vllm-ascend server, which loads the adapter anew for each step.
+
+Token ids go both ways, since text that is tokenised again may give other ids than were sampled.
+"""
+
+import contextlib
+import functools
+import secrets
+import shlex
+import shutil
+import urllib.parse
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig
+
+from common.base.console import UserError, first_line, say
+from common.base.ranks import Ranks
+from common.devices import collectives
+from common.generation.client import SECONDS_FOR_AN_ANSWER, Client, NotFound
+from common.generation.decoding import Completion
+from common.recipe import Inputs
+from common.rollouts.options import RolloutOptions
+from common.rollouts.sampling import Draw
+from common.serving import limits
+from common.tokenized.tokens import stop_ids
+
+_FOLDER = "rollout_adapters"  # in the run's
+_REQUESTS_AT_ONCE = 64
+_WITHOUT_IT = "Leave out --rollout_endpoint, to sample in this process"
+# Sent with each request, so that no default of the model's changes the distribution that is trained on.
+_NEUTRAL = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def connect(inputs: Inputs, lora: LoraConfig) -> "Server | None":
+    """Return the server of `--rollout_endpoint`, if that is given. Refuse a run that it could not serve."""
+    flags = inputs.flags
+    if not flags.rollout_endpoint:
+        return None
+    if obstacle := limits.obstacle_to_serving_unmerged(lora.to_dict()):
+        raise UserError(f"vLLM can't load an adapter with {obstacle}. {_WITHOUT_IT}.")
+    if flags.yarn_factor:
+        raise UserError(f"--yarn_factor does not work with a server. {_WITHOUT_IT}.")
+    if limits.warning_about(type(inputs.weightless).__name__):
+        raise UserError(f"vLLM would not find this adapter's layers in a Qwen3.5 model. {_WITHOUT_IT}.")
+    client = Client(flags.rollout_endpoint, "--rollout_endpoint")
+    command = start_command(client.url, inputs, lora.r)
+    server = Server(client, command, Path(flags.output_dir).resolve() / _FOLDER, stop_ids(inputs.tokenizer))
+    if not flags.plan:
+        server.require_room(inputs.longest)
+    say(f"Rollouts come from {client.url}, which must see this run's folder. {server.how_to_start}")
+    return server
+
+
+def start_command(url: str, inputs: Inputs, rank: int) -> str:
+    """Return the command that starts a server for this run."""
+    address, source = urllib.parse.urlsplit(url), inputs.source
+    model = str(source.folder()) if source.is_local else source.name
+    words = ["vllm", "serve", model, "--host", address.hostname or "127.0.0.1", "--port", str(address.port or 80)]
+    words += ["--dtype", "float16" if inputs.device.precision == "fp16" else "bfloat16"]
+    words += ["--max-model-len", str(inputs.longest), "--enable-lora", "--max-loras", "2"]
+    words += ["--max-lora-rank", str(limits.lora_rank_for(rank))]
+    words += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+    return f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {shlex.join(words)}"
+
+
+class Server:
+    """A `Sampler` that asks a server. The adapter gets there by way of `folder`."""
+
+    def __init__(self, client: Client, command: str, folder: Path, stops: list[int]) -> None:
+        self._client, self._folder, self._stops, self._adapter = client, folder, stops, ""
+        self.how_to_start = f"To start the server, on a card that the run does not use:\n  {command}"
+
+    def require_room(self, longest: int) -> None:
+        """Refuse a server that does not answer, or that takes fewer tokens than a prompt and its answer may have."""
+        listed = self._call("models", None, 15)
+        cards = listed.get("data", []) if isinstance(listed, dict) else []
+        most = max((card.get("max_model_len") or 0 for card in cards), default=0)
+        if 0 < most < longest:
+            raise UserError(f"The server takes {most:,} tokens, and this run needs {longest:,}. {self.how_to_start}")
+
+    @contextlib.contextmanager
+    def serving(self, model: Any, step: int) -> Iterator[None]:
+        is_first = not Ranks.current().rank
+        name, problem = collectives.gather(self._load(model, step) if is_first else ("", ""))[0]
+        try:
+            if problem:
+                raise UserError(problem)
+            self._adapter = name
+            yield
+            if is_first:
+                with contextlib.suppress(UserError):  # a server that has died shows in the next step, on all ranks
+                    self._call("unload_lora_adapter", {"lora_name": name}, 60, answers_in_json=False)
+        finally:
+            if is_first:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _load(self, model: Any, step: int) -> tuple[str, str]:
+        """Have the server load the adapter. Return its name there, and what went wrong, if anything did."""
+        name = f"step-{step}-{secrets.token_hex(4)}"  # under an earlier name, vLLM would use that one's cached keys
+        try:
+            model.save_pretrained(self._folder / name, save_embedding_layers=False)
+            body = {"lora_name": name, "lora_path": str(self._folder / name)}
+            self._call("load_lora_adapter", body, SECONDS_FOR_AN_ANSWER, answers_in_json=False)
+        except OSError as error:
+            return name, f"The adapter can't be written for the server, in {self._folder}: {first_line(error)}."
+        except UserError as error:
+            return name, str(error)
+        return name, ""
+
+    def sample(self, draws: list[Draw], options: RolloutOptions) -> list[list[Completion]]:
+        pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+        try:
+            return list(pool.map(functools.partial(self._ask, options=options), draws))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(self, draw: Draw, options: RolloutOptions) -> list[Completion]:
+        body = {
+            "model": self._adapter,
+            "prompt": draw.prompt.ids,
+            "n": options.num_generations,
+            "max_tokens": options.max_new_tokens,
+            "temperature": options.temperature,
+            "seed": draw.seed,
+            "stop_token_ids": self._stops,
+            "logprobs": 0,
+            "return_token_ids": True,
+            **_NEUTRAL,
+        }
+        reply = self._call("completions", body, SECONDS_FOR_AN_ANSWER)
+        try:
+            completions = [self._completion(choice) for choice in reply["choices"]]
+            if len(completions) != options.num_generations:
+                raise ValueError(f"{len(completions)} answers came, and {options.num_generations} were asked for")
+        except (LookupError, TypeError, ValueError) as error:
+            raise UserError(
+                f"The server's reply to the row {draw.prompt.place} can't be trained on ({first_line(error)}). It must "
+                f"be a vLLM that returns token ids. {self.how_to_start}"
+            ) from None
+        return completions
+
+    def _completion(self, choice: dict[str, Any]) -> Completion:
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise ValueError(f"an answer ended with {choice['finish_reason']}")
+        ids, logprobs = list(choice["token_ids"]), [float(one) for one in choice["logprobs"]["token_logprobs"]]
+        if not ids or len(ids) != len(logprobs):
+            raise ValueError(f"an answer has {len(ids)} tokens and {len(logprobs)} log-probabilities")
+        if choice["finish_reason"] == "length":
+            return Completion(ids, logprobs)
+        return Completion(ids[:-1], logprobs, stopped=True, stop_id=ids[-1])
+
+    def _call(self, path: str, body: Any, seconds: int, answers_in_json: bool = True) -> Any:
+        try:
+            return self._client.call(path, body, seconds, answers_in_json)
+        except NotFound as error:
+            causes = "It may have been started anew, or the address is not a vLLM's"
+            if path == "load_lora_adapter":
+                causes = f"Either it was started without the variable below, or it can't read {self._folder}"
+            raise UserError(f"{first_line(error)}\n{causes}. {self.how_to_start}") from None
+        except UserError as error:
+            raise UserError(f"{error}\n{self.how_to_start}") from None

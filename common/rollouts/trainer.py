@@ -1,0 +1,203 @@
+"""The trainer whose every step samples answers, has them rewarded, and makes one update from them."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from common.base.console import UserError, say
+from common.base.parser import pick
+from common.batching.packing import Sample
+from common.batching.sampler import StepSampler
+from common.devices import collectives
+from common.folder import checkpoint
+from common.folder.progress import bar
+from common.judging.prompts import Prompt
+from common.objectives import PolicyGradient
+from common.recipe import Ready
+from common.rollouts import groups, log
+from common.rollouts.groups import Group, Rollout
+from common.rollouts.options import RolloutOptions
+from common.rollouts.sampling import Draw, InProcess, Sampler
+from common.tokenized.tokens import stop_ids
+from common.training.steps import StepLoader
+from common.training.trainer import PackedTrainer
+
+_HELD_OUT_AT_ONCE = 256  # prompts, for each rank
+MISMATCH = "sampling/sampling_logp_difference/mean"
+_LARGE_MISMATCH = 0.2  # nats for a token
+
+
+class _StepFailed(UserError):
+    """Sampling or a reward has failed. Every rank raises it, so they can still save together."""
+
+
+class RewardTrainer(PackedTrainer):
+    """Trains toward a `PolicyGradient`. Its rollouts come from `server`, or else from the model in this process."""
+
+    def __init__(self, ready: Ready, server: Sampler | None = None) -> None:
+        super().__init__(**ready.trainer_options)
+        inputs = ready.run.inputs
+        if not (isinstance(inputs.objective, PolicyGradient) and inputs.rewards):
+            raise UserError("RewardTrainer needs what `recipe.read_prompts` returns. Correct that in train.py.")
+        self._objective, self._rewards = inputs.objective, inputs.rewards
+        self._options, self._is_served = pick(RolloutOptions, inputs.flags), server is not None
+        self._sampler = server or InProcess(stop_ids(inputs.tokenizer), self.builder.max_tokens, inputs.flags.plain)
+        self._warnings, self._unlogged = log.Warnings(self._options), list[Group]()
+        self._is_log_cut = self._has_warned_of_a_mismatch = False
+        # No checkpoint is loaded yet, so these are the weights of step 0 in a resumed run too.
+        self._trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self._start = [weight.detach().clone() for weight in self._trained] if self._objective.needs_reference else []
+
+    def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> TrainOutput:
+        """Train. If the server or a reward fails, save the steps so far."""
+        try:
+            return super().train(resume_from_checkpoint, **kwargs)
+        except _StepFailed as failure:
+            if not self.state.global_step or self.args.save_strategy == "no":
+                raise
+            saved = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+            if self.is_in_train and not checkpoint.read_marker(saved):  # afterwards, the last step has been saved
+                self.save_checkpoint_now()
+            raise UserError(f"{failure}\nThe steps so far are saved: the same command goes on from there.") from None
+
+    def _loader(self, samples: Any, sampler: StepSampler) -> StepLoader:
+        loader = super()._loader(samples, sampler)
+        loader.collate_fn = _as_prompts
+        return loader
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        step, started = self.state.global_step + 1, time.perf_counter()
+        with self._serving(step):
+            drawn = self._draw(inputs["prompts"], step, self._options)
+        seconds = time.perf_counter() - started
+        advantages = [self._objective.advantages(group.rewards) for group in drawn]
+        self._record(step, drawn, advantages)
+
+        samples = [self._sample_of(*pair) for pair in zip(drawn, advantages, strict=True)]
+        # What is left out has no gradient, but its tokens still count in the denominator.
+        kept = [list(filter(self._objective.has_gradient, sample)) for sample in samples]
+        kept = self._at_full_length(drawn) if step == self.largest_step else list(filter(None, kept))
+        built = self.builder(self._with_reference(kept) if self._objective.needs_reference else kept)
+        built["denominator"] = self._objective.denominator(samples)
+        generated = sum(len(rollout.ids) for group in drawn for rollout in group.rollouts)
+        tokens = generated + sum(len(group.prompt.ids) * len(group.rollouts) for group in drawn)
+        built["counts"] |= {"samples": len(drawn), "tokens": tokens}
+        self.meter.add({"generated_tokens": generated, "generating_seconds": seconds})
+        return super().training_step(model, built, num_items_in_batch)
+
+    @contextlib.contextmanager
+    def _serving(self, step: int) -> Iterator[None]:
+        """Let the sampler use today's weights. An error in the block is one that all ranks have agreed on."""
+        try:
+            with self._sampler.serving(self.model, step):
+                yield
+        except UserError as error:
+            raise _StepFailed(str(error)) from None
+
+    def _draw(self, prompts: list[Prompt], step: int, options: RolloutOptions) -> list[Group]:
+        """Return every prompt's group, on all ranks. Each rank samples and rewards its share."""
+        rank, ranks = self.args.process_index, self.args.world_size
+        own, problem = list[list[Rollout]](), ""
+        try:
+            own = self._rollouts_of(prompts[rank::ranks], step, options)
+        except UserError as error:
+            problem = str(error)
+        by_rank, problems = zip(*collectives.gather((own, problem)), strict=True)
+        if any(problems):
+            raise UserError(next(filter(None, problems)))
+        return [Group(prompt, by_rank[index % ranks][index // ranks]) for index, prompt in enumerate(prompts)]
+
+    def _rollouts_of(self, prompts: list[Prompt], step: int, options: RolloutOptions) -> list[list[Rollout]]:
+        with self.accelerator.autocast():
+            written = self._sampler.sample([Draw.of(prompt, self.args.seed, step) for prompt in prompts], options)
+        asked = [prompt for prompt in prompts for _ in range(options.num_generations)]
+        answers = [completion.sampled_ids for group in written for completion in group]
+        rewarded = iter(self._rewards.score(asked, answers, self.state))
+        return [[Rollout(completion, next(rewarded)) for completion in group] for group in written]
+
+    def _record(self, step: int, drawn: list[Group], advantages: list[list[float]]) -> None:
+        self._unlogged += drawn
+        self._warnings.consider(drawn, step, is_the_last=step == self.state.max_steps)
+        if self.args.should_save:
+            if not self._is_log_cut:
+                log.forget_after(Path(self.args.output_dir), step - 1)
+                self._is_log_cut = True
+            log.append(Path(self.args.output_dir), step, drawn, advantages)
+
+    def _sample_of(self, group: Group, advantages: list[float]) -> Sample:
+        sample = []
+        for rollout, advantage in zip(group.rollouts, advantages, strict=True):
+            if rollout.completion.stopped or not self._objective.mask_truncated:
+                of_the_server = {"sampler_logprobs": rollout.completion.logprobs} if self._is_served else {}
+                sample.append(group.sequence(rollout.ids, advantage=advantage, **of_the_server))
+        return sample
+
+    def _at_full_length(self, drawn: list[Group]) -> list[Sample]:
+        """Return the largest step that these prompts could give, for a trial: each answer differs, and is cut off."""
+        answers = [[token] * self._options.max_new_tokens for token in range(self._options.num_generations)]
+        return [[group.sequence(ids, advantage=0.0) for ids in answers] for group in drawn]
+
+    def _with_reference(self, samples: list[Sample]) -> list[Sample]:
+        """Return the samples with each target's log-probability under the weights that the run started with."""
+        with self._as_it_started():
+            scored = self._score(samples, is_training=True)
+        # A rank trains the very sequences that it has scored, so the others' need no values here.
+        by_place = scored.by_sequence() if scored else {}
+        return [
+            [
+                replace(sequence, extras={**sequence.extras, "reference_logprobs": by_place.get((number, within))})
+                for within, sequence in enumerate(sample)
+            ]
+            for number, sample in enumerate(samples)
+        ]
+
+    @contextlib.contextmanager
+    def _as_it_started(self) -> Iterator[None]:
+        now = [weight.data for weight in self._trained]
+        try:
+            for weight, start in zip(self._trained, self._start, strict=True):
+                weight.data = start
+            yield
+        finally:
+            for weight, data in zip(self._trained, now, strict=True):
+                weight.data = data
+
+    @torch.no_grad()
+    def evaluation_loop(self, dataloader: StepLoader, metric_key_prefix: str = "eval", **_: Any) -> EvalLoopOutput:
+        """Return the reward of each held-out prompt's likeliest answer, as `evaluate.py` measures it."""
+        heldout: Any = dataloader.dataset
+        step, greedy = self.state.global_step, replace(self._options, num_generations=1, temperature=0.0)
+        batches = StepSampler(len(heldout), _HELD_OUT_AT_ONCE * self.args.world_size)
+        draw, drawn = functools.partial(self._draw, step=step, options=greedy), []
+        with self._serving(step):
+            for batch in bar(self.args, "Answering", iterable=batches, leave=False, delay=2):
+                drawn += draw([Prompt.of(heldout[index]) for index in batch])
+            metrics = groups.metrics(drawn)
+            if "reward" not in metrics:
+                raise UserError("No reward applies to any held-out answer. Check --reward against those rows.")
+        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        return EvalLoopOutput(None, None, named, len(heldout))
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._unlogged:
+            logs |= groups.metrics(self._unlogged) | logs  # a user's `log_metric` replaces none of Trainer's
+            self._unlogged = []
+        super().log(logs, start_time)
+        if logs.get(MISMATCH, 0) > _LARGE_MISMATCH and not self._has_warned_of_a_mismatch:
+            self._has_warned_of_a_mismatch = True
+            say(
+                f"Warning: the server's log-probabilities differ from this model's by {logs[MISMATCH]:.2f} for each "
+                "token. Check that it serves this run's --model, and was started with the command above."
+            )
+
+
+def _as_prompts(samples: list[Sample]) -> dict[str, list[Prompt]]:
+    return {"prompts": [Prompt.of(sample) for sample in samples]}
