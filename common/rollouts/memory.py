@@ -27,8 +27,8 @@ def of_rollouts(inputs: Inputs) -> Callable[..., Job]:
 
     def job(shape: Shape, prompts: Workload, *others: Any) -> Job:
         workload = _with_rollouts(prompts, inputs.data.longest_prompt, options)
-        generates, has_reference = not flags.rollout_endpoint, bool(flags.beta)
-        return RolloutJob(shape, workload, *others, options=options, generates=generates, has_reference=has_reference)
+        own = {"generates": not flags.rollout_endpoint, "has_reference": bool(flags.beta)}
+        return RolloutJob(shape, workload, *others, options=options, heldout=len(inputs.data.heldout), **own)
 
     return job
 
@@ -47,6 +47,7 @@ class RolloutJob(Job):
     """A step generates, frees its cache, and then trains, so its peak is the larger of the two."""
 
     options: RolloutOptions = field(default_factory=RolloutOptions)
+    heldout: int = 0  # prompts, which are answered once each
     generates: bool = True
     has_reference: bool = False
     takes_deepspeed = False
@@ -71,9 +72,9 @@ class RolloutJob(Job):
         """Return the bytes of the larger batch: one of a step's groups, or one of held-out prompts."""
         in_a_step = self.workload.per_card_max.segments // self.options.num_generations
         batches = []
-        for options, most in ((self.options, in_a_step), (replace(self.options, num_generations=1), None)):
+        for options, most in ((self.options, in_a_step), (replace(self.options, num_generations=1), self.heldout)):
             prompts = prompts_at_once(self.workload.longest_prompt, options, setup.micro_batch_tokens)
-            batches.append(self._batch(setup, min(prompts, most or prompts), options.num_generations))
+            batches.append(self._batch(setup, min(prompts, most), options.num_generations))
         return max(batches)
 
     def _batch(self, setup: Setup, prompts: int, answers_each: int) -> int:

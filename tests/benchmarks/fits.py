@@ -8,16 +8,22 @@ import tempfile
 from pathlib import Path
 
 from tests.helpers import support, tiny
-from tests.helpers.support import DPO, FULL, HYBRID, MOE, OLD_CHIPS, QLORA, RECIPE, SHARED
+from tests.helpers.support import DPO, FULL, GRPO, HYBRID, MOE, OLD_CHIPS, QLORA, RECIPE, SHARED
 
 CHIPS = {"Ascend910B2": "910B1 to B3, 64 GB", "Ascend910B4": "910B4, 32 GB"}
 OLDER = {"Ascend310P3": "310P, 21 GB", "Ascend310P3-44GB": "310P, 44 GB", "Ascend910B": "First 910, 32 GB"}
+# Qwen2.5-1.5B differs from the 0.5B, whose config we have, in these.
+ONE_AND_A_HALF = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12}
 CASES = {
     RECIPE: (
         "Qwen2.5-7B-Instruct",
         [(1, 2048, ""), (1, 8192, ""), (1, 32768, ""), (1, 131072, "--yarn_factor 4"), (1, 8192, "--quantize nf4")],
     ),
     DPO: ("Qwen2.5-7B-Instruct", [(1, 2048, ""), (1, 8192, ""), (1, 32768, ""), (1, 8192, "--quantize nf4")]),
+    GRPO: (
+        "Qwen2.5-1.5B-Instruct",
+        [(1, 1024, ""), (1, 1024, "--max_new_tokens 4096"), (1, 4096, "--max_new_tokens 4096 --num_generations 16")],
+    ),
     QLORA: (
         "Qwen3-32B",
         [
@@ -40,13 +46,18 @@ CASES = {
 def write_case(scratch, model, rows):
     (scratch / "model").mkdir(exist_ok=True)
     tiny.tokenizer().save_pretrained(scratch / "model")  # any will do, since the rows fill --max_length
-    for source in (SHARED / "models" / model).iterdir():
+    for source in (SHARED / "models" / model.replace("1.5B", "0.5B")).iterdir():
         shutil.copyfile(source, scratch / "model" / source.name)
+    if "1.5B" in model:
+        config = scratch / "model/config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | ONE_AND_A_HALF))
     support.write_jsonl(scratch / "rows.jsonl", rows)
 
 
 def full_rows(recipe, length):
     """Of a pair, the prompt and each answer take half of the length, less the template's own tokens."""
+    if recipe == GRPO:
+        return [{"question": f"{i}" + " late" * (length - 120), "answer": "7"} for i in range(8)]
     if recipe != DPO:
         return [{"text": f"{i}" + " late" * (length - 2)} for i in range(8)]
     half = " late" * (length // 2 - 48)

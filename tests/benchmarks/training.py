@@ -96,12 +96,13 @@ def measure(name, contest, data):
             summary = json.loads((scratch / "out/summary.json").read_text())
             lines = (scratch / "out/metrics.jsonl").read_text().splitlines()
             seconds, loss = summary["train_seconds"], statistics.mean(json.loads(line)["loss"] for line in lines)
-            counts = {key: summary[key] for key in ("samples", "tokens", "computed_tokens", "supervised_tokens")}
+            kept = "samples tokens computed_tokens supervised_tokens generated_tokens generating_seconds"
+            counts = {key: summary[key] for key in kept.split() if key in summary}
     return {"seconds": seconds, "loss": loss, "peak_gb": peak / 1e9, **counts}
 
 
 def last_figure(key, log):
-    return float(re.findall(rf"'{key}': '?([\d.]+)", log)[-1])
+    return float(re.findall(rf"'{key}': '?([-+e\d.]+)", log)[-1])
 
 
 def fp32_model():

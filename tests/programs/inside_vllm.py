@@ -2,6 +2,7 @@
 
 Reads a JSON object from the file in the first argument, and writes one with the same keys to that in the second.
 Each value has `argv`, the words after `vllm serve`, and `exchanges`: a request, and what the model would write.
+It may have `rollouts`: the path, the body and a stand-in's reply, of each request of a run that learns from a reward.
 """
 
 # ruff: noqa: E402
@@ -27,12 +28,14 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.openai.api_server import init_render_app_state
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest, CompletionResponse
+from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.parser import ParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 
-async def serve(parser, argv, exchanges):
+async def serve(parser, argv, exchanges, rollouts=()):
     args = parser.parse_args(argv)
     validate_parsed_serve_args(args)
     args.model = args.model_tag
@@ -44,7 +47,24 @@ async def serve(parser, argv, exchanges):
         "length": model.max_model_len,
         "adapters": {module.name: scale_of(module, args) for module in args.lora_modules or ()},
         "exchanges": [await exchange(state.openai_serving_render, args, *one) for one in exchanges],
+        "logprobs_mode": model.logprobs_mode,
+        "rollouts": [await rollout_request(state.openai_serving_render, args, *one) for one in rollouts],
     }
+
+
+async def rollout_request(renderer, args, path, body, reply):
+    kinds = {"load_lora_adapter": LoadLoRAAdapterRequest, "unload_lora_adapter": UnloadLoRAAdapterRequest}
+    kind = kinds.get(path.removeprefix("/v1/"), CompletionRequest)
+    assert body.keys() <= kind.model_fields.keys(), body  # it would pass over an unknown key
+    request = kind(**body)
+    if kind is not CompletionRequest:
+        return None
+    choice = CompletionResponse(**reply).choices[0]
+    assert not choice.model_extra and not choice.logprobs.model_extra
+    request.model = args.model  # only an engine knows the adapter
+    (rendered,) = await renderer.render_completion_request(request)
+    names = "n max_tokens temperature seed logprobs stop_token_ids top_p min_p repetition_penalty"
+    return {"prompt": rendered.token_ids, **{name: getattr(rendered.sampling_params, name) for name in names.split()}}
 
 
 def scale_of(module, args):

@@ -1,7 +1,11 @@
 """`serve.sh` and our requests in the makers' own vLLM wheel, which is downloaded, and used without its kernels."""
 
+import contextlib
+import io
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -11,6 +15,8 @@ from transformers import AutoTokenizer
 
 from tests.helpers import results, serving
 from tests.helpers.support import ROOT, run_script
+from tests.rollouts import runs as reward_runs
+from tests.stand_ins.rollout_server import RolloutServer
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +30,7 @@ IMPORTED = """aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aiosignal==1.4.0 apache-tv
     pycountry==26.2.16 pydantic-extra-types==2.11.1 python-multipart==0.0.37 pyzmq==27.3.0 referencing==0.37.0
     rpds-py==2026.9.1 sentencepiece==0.2.3 tiktoken==0.14.0 uvloop==0.24.0 watchfiles==1.3.0 xgrammar==0.2.9
     yarl==1.25.1"""
-ADAPTER = "unmerged"
+ADAPTER, ROLLOUTS = "unmerged", "rollouts"
 
 
 def install_without_kernels(folder):
@@ -40,6 +46,16 @@ def case_for(trained, folder):
     requests, written = trained.our_requests(), [text for _, text in trained.last_answers()]
     exchanges = [*zip(requests, written, strict=True), *zip(map(serving.bare, requests), written, strict=True)]
     return {"argv": serving.command(folder)[1:], "exchanges": exchanges}
+
+
+def case_of_rollouts(folder):
+    """The command that a run prints for its server, and what it then sends in a step and an evaluation."""
+    model, (rows, _) = reward_runs.stopping_model(folder / "model"), reward_runs.files(folder, reward_runs.prompts(2))
+    server, flags = RolloutServer(model), [*reward_runs.SHORT, "--reward", "stopped", "--temperature", 0.8]
+    with server.running() as address, contextlib.redirect_stderr(io.StringIO()) as said:
+        reward_runs.train(model, rows, folder / "run", *flags, "--lora_rank", 9, "--rollout_endpoint", address)
+    argv = shlex.split(re.search("vllm serve (.*)", said.getvalue())[1])
+    return {"argv": argv, "exchanges": [], "rollouts": server.exchanges[1:]}
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +80,7 @@ def served(tmp_path_factory):
     ]
     runs[ADAPTER] = serving.KINDS["qwen2.5-tools"].train(folder / ADAPTER, *flags)
     cases[ADAPTER] = case_for(runs[ADAPTER], runs[ADAPTER].run)
+    runs[ROLLOUTS] = cases[ROLLOUTS] = case_of_rollouts(tmp_path_factory.mktemp(ROLLOUTS))
     (folder / "cases.json").write_text(json.dumps(cases))
 
     install_without_kernels(folder / "site")
@@ -111,3 +128,12 @@ def test_the_makers_sampling_and_the_merges_precision_are_kept(served):
 def test_an_unmerged_adapter_keeps_its_scale_and_its_long_context(served):
     _, result = served[ADAPTER]
     assert (result["adapters"], result["length"]) == ({"run": 10 / 25**0.5}, 16000)
+
+
+def test_a_request_for_rollouts_reaches_the_sampler_as_it_was_meant(served):
+    case, result = served[ROLLOUTS]
+    pairs = [(body, got) for (_, body, _), got in zip(case["rollouts"], result["rollouts"], strict=True) if got]
+    assert {body["n"] for body, _ in pairs} == {1, 4}
+    assert all(got == {name: body[name] for name in got} for body, got in pairs)
+    assert result["logprobs_mode"] == "processed_logprobs"
+    assert result["length"] == max(len(body["prompt"]) + body["max_tokens"] for body, _ in pairs)

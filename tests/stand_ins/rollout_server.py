@@ -1,0 +1,80 @@
+"""A stand-in for vLLM 0.23's routes for adapters and completions, written from its source. Stock PEFT samples."""
+
+import contextlib
+import threading
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.stand_ins.chat_servers import stand_in
+
+
+def _error(code, message):
+    return code, {"error": {"message": message, "type": "Error", "param": None, "code": code}}
+
+
+class RolloutServer:
+    """With `sharpness`, its logits are that many times the model's, as if its kernels were far off."""
+
+    def __init__(self, model, sharpness=1.0, loads_adapters=True, max_model_len=4096):
+        self.model, self.sharpness = model, sharpness
+        self.loads_adapters, self.max_model_len = loads_adapters, max_model_len
+        self.adapters, self.exchanges, self.loaded, self.dies_at_load = {}, [], [], None
+        self.spoil = lambda choice: choice
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def running(self):
+        with stand_in(self._reply) as address:
+            yield address
+
+    def _reply(self, path, body):
+        body = {key: value for key, value in body.items() if key != "key"}
+        with self._lock:
+            status, sent = self._route(path.removeprefix("/v1/"), body)
+            self.exchanges.append((path, body, sent))
+        return status, sent
+
+    def _route(self, path, body):
+        if path == "models":
+            return 200, {"data": [{"id": str(self.model), "max_model_len": self.max_model_len}]}
+        if path == "completions":
+            return self._complete(body)
+        if not self.loads_adapters:
+            return 404, {"detail": "Not Found"}
+        name = body["lora_name"]
+        if path == "unload_lora_adapter":
+            del self.adapters[name]
+            return 200, f"Success: LoRA adapter '{name}' removed successfully."
+        if name in self.adapters:
+            return _error(400, f"The lora adapter '{name}' has already been loaded.")
+        if not Path(body["lora_path"], "adapter_config.json").is_file():
+            return _error(404, "No adapter found")
+        base = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
+        self.adapters[name] = PeftModel.from_pretrained(base, body["lora_path"])
+        self.loaded.append(name)
+        return 200, f"Success: LoRA adapter '{name}' added successfully."
+
+    def _complete(self, body):
+        if len(self.loaded) == self.dies_at_load:
+            return _error(500, "EngineCore encountered an issue.")
+        if body["model"] not in self.adapters:
+            return _error(404, f"The model `{body['model']}` does not exist.")
+        choices = [self.spoil(self._choice(body, index)) for index in range(body["n"])]
+        usage = {"prompt_tokens": len(body["prompt"]), "total_tokens": 0}
+        return 200, {"id": "cmpl-0", "model": body["model"], "choices": choices, "usage": usage}
+
+    @torch.no_grad()
+    def _choice(self, body, index):
+        ids, logprobs, generator = [], [], torch.Generator().manual_seed(body["seed"] + index)
+        while len(ids) < body["max_tokens"] and not set(ids[-1:]) & set(body["stop_token_ids"]):
+            logits = self.adapters[body["model"]](torch.tensor([body["prompt"] + ids])).logits[0, -1] * self.sharpness
+            processed = (logits / (body["temperature"] or 1)).log_softmax(-1)
+            token = processed.exp().multinomial(1, generator=generator) if body["temperature"] else processed.argmax()
+            ids.append(token.item())
+            logprobs.append(processed[ids[-1]].item())
+        reason = "stop" if ids[-1] in body["stop_token_ids"] else "length"
+        found = {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}}
+        return {"index": index, "text": "not what was sampled", "finish_reason": reason, **found}
