@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs evaluate predict chat merge export-onnx export-gguf doctor monitor test test-slow test-lowest-torch lint bench bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
+.PHONY: help setup setup-mindspore docker demo lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview evaluate predict chat merge export-onnx export-gguf doctor report monitor test test-slow test-lowest-torch lint bench bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -13,6 +13,10 @@ RUN ?= output/qwen2.5-7b-lora
 # With CANN sourced. RUN, OUT and DATA go by way of the environment, so that any character in them stays as it is.
 TOOL := PYTHON=$(BIN)/python NPROC=1 NNODES=1 bash -c 'source common/env.sh && launch "$$@"' -
 export RUN OUT DATA
+# As flags, they come only from the command line: a variable of the shell with such a name must not choose a run's data.
+given = $(filter command,$(origin $(1)))
+DATA_FLAG = $(if $(call given,DATA),--data "$$DATA")
+AS_FLAGS = $(DATA_FLAG) $(if $(call given,OUT),--output_dir "$$OUT") $(ARGS)
 # One thread each: threads that wait for a busy core slow torch down tenfold.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder --durations 15
 DOCTOR := $(or $(wildcard $(BIN)/python),python3)
@@ -53,39 +57,43 @@ demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU
 	  --data data_samples/tickets_en.jsonl --output_dir output/demo \
 	  --num_train_epochs 6 --learning_rate 1e-3 --eval_fraction 0.1 --eval_strategy epoch --save_strategy epoch $(ARGS)
 
-lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora ARGS="--data chats.xlsx"
-	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(ARGS)
+lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora DATA=chats.xlsx
+	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(AS_FLAGS)
 
-dpo: $(READY) ## Learn from pairs or ratings: make dpo ARGS="--data pairs.xlsx --adapter output/qwen2.5-7b-lora"
-	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-dpo/run.sh $(ARGS)
+dpo: $(READY) ## Learn from pairs or ratings: make dpo DATA=pairs.xlsx ARGS="--adapter output/qwen2.5-7b-lora"
+	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-dpo/run.sh $(AS_FLAGS)
 
-grpo: $(READY) ## Learn from a reward: make grpo ARGS="--data problems.xlsx --reward final_number"
-	PYTHON=$(BIN)/python bash recipes/qwen2.5-1.5b-grpo/run.sh $(ARGS)
+grpo: $(READY) ## Learn from a reward: make grpo DATA=problems.xlsx ARGS="--reward final_number"
+	PYTHON=$(BIN)/python bash recipes/qwen2.5-1.5b-grpo/run.sh $(AS_FLAGS)
 
-qlora: $(READY) ## QLoRA on Qwen3-32B, on two cards: make qlora ARGS="--data chats.xlsx"
-	PYTHON=$(BIN)/python bash recipes/qwen3-32b-qlora-2card/run.sh $(ARGS)
+qlora: $(READY) ## QLoRA on Qwen3-32B, on two cards: make qlora DATA=chats.xlsx
+	PYTHON=$(BIN)/python bash recipes/qwen3-32b-qlora-2card/run.sh $(AS_FLAGS)
 
-full: $(READY) ## Every weight of Qwen2-7B: make full NPROC=8 ARGS="--data handbook.txt"
-	PYTHON=$(BIN)/python bash recipes/qwen2-7b-full/run.sh $(ARGS)
+full: $(READY) ## Every weight of Qwen2-7B: make full NPROC=8 DATA=handbook.txt
+	PYTHON=$(BIN)/python bash recipes/qwen2-7b-full/run.sh $(AS_FLAGS)
 
-qwen3.5: $(READY) ## LoRA on Qwen3.5-0.8B, on one card: make qwen3.5 ARGS="--data chats.xlsx"
-	PYTHON=$(BIN)/python bash recipes/qwen3.5-0.8b-lora/run.sh $(ARGS)
+qwen3.5: $(READY) ## LoRA on Qwen3.5-0.8B, on one card: make qwen3.5 DATA=chats.xlsx
+	PYTHON=$(BIN)/python bash recipes/qwen3.5-0.8b-lora/run.sh $(AS_FLAGS)
 
-deepseek: $(READY) ## LoRA on DeepSeek-V2-Lite, on eight cards: make deepseek ARGS="--data chats.xlsx"
-	PYTHON=$(BIN)/python bash recipes/deepseek-v2-lite-lora/run.sh $(ARGS)
+deepseek: $(READY) ## LoRA on DeepSeek-V2-Lite, on eight cards: make deepseek DATA=chats.xlsx
+	PYTHON=$(BIN)/python bash recipes/deepseek-v2-lite-lora/run.sh $(AS_FLAGS)
 
 310p: $(READY) ## Experimental, LoRA on a 310P or an old 910: make 310p ARGS=--probe
-	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora-310p/run.sh $(ARGS)
+	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora-310p/run.sh $(AS_FLAGS)
 
-mindspore: $(MINDSPORE_READY) ## LoRA on Qwen3-32B in MindSpore, on two cards: make mindspore ARGS="--data chats.xlsx"
-	PYTHON=.venv-mindspore/bin/python bash recipes/qwen3-32b-mindspore/run.sh $(ARGS)
+mindspore: $(MINDSPORE_READY) ## LoRA on Qwen3-32B in MindSpore, on two cards: make mindspore DATA=chats.xlsx
+	PYTHON=.venv-mindspore/bin/python bash recipes/qwen3-32b-mindspore/run.sh $(AS_FLAGS)
 
 pairs: $(READY) ## Questions and answers from documents: make pairs DATA=handbook.pdf ARGS="--endpoint URL"
 	@[ -n "$$DATA" ] || { echo "Error: name the document, as in: make pairs DATA=handbook.pdf" >&2; exit 1; }
 	@$(TOOL) tools/make_pairs.py "$$DATA" --output "$${OUT:-pairs.xlsx}" $(ARGS)
 
+preview: $(READY) ## See what will be trained, token by token: make preview DATA=chats.xlsx
+	@[ -n "$$DATA" ] || { echo "Error: name the file, as in: make preview DATA=chats.xlsx" >&2; exit 1; }
+	@$(BIN)/python tools/preview.py "$$DATA" $(ARGS)
+
 evaluate: $(READY) ## Did it help? make evaluate RUN=output/demo
-	@$(TOOL) tools/evaluate.py "$$RUN" $(ARGS)
+	@$(TOOL) tools/evaluate.py "$$RUN" $(DATA_FLAG) $(ARGS)
 
 predict: $(READY) ## Answer every row of a file: make predict RUN=output/demo DATA=new.xlsx OUT=answered.xlsx
 	@[ -n "$$DATA" ] || { echo "Error: name the file to answer, as in: make predict DATA=new.xlsx" >&2; exit 1; }
@@ -108,6 +116,9 @@ doctor: ## Check this machine, even a broken one: make doctor ARGS=--full
 	@$(DOCTOR) -c 'import sys; sys.exit(sys.version_info < (3, 8) and "Install Python 3.11 or later, then run: make setup")'
 	@bash -c 'source common/env.sh && source_cann && tune_for_ascend && exec "$$@"' - \
 	  $(DOCTOR) tools/doctor.py $(ARGS)
+
+report: ## Try everything on this machine's cards, and write one file to send us
+	@$(MAKE) --no-print-directory doctor ARGS='--report "$$$${OUT:-hardware-report.json}"'
 
 monitor: $(READY) ## Watch the cards' memory, utilisation and temperature
 	@$(BIN)/python tools/monitor.py $(ARGS)

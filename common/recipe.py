@@ -168,7 +168,7 @@ def read_prompts(flags: Flags, device: Device, objective: Objective) -> Inputs:
     functions = reward_functions.load(flags.reward or [], flags.reward_weights)
     flags = flags.replace(metric_for_best_model=score_names.REWARD)
     inputs = _read(flags, device, pick(ReadOptions, flags, reads=PROMPTS), lambda data: objective)
-    rewards = Rewards(functions, inputs.data.train, inputs.tokenizer, inputs.data.heldout)
+    rewards = Rewards(functions, [inputs.data.train, inputs.data.heldout], inputs.tokenizer)
     inputs = replace(inputs, rewards=rewards, generated_tokens=flags.max_new_tokens)
     models.require_room_to_answer(inputs.weightless, inputs.data.longest_prompt, flags.max_new_tokens)
     return inputs.with_flags(**rewards.flags())
@@ -179,7 +179,7 @@ def _read(flags: Flags, device: Device, options: ReadOptions, objective_for: Cal
     folder = str(source.folder())
     own_tokenizer = model_files.load_tokenizer(folder)
     tokenizer, added = new_tokens.add(own_tokenizer, flags.add_tokens)
-    data = prepare(flags.data, options, tokenizer, flags.eval_data, flags.eval_fraction)
+    data = prepare(flags.data, options, tokenizer, flags.eval_data, flags.eval_fraction, flags.adapter or flags.model)
     added.say_if_unused(data.train)
     objective = objective_for(data)
     weightless = added.give_rows(models.without_weights(folder, own_tokenizer, data.longest, flags.yarn_factor))
@@ -305,6 +305,8 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
         trainer.train(resume_from_checkpoint=run.output.resume_from)
         trainer.save_model()
     facts = report.facts(trainer, inputs.device, flags.peak_tflops)
+    if inputs.rewards:
+        facts["reward_calls"] = inputs.rewards.describe_calls()
     if run.args.should_save:
         chosen = {"deepspeed": run.plan.setup.deepspeed, "micro_batch_tokens": trainer.builder.max_tokens}
         outputs.save_model_files(

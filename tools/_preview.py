@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from common.base.commands import quoted, recipe
 from common.base.console import UserError, count, printable, say
 from common.base.parser import pick
 from common.batching.packing import IGNORE, Sample, Sequence, Side
@@ -20,11 +21,12 @@ from common.batching.tree import Tree
 from common.fetching import model_files
 from common.judging.ranking import Ranking
 from common.readers import reading, sources
-from common.readers.read_options import ReadOptions
+from common.readers.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
 from common.readers.reading import Entry
 from common.tokenized import labels, preferences
 from common.tokenized.data import Samples, usable
 
+_RECIPES = {ANSWERS: "qwen2.5-7b-lora", PREFERENCES: "qwen2.5-7b-dpo", PROMPTS: "qwen2.5-1.5b-grpo"}
 _STEPS_SAMPLED = 200
 _LABELS_SHOWN = 100
 _FEW_HELD_OUT = 30  # rows
@@ -55,6 +57,19 @@ def preview(options: Namespace) -> None:
     _print_labels_and_split(samples, options.eval_fraction)
     notes = samples.source.table["notes"].combine_chunks().flatten().unique().to_pylist()
     reading.say_how_to_see_preferences(read_options, notes, rejected)
+    say(f"\nTo train on it: {recipe(_RECIPES[options.reads], *_flags_to_train_with(options))}")
+
+
+def _flags_to_train_with(options: Namespace) -> list[str]:
+    """Return the flags with which a recipe reads the data as it was just shown."""
+    words = ["--data", *map(quoted, [options.save] if options.save else options.data)]
+    columns = ",".join(f"{part}={name}" for part, name in (options.columns or {}).items())
+    given = {"--columns": columns, "--encoding": options.encoding, "--system": options.system}
+    typed = [word.partition("=")[0] for word in sys.argv]
+    for flag in ("--model", "--max_length", "--max_bad_fraction", "--eval_fraction", "--hub"):
+        given[flag] = getattr(options, flag[2:]) if flag in typed else None
+    given["--tools"] = "FILE" if options.tools else None
+    return words + [f"{flag} {quoted(value)}" for flag, value in given.items() if value not in (None, "")]
 
 
 def _save(samples: Samples, rejected: list[Entry], folder: Path) -> None:

@@ -17,6 +17,7 @@ import common.host_only  # noqa: F401
 
 # isort: split
 from common.base import console
+from common.base.commands import tool
 from common.base.console import UserError, count, say
 from common.base.parser import Parser, pick
 from common.fetching import clients
@@ -25,10 +26,12 @@ from common.readers import reading, sources
 from common.readers.read_options import ReadOptions
 from common.readers.reading import Entry
 
+from _shared import tool_flags
+
 
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("data", nargs="+", metavar="FILE", help="files, folders, a prepared folder or a hub id")
+    tool_flags.add_data(parser, "files, folders, a prepared folder or a hub id")
     parser.add_argument("--rejected", type=Path, metavar="FILE", help="a new file to list the skipped rows in")
     flags.add_preferences_flag(parser)
     flags.add_prompts_flag(parser)
@@ -58,6 +61,7 @@ def main() -> None:
     say(f"Wrote {count(rows - len(bad), 'row')}.")
     reading.say_changes(notes, bad)
     reading.say_how_to_see_preferences(read_options, notes, bad)
+    say(f"Any recipe takes them as --data. To see their tokens: {tool('preview', 'FILE')}")
 
 
 def _entries(names: list[str], options: ReadOptions, notices: list[str]) -> Iterator[Entry]:

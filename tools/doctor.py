@@ -1,18 +1,17 @@
 """Check this machine, and give a remedy for each fault. It works even when torch can't be imported.
 
 python tools/doctor.py                 driver, CANN, versions, devices and disk
-python tools/doctor.py --full --json   with the operators, a training step and an all-reduce, for a bug report
+python tools/doctor.py --full          also the operators, a training step and an all-reduce
+python tools/doctor.py --report FILE   also a few steps of each objective; FILE is for sending to us
 python tools/doctor.py --log FILE      explain the errors in a log
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import platform
 import re
-import subprocess
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -22,62 +21,82 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
 
 from common.base import console, known_errors
-from common.base.commands import SET_UP
+from common.base.commands import tool
 from common.base.console import UserError, printable
 from common.base.host import free_port
 from common.base.parser import Parser
 
-from _diagnosing import machine
+from _diagnosing import machine, processes, report, short_runs
 from _diagnosing.machine import Finding
 
-FORMAT_VERSION = 1  # of --json
+FORMAT_VERSION = 1  # of --json and --report
 _PROBE = str(Path(__file__).parent / "_diagnosing/probe.py")
-_PATIENCE = 600  # seconds for one probe
 _SETTINGS = "ASCEND_(HOME|OPP|RT|LAUNCH)|HCCL_|RANK_TABLE|PYTORCH_.*ALLOC|TASK_QUEUE|TORCH_DEVICE_BACKEND|CUDA_VISIBLE"
 
 
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--full", action="store_true", help="also run operators, a training step and an all-reduce")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="try all, and write a report with nothing private")
     parser.add_argument("--log", metavar="FILE", help="explain the errors in a log (- for standard input)")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     options = parser.read()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if options.report:
+        if options.log:
+            parser.error("--log explains a file, and --report tries this machine. Give one of them")
+        report.require_writable(options.report)
     findings = []
-    for finding in _explain(options.log) if options.log else _examine(options.full):
+    for finding in _explain(options.log) if options.log else _examine(options.full, bool(options.report)):
         findings.append(finding)
         if not options.json:
             _show(finding)
     faults = sum(finding.status == "fault" for finding in findings)
+    whole = {
+        "format_version": FORMAT_VERSION,
+        "ok": not faults,
+        "platform": platform.platform(),
+        "environment": {name: value for name, value in os.environ.items() if re.match(_SETTINGS, name)},
+        "findings": [asdict(finding) for finding in findings],
+    }
+    if options.report:
+        report.write(options.report, whole)
     if options.json:
-        report = {
-            "format_version": FORMAT_VERSION,
-            "ok": not faults,
-            "platform": platform.platform(),
-            "environment": {name: value for name, value in os.environ.items() if re.match(_SETTINGS, name)},
-            "findings": [asdict(finding) for finding in findings],
-        }
-        print(json.dumps(report, indent=2))
+        print(json.dumps(whole, indent=2))
     elif not options.log:
         print(f"\n{console.count(faults, 'fault')}." if faults else "\nNo fault was found.")
+        _say_what_next(options.report, faults)
     sys.exit(1 if faults else 0)
 
 
-def _examine(full: bool) -> Iterator[Finding]:
-    """Yield the findings on the machine and its devices and, if `full`, those of the slower probes."""
+def _say_what_next(written: Path | None, faults: int) -> None:
+    if written:
+        print(f"Wrote {written}, without your paths, names or addresses. Read it, and attach it to an issue.")
+        return
+    if not faults:
+        print(f"To see what will be trained from your data: {tool('preview', 'FILE')}")
+    print(f"To tell us how this machine does: {tool('doctor', '--report hardware-report.json')}")
+
+
+def _examine(full: bool, with_runs: bool) -> Iterator[Finding]:
+    """Yield the findings on the machine and its devices, and then those of the slower checks that are asked for."""
     yield from machine.examine()
     devices = _probe("devices")
     yield from devices
-    if full and devices[-1].status == "fault":
+    if not (full or with_runs):
+        return
+    if devices[-1].status == "fault":
         yield Finding("full check", "warning", "It did not run.", "Mend the fault above first.")
-    elif full:
-        yield from _probe("operators")
-        yield from _probe("training step")
-        yield from _probe("LoRA step")
-        if cards := devices[-1].facts["cards"]:
-            port = free_port()
-            torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", str(len(cards)), "--master_port", port]
-            yield from _probe("all-reduce", *torchrun)
+        return
+    yield from _probe("operators")
+    yield from _probe("training step")
+    yield from _probe("LoRA step")
+    if cards := devices[-1].facts["cards"]:
+        port = free_port()
+        torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", str(len(cards)), "--master_port", port]
+        yield from _probe("all-reduce", *torchrun)
+    if with_runs:
+        yield from short_runs.examine(len(cards))
 
 
 def _probe(name: str, *launcher: str) -> list[Finding]:
@@ -85,25 +104,9 @@ def _probe(name: str, *launcher: str) -> list[Finding]:
 
     It gets a process of its own, because a broken install may crash or hang it.
     """
-    command = [sys.executable, *launcher, _PROBE, name]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"
-    ) as probe:
-        try:
-            results, log = probe.communicate(timeout=_PATIENCE)
-        except subprocess.TimeoutExpired:
-            probe.terminate()  # torchrun passes this on to its workers
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                probe.wait(60)
-            probe.kill()
-            return [Finding(name, "fault", f"No answer in {_PATIENCE} s.", "End other jobs on the cards, and retry.")]
-    found = [Finding(**json.loads(line)) for line in results.splitlines() if line.startswith('{"name"')]
-    if probe.returncode or not found:
-        errors = re.findall(r"^(?:\[rank\d+\]: )?([\w.]*Error\b.*)", log, re.MULTILINE)
-        cause = errors[0] if errors else f"The check ended with status {probe.returncode}."
-        remedy = " ".join(known_errors.explain(log)) or f"First {SET_UP}. If it remains, report it with --full --json."
-        found.append(Finding(name, "fault", cause, remedy, {"log": log[-4000:]}))
-    return found
+    ended = processes.run([sys.executable, *launcher, _PROBE, name])
+    found = [Finding(**json.loads(line)) for line in ended.output.splitlines() if line.startswith('{"name"')]
+    return found if found and ended.status == 0 else [*found, ended.as_a_fault(name)]
 
 
 def _explain(name: str) -> list[Finding]:

@@ -5,6 +5,7 @@ python tools/export_gguf.py output/qwen2.5-7b-lora my-gguf --dtype q8_0
 
 import sys
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
 
@@ -21,8 +22,9 @@ from _shared import tool_flags
 def main() -> None:
     parser = Parser(__doc__)
     tool_flags.add_run(parser)
-    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--dtype", choices=["f16", "q8_0"], default="f16", help="q8_0 halves the file (%(default)s)")
+    tool_flags.add_output_folder(parser)
+    kinds: dict[str, Any] = {"choices": ["f16", "q8_0"], "type": lambda name: name.replace("fp16", "f16")}
+    parser.add_argument("--dtype", **kinds, default="f16", help="f16 is also called fp16; q8_0 halves the file (f16)")
     options = parser.read()
     if missing := missing_extra("gguf", "gguf"):
         raise console.UserError(f"The export {missing}")

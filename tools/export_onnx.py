@@ -1,6 +1,6 @@
 """Export a model to ONNX with a key-value cache, check it in onnxruntime, and write the atc command for a chip.
 
-python tools/export_onnx.py output/qwen2.5-7b-lora my-onnx --soc_version Ascend310P3
+python tools/export_onnx.py output/qwen2.5-7b-lora my-onnx --chip Ascend310P3
 """
 
 import sys
@@ -15,15 +15,23 @@ from common.base import console
 from common.base.parser import Parser, number
 from common.fetching import clients
 
+from _shared import tool_flags
+
 
 def main() -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
     add("run", metavar="MODEL", help="a run's output folder, a merged model, or any model's folder or id")
-    add("out", type=Path, metavar="OUT", help="a new or empty folder")
+    tool_flags.add_output_folder(parser)
     add("--model", help="where a run's base model is now, if it has moved")
     clients.add_flag(parser)
-    add("--soc_version", help="the chip that will run it (the run's, or else Ascend910B2)")
+    add(
+        "--chip",
+        "--soc_version",
+        dest="soc_version",
+        metavar="NAME",
+        help="the chip that will run it (the run's, or else Ascend910B2)",
+    )
     add("--max_length", type=number(int, 2), default=2048, help="of prompt and answer, for atc (%(default)s)")
     add("--dtype", choices=["fp32", "fp16"], default="fp32", help="fp16 halves the file and the memory (%(default)s)")
     options = parser.read()

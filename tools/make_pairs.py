@@ -29,10 +29,10 @@ def main() -> None:
     add("--questions", nargs="+", metavar="FILE", help="answer these, in place of asking about documents")
     add("--output", type=Path, required=True, metavar="OUT", help="a .xlsx, .csv or .jsonl file")
     add("--overwrite", action="store_true", help="replace OUT if it exists")
-    add("--limit", type=whole, metavar="N", help="try only the first N passages or questions")
+    add("--limit", "--max_rows", type=whole, metavar="N", help="try only the first N passages or questions")
     add("--wordings", type=number(int, 1, 10), default=3, metavar="N", help="questions for each fact (%(default)s)")
     add("--passage_length", type=number(int, 100), default=1200, metavar="N", help="in English letters (%(default)s)")
-    add("--prompt", type=Path, metavar="FILE", help="your own instructions for writing pairs")
+    add("--instructions", "--prompt", type=Path, metavar="FILE", help="your own, for writing pairs")
     add("--reasoning", action="store_true", help="with --questions: have the teacher reason, and keep that")
     tool_flags.add_endpoint(parser, "the teacher is this OpenAI-style server")
     add("--model", help="or this model, in this process: a folder, or a Hugging Face or ModelScope id")
@@ -54,7 +54,7 @@ def _require_one_job(parser: Parser, options: Namespace) -> None:
         parser.error("Give either documents or --questions FILE")
     if bool(options.endpoint) == bool(options.model):
         parser.error("Give one teacher: --endpoint URL or --model NAME. --endpoint_model chooses among a server's")
-    unused = ("prompt",) if options.questions else ("reasoning", "system", "tools", "columns")
+    unused = ("instructions",) if options.questions else ("reasoning", "system", "tools", "columns")
     if given := [name for name in unused if getattr(options, name)]:
         parser.error(f"--{given[0]} does not go with {'--questions' if options.questions else 'documents'}")
 

@@ -20,7 +20,7 @@ from _shared import tool_flags
 def main() -> None:
     parser = Parser(__doc__)
     tool_flags.add_run(parser)
-    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    tool_flags.add_output_folder(parser)
     parser.add_argument("--dtype", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="(that of the files)")
     options = parser.read()
 

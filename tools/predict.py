@@ -23,7 +23,7 @@ def main() -> None:
     parser = Parser(__doc__)
     tool_flags.add_run(parser)
     add, whole = parser.add_argument, number(int, 1)
-    add("data", nargs="+", metavar="FILE", help="files, folders or a hub id. The rows need no answer")
+    tool_flags.add_data(parser, "files, folders or a hub id. The rows need no answer")
     add("--output", type=Path, required=True, metavar="OUT", help="a .xlsx, .csv or .jsonl file")
     add("--overwrite", action="store_true", help="replace OUT if it exists")
     add("--max_new_tokens", type=whole, metavar="N", help="of an answer (half as many again as the longest trained)")

@@ -16,10 +16,12 @@ from common.base.parser import Parser, number
 from common.fetching import clients
 from common.options import flags
 
+from _shared import tool_flags
+
 
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("data", nargs="+", metavar="FILE", help="files, folders, a prepared folder or a hub id")
+    tool_flags.add_data(parser, "files, folders, a prepared folder or a hub id")
     parser.add_argument("--samples", type=number(int, 0), default=3, help="how many to show (%(default)s)")
     parser.add_argument("--step_size", type=number(int, 1), default=8, help="samples in a card's step (8)")
     parser.add_argument("--eval_fraction", type=number(float, 0, 0.9), default=0.05, help="as in training (0.05)")

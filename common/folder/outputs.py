@@ -2,7 +2,6 @@
 
 import json
 import math
-import shlex
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from matplotlib.figure import Figure
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from common.base import score_names
-from common.base.commands import tool
+from common.base.commands import quoted, tool
 from common.base.console import count, say, size
 from common.fetching.model_files import ModelSource, sample_of_an_adapter, sample_of_weights
 from common.folder import rewards, run_folder
@@ -161,7 +160,7 @@ def say_where(folder: str) -> None:
     names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in Path(folder).iterdir())
     listing = textwrap.fill("  ".join(names), 100, break_on_hyphens=False)
     say(f"\nThe files are in {folder}:\n{textwrap.indent(listing, '  ')}")
-    say(f"To see whether it helped: {tool('evaluate', shlex.quote(folder))}")
+    say(f"To see whether it helped: {tool('evaluate', quoted(folder))}")
 
 
 def _name_base_model(folder: Path, model: str) -> None:

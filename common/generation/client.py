@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import urllib.error
 import urllib.request
 from time import sleep
@@ -42,6 +43,8 @@ def address_of(url: str, flag: str = "--endpoint") -> str:
         raise UserError(f"{flag} {url} is no web address. Give one {_EXAMPLE}.")
     if "@" in url.split("/")[2] or "?" in url:
         raise UserError(f"{flag} holds a password or a query. Leave that out, and put a key in ENDPOINT_API_KEY.")
+    if not re.fullmatch(r"(\[.*\]|[^:]+)(:\d{1,5})?", url.split("/")[2]):
+        raise UserError(f"{flag} {url} has no host, or a port that is no number. Give an address {_EXAMPLE}.")
     return f"{url}/v1" if url.count("/") == 2 else url  # a bare host gets the usual path
 
 

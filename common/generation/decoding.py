@@ -175,10 +175,14 @@ class Decoder:
         return torch.tensor(numbers, device=self._model.device)
 
 
+class NotANumber(UserError):
+    """The model's output is NaN or infinite."""
+
+
 def require_finite(value: float) -> float:
     """Return a loss or a log-probability, or refuse it if it is NaN or infinite."""
     if not math.isfinite(value):
-        raise UserError(
+        raise NotANumber(
             "The model's output is not a number. Under fp16 that is an overflow: use --dtype bf16 or fp32. Otherwise "
             "try --plain and, in a tool, --batch_size 1. If it lasts, the weights are damaged."
         )

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from common.batching.packing import IGNORE, Sample, Side
 from common.generation.answers import Answer, Request, Tools
 from common.judging.prompts import Prompt
-from common.judging.task import LABELS, Task
+from common.judging.task import LABELS, Task, are_numbers
 from common.readers.preferences import conversations
 from common.readers.records import Message, trained_turns
 from common.tokenized import preferences
@@ -41,7 +41,11 @@ class EvalSet:
     Of a pair, the chosen answer is the expected one. A prompt for a reward may have none.
     """
 
-    def __init__(self, samples: Samples, trained_labels: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self, samples: Samples, trained_labels: Mapping[str, int] | None = None, may_reason: bool = False
+    ) -> None:
+        """`may_reason` is for a run that learnt from a reward, which was free to reason, and so is its base."""
+        self.may_reason = may_reason
         self.samples, starts = samples, samples.source.starts_row[samples.lines]
         self.row_of_sample = np.cumsum(starts) - 1  # a long text is several samples
         self.keys = samples.rows().split_keys()
@@ -60,9 +64,9 @@ class EvalSet:
                 self._add_questions(row, sample, preferred["messages"], record.get("tools"))
             if "rejected" in record:
                 self.rejected[row] = Answer.of(record["rejected"][0], record.get("tools"))
-        self.task = Task()
-        if all(prompt.expected for prompt in self.prompts):
-            self.task = Task.of([question.expected.text for question in self.questions], trained_labels or {})
+        expected = [question.expected.text for question in self.questions]
+        is_free_text = self.prompts and (are_numbers(expected) or not all(prompt.expected for prompt in self.prompts))
+        self.task = Task() if is_free_text else Task.of(expected, trained_labels or {})
 
     def _add_prompt(self, row: int, sample: int) -> None:
         prompt = Prompt.of(self.samples[sample])
@@ -97,10 +101,10 @@ class EvalSet:
         """Yield a request for each question, with the very tokens that its answer is trained behind.
 
         Tuning teaches Qwen3 to skip its reasoning where the data has none. A model that is not tuned is told to skip
-        it, or it would use up its tokens there, and any tuned model would beat it. A reward teaches no such thing.
+        it, or it would use up its tokens there, and any tuned model would beat it.
         """
         template = Template(tokenizer) if self.questions else None
-        skipped = () if is_tuned or self.prompts else _NO_REASONING
+        skipped = () if is_tuned or self.may_reason else _NO_REASONING
         skips = [tokenizer.encode(text, add_special_tokens=False) for text in skipped]
         for number, question in enumerate(self.questions):
             ids, end = self.samples[question.sample][question.sequence].input_ids.tolist(), question.start

@@ -12,7 +12,6 @@ from common.readers.records import Message
 
 @dataclass(frozen=True)
 class Prompt:
-    row: int  # its line in the prepared table, which no shuffling changes
     place: str  # its file and line, for messages
     ids: list[int]
     messages: list[Message]
@@ -29,11 +28,11 @@ class Prompt:
         messages, tools, expected = record["messages"], record.get("tools"), expected_in(record)
         asked = messages[:-1] if expected else messages
         asked = [{key: value for key, value in message.items() if key != "weight"} for message in asked]
-        return cls(sequence.extras["row"], f"{entry.file}:{entry.line}", ids, asked, tools, expected, record[COLUMNS])
+        return cls(f"{entry.file}:{entry.line}", ids, asked, tools, expected, record[COLUMNS])
 
     @property
     def request(self) -> Request:
-        return Request(self.row, self.ids, self.messages, self.tools)
+        return Request(0, self.ids, self.messages, self.tools)
 
 
 def expected_in(record: dict[str, Any]) -> Answer | None:

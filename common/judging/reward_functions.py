@@ -15,14 +15,16 @@ from typing import Any
 from common.base.console import UserError, first_line, some
 from common.generation.answers import Answer
 from common.judging.metrics import metrics
-from common.judging.task import parse_json
+from common.judging.task import are_numbers, parse_json
 from common.tokenized.labels import count_labels
 
 SCORES = (
     *("exact_match", "accuracy", "final_number", "field_accuracy", "all_fields", "valid_json"),
     *("tool_name", "tool_arguments", "chrf", "stopped"),
 )
-_TOLD_BY_THE_ANSWERS = ("tool_arguments", "field_accuracy", "final_number")  # the first that applies is the default
+_OF_STRUCTURED_ANSWERS = ("tool_arguments", "field_accuracy", "all_fields")  # the first that applies is the default
+# Not the end of a date, a fraction or a formula, which the last number alone would not check.
+_ENDS_IN_A_LONE_NUMBER = re.compile(r"(?:^|[\s=$¥￥#：一-鿿])-?\d[\d,]*(?:\.\d+)?[\s.。%元]*$")
 _MOST_ROWS = 0.9  # the share of the rows to which a default must apply
 HOW_TO_NAME = f"Give --reward one of {', '.join(SCORES)}, or your own function as FILE.py:FUNCTION."
 
@@ -100,14 +102,17 @@ def score(name: str, answer: Answer, expected: Answer | None) -> float | None:
 
 def told_by(expected: list[Answer | None]) -> RewardFunction:
     """Return the score that these expected answers call for. Refuse them if none does."""
-    for name in _TOLD_BY_THE_ANSWERS:
-        if sum(score(name, one, one) is not None for one in expected if one) >= _MOST_ROWS * len(expected):
+    texts, enough = [one.text if one else "" for one in expected], _MOST_ROWS * len(expected)
+    for name in _OF_STRUCTURED_ANSWERS:
+        if sum(score(name, one, one) is not None for one in expected if one) >= enough:
             return RewardFunction(name)
-    if count_labels(one.text if one else "" for one in expected):
+    if count_labels(texts) and not are_numbers(texts):
         return RewardFunction("accuracy")
+    if sum(bool(_ENDS_IN_A_LONE_NUMBER.search(text)) for text in texts) >= enough:
+        return RewardFunction("final_number")
     if not any(expected):
         raise UserError(
             "The rows have no expected answers, so only your own function can score them. Give --reward "
             "FILE.py:FUNCTION or, if a column holds the answers, --columns response=NAME."
         )
-    raise UserError(f"The expected answers are no labels, numbers, JSON or tool calls. {HOW_TO_NAME}")
+    raise UserError(f"The expected answers are not plainly labels, numbers, JSON or tool calls. {HOW_TO_NAME}")

@@ -9,7 +9,9 @@ import inspect
 import json
 import math
 from collections import defaultdict
+from copy import deepcopy
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,8 @@ from common.tokenized.tokens import stop_ids
 
 _ROWS_SURVEYED = 1_000  # to tell to how many a named score applies
 _ROWS_TRIED = 2  # by the user's functions, each with two answers
-_MADE_UP_ANSWER = "This answer only tries the reward function: 1 + 1 = 2"
+_GOOD, _BAD = Answer("This answer only tries the reward function.\n#### 2"), Answer("No idea")
+_FORMS = {True: "each answer as a text", False: "each answer as a list of one message"}
 _NOT_PASSED = ("prompt", "completion", "completion_ids")  # columns that TRL keeps from a function
 
 
@@ -48,29 +51,36 @@ class Rewarded:
 
 
 class Rewards:
-    """A run's reward functions, which are tried on some of `samples` at once. With none, the answers choose a score."""
+    """A run's reward functions, which are tried at once on the first of `parts`. With none, its answers choose a score.
+
+    `state` is what functions get as `trainer_state` outside training. `calls` is an earlier run's `describe_calls`.
+    """
 
     def __init__(
         self,
         functions: list[RewardFunction],
-        samples: Samples,
+        parts: list[Samples],
         tokenizer: PreTrainedTokenizerBase,
-        heldout: Samples | None = None,
+        state: TrainerState | None = None,
+        calls: dict[str, Any] | None = None,
     ) -> None:
-        surveyed = [expected_in(json.loads(record)) for record in _spread(samples, _ROWS_SURVEYED).records()]
+        surveyed = [expected_in(json.loads(record)) for record in _spread(parts[0], _ROWS_SURVEYED).records()]
         self.functions, self._tokenizer = functions or [reward_functions.told_by(surveyed)], tokenizer
-        self._stops, self._columns, self._takes_text = stop_ids(tokenizer), dict[str, None](), dict[str, bool]()
+        self._stops, self._state = stop_ids(tokenizer), state or TrainerState(max_steps=1)
+        self._takes_text: dict[str, bool] = dict(calls["takes_text"]) if calls else {}
+        self._columns: dict[str, None] = dict.fromkeys(calls["columns"]) if calls else {}
         own = [one for one in self.functions if one.function]
-        for part in (samples, heldout) if own else ():
-            for record in part.records() if part else ():
-                self._columns |= dict.fromkeys(name for name in json.loads(record)[COLUMNS] if name not in _NOT_PASSED)
-        for one in self.functions:
-            if one.function:
-                self._try(one, [Prompt.of(sample) for sample in _spread(samples, _ROWS_TRIED)])
-            else:
-                _require_it_to_apply(one.name, surveyed)
+        for record in (record for part in parts if own for record in part.records()):
+            self._columns |= dict.fromkeys(name for name in json.loads(record)[COLUMNS] if name not in _NOT_PASSED)
+        for one in own:
+            self._try(one, [Prompt.of(sample) for sample in _spread(parts[0], _ROWS_TRIED)])
+        _check_the_scores([one.name for one in self.functions if not one.function], surveyed, are_all=not own)
         terms = [one.name if one.weight == 1 else f"{one.weight:g} x {one.name}" for one in self.functions]
         say(f"Reward: {' + '.join(terms)}{'' if functions else ', as the answers suggest (--reward)'}.")
+
+    def describe_calls(self) -> dict[str, Any]:
+        """Return how the user's functions are called, so that an evaluation on other rows can call them alike."""
+        return {"takes_text": self._takes_text, "columns": list(self._columns)}
 
     def flags(self) -> dict[str, Any]:
         """Return the flags that name these rewards."""
@@ -88,7 +98,7 @@ class Rewards:
         results = [Rewarded(self._tokenizer.decode(ids, skip_special_tokens=True)) for ids in answers]
         for one in self.functions if prompts else ():
             if one.function:
-                values = self._call_or_name_the_row(one, prompts, answers, results, state or TrainerState())
+                values = self._call_or_name_the_row(one, prompts, answers, results, state or self._state)
             else:
                 pairs = zip(prompts, answers, strict=True)
                 values = [reward_functions.score(one.name, self._read(p, ids), p.expected) for p, ids in pairs]
@@ -115,27 +125,31 @@ class Rewards:
     def _try(self, one: RewardFunction, prompts: list[Prompt]) -> None:
         """Call a function on made-up answers, and so find whether it takes texts or lists of messages.
 
-        TRL gives it texts where the `prompt` column holds text. That form is tried first, and otherwise the other.
+        With a `prompt` column, TRL's choice comes first: texts, if that column holds text. Other files have no such
+        rule, so there a form in which the function tells the answers apart is better than one in which it merely runs.
         """
-        made_up = Answer(_MADE_UP_ANSWER)
-        answers = [self.ids_of(answer) for prompt in prompts for answer in (prompt.expected or made_up, made_up)]
         asked = [prompt for prompt in prompts for _ in range(2)]
+        answers = [self.ids_of(answer) for prompt in prompts for answer in (prompt.expected or _GOOD, _BAD)]
         results = [Rewarded(self._tokenizer.decode(ids, skip_special_tokens=True)) for ids in answers]
-        takes_text, failures = isinstance(prompts[0].columns.get("prompt"), str), []
-        for self._takes_text[one.name] in (takes_text, not takes_text):
+        has_a_rule = one.name in self._takes_text or "prompt" in prompts[0].columns
+        first = self._takes_text.get(one.name, isinstance(prompts[0].columns.get("prompt"), str))
+        tells_apart, failures = dict[bool, bool](), dict[str, bool]()
+        for takes_text in (first, not first):
+            self._takes_text[one.name] = takes_text
             try:
-                self._call_or_name_the_row(one, asked, answers, results, TrainerState(max_steps=1))
+                values = self._call_or_name_the_row(one, asked, answers, results, self._state)
             except RewardFailed as failure:
-                failures.append(f"Given {self._form(one)}: {failure}")
+                failures.setdefault(str(failure), takes_text)
                 continue
-            say(f"{one.name} gets {self._form(one)}, and the columns {some(self._columns, 20) or '(none)'}.")
-            return
-        tried = dict.fromkeys(failure.partition(": ")[2] for failure in failures)
-        said = "\n".join(failures if len(tried) > 1 else tried)
-        raise RewardFailed(f"{said}\nThat was a trial on made-up answers. The columns are: {some(self._columns, 20)}.")
-
-    def _form(self, one: RewardFunction) -> str:
-        return "each answer as a text" if self._takes_text[one.name] else "each answer as a list of one message"
+            tells_apart[takes_text] = len(set(values)) > 1
+            if has_a_rule or tells_apart[takes_text]:
+                break
+        columns = some(self._columns, 20) or "(none)"
+        if not tells_apart:
+            lines = [f"Given {_FORMS[takes_text]}: {failure}" for failure, takes_text in failures.items()]
+            raise RewardFailed("\n".join([*lines, f"That was a trial on made-up answers. The columns are: {columns}."]))
+        self._takes_text[one.name] = max(tells_apart, key=tells_apart.__getitem__)
+        say(f"{one.name} gets {_FORMS[self._takes_text[one.name]]}, and the columns {columns}.")
 
     def _call_or_name_the_row(
         self,
@@ -172,6 +186,7 @@ class Rewards:
         results: list[Rewarded],
         state: TrainerState,
     ) -> Any:
+        """Call the function with copies of everything, since it may change what it gets."""
         metrics = defaultdict(list)
 
         def log_extra(column: str, values: list[Any]) -> None:
@@ -179,14 +194,14 @@ class Rewards:
                 result.extra[column] = value
 
         keywords: dict[str, Any] = {"expected": [prompt.expected and str(prompt.expected) for prompt in prompts]}
-        keywords |= {name: [prompt.columns.get(name) for prompt in prompts] for name in self._columns}
+        keywords |= {name: [deepcopy(prompt.columns.get(name)) for prompt in prompts] for name in self._columns}
         if self._takes_text[one.name]:
             keywords["prompts"] = [prompt.messages[-1]["content"] for prompt in prompts]
             keywords["completions"] = [result.text for result in results]
         else:
-            keywords["prompts"] = [prompt.messages for prompt in prompts]
+            keywords["prompts"] = [deepcopy(prompt.messages) for prompt in prompts]
             keywords["completions"] = [[{"role": "assistant", "content": result.text}] for result in results]
-        keywords["completion_ids"] = [list(ids) for ids in answers]  # copies, since the originals are trained on
+        keywords["completion_ids"] = [list(ids) for ids in answers]
         keywords |= {"trainer_state": state, "log_extra": log_extra}
         keywords["log_metric"] = lambda name, value: metrics[name].append(float(value))
         returned = _call_with_what_it_takes(one.function, keywords)
@@ -207,15 +222,19 @@ def _spread(samples: Samples, most: int) -> Samples:
     return Samples(samples.source, samples.lines[np.unique(np.linspace(0, len(samples) - 1, most, dtype=int))])
 
 
-def _require_it_to_apply(name: str, expected: list[Answer | None]) -> None:
-    missed = sum(reward_functions.score(name, one or Answer(""), one) is None for one in expected)
-    if missed == len(expected):
+def _check_the_scores(names: list[str], expected: list[Answer | None], are_all: bool) -> None:
+    """Say to how many rows each named score does not apply. If they `are_all` the rewards, one must apply to some."""
+    missed = {}
+    for name in names:
+        missed[name] = fmean(reward_functions.score(name, one or Answer(""), one) is None for one in expected)
+    if are_all and min(missed.values()) == 1:
         cause = "no row's expected answer is of that kind"
         if not any(expected):
             cause = "the rows have no expected answers. If a column holds them, pass --columns response=NAME"
-        raise UserError(f"--reward {name} can't score anything: {cause}. {reward_functions.HOW_TO_NAME}")
-    if missed:
-        say(f"The reward {name} does not apply to {missed / len(expected):.1%} of the rows, by their expected answers.")
+        raise UserError(f"--reward {some(names)} can't score anything: {cause}. {reward_functions.HOW_TO_NAME}")
+    for name, share in missed.items():
+        if share:
+            say(f"The reward {name} does not apply to {share:.1%} of the rows, by their expected answers.")
 
 
 def _call_with_what_it_takes(function: Any, keywords: dict[str, Any]) -> Any:

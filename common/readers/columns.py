@@ -2,10 +2,10 @@
 
 import functools
 import re
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from common.base.commands import quoted
 from common.readers.rows import BadRow
 
 # Of two names in one group, neither is the likelier; a later group counts only when the earlier ones are absent.
@@ -143,9 +143,10 @@ class Columns:
         """Match a schema that needs only a question. A text is taken for one."""
         named, found = self._candidates(names)
         present = found.keys() | named.keys()
+        is_pair = present.difference(leaving_out) >= {"chosen", "rejected"}  # whose conversations hold the question
         schemas = [
             (*_CONVERSATION, "response") if "messages" in present else (),
-            _QUESTION_AND_ANSWER if present & {"prompt", "input"} else (),
+            _QUESTION_AND_ANSWER if present & {"prompt", "input"} or is_pair else (),
             ("text", "system", "response") if "text" in present else (),
         ]
         schema = max(filter(None, schemas), key=lambda parts: len(named.keys() & parts), default=())
@@ -292,8 +293,7 @@ def _hinted(part: str, names: list[str]) -> str | None:
 
 def _flag(named: dict[str, str]) -> str:
     text = ",".join(f"{part}={name}" for part, name in named.items())
-    needs_no_quotes = re.fullmatch(r"[\w=,+.-]+", text)  # shlex would quote Chinese too
-    return f"--columns {text if needs_no_quotes else shlex.quote(text)}"
+    return f"--columns {quoted(text)}"
 
 
 @functools.lru_cache(maxsize=4096)

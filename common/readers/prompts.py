@@ -6,10 +6,12 @@ The record is `{"messages": [the prompt, and perhaps its expected answer], "rewa
 
 from typing import Any
 
+from common.readers.columns import normalise
 from common.readers.preferences import as_context
 from common.readers.records import Cleaner, Layout, Record
+from common.readers.rows import BadRow
 from common.readers.shapes import exchanges
-from common.readers.shapes.messages import Conversation
+from common.readers.shapes.messages import Conversation, is_message
 from common.readers.shapes.values import is_empty
 
 COLUMNS = "reward_columns"
@@ -19,16 +21,39 @@ class PromptCleaner(Cleaner):
     """Turns rows into prompts. An answer is read as a supervised recipe reads it, and only the last one counts."""
 
     def _record(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any], notes: list[str]) -> Record:
-        if "text" in cells or ("messages" in cells and not is_empty(cells.get("response"))):
-            # The answer has a column of its own, so whatever else the row holds is its prompt.
-            asked = self._question(row, layout, cells)
-            cells = {"prompt": asked["messages"], "tools": asked["tools"], "response": cells.get("response")}
-        record = super()._record(row, layout, cells, notes) if self._has_an_answer(cells) else None
-        record = record or self._question(row, layout, cells)
+        cells = self._with_one_prompt(row, layout, cells)
+        if self._has_an_answer(cells):
+            record = super()._record(row, layout, cells, notes)
+        else:
+            record = self._question(row, layout, cells)
+        if "messages" not in record:
+            raise BadRow("the question is empty")
         *earlier, last = record["messages"]
         last = {key: value for key, value in last.items() if key != "weight"}
         tools = {"tools": record["tools"]} if record.get("tools") else {}
         return {"messages": [*as_context(earlier), last], **tools, COLUMNS: _columns_of(row)}
+
+    def _with_one_prompt(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any]) -> dict[str, Any]:
+        """Return the cells of a conversation, or of a question with perhaps an answer, but not of a mixture."""
+        if isinstance(prompt := cells.get("prompt"), list) and prompt and is_message(prompt[-1]):
+            if self._has_an_answer({"messages": prompt}):
+                raise BadRow("the prompt ends with the start of an answer, and an answer can't be continued")
+            return cells
+        if turns := exchanges.transcript(cells.get("text")):
+            cells = {part: cell for part, cell in cells.items() if part != "text"} | {"messages": turns}
+        if "messages" in cells and not self._prefers_the_answers_column(layout, cells):
+            return {part: cell for part, cell in cells.items() if part != "response"}
+        if cells.keys() & {"text", "messages"}:
+            asked = self._question(row, layout, cells)
+            return {"prompt": asked["messages"], "tools": asked["tools"], "response": cells.get("response")}
+        return cells
+
+    def _prefers_the_answers_column(self, layout: Layout, cells: dict[str, Any]) -> bool:
+        """Whether a column beside a conversation is its expected answer. ms-swift's `solution` always is."""
+        if is_empty(cells.get("response")):
+            return False
+        is_meant = "response" in self.columns.named or normalise(layout.choices["response"].columns[0]) == "solution"
+        return is_meant or not self._has_an_answer({"messages": cells["messages"]})
 
     def _has_an_answer(self, cells: dict[str, Any]) -> bool:
         if not (is_empty(cells.get("response")) and is_empty(cells.get("chosen"))):

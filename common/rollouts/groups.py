@@ -42,7 +42,7 @@ class Group:
         return Sequence(prompt + answer, array("i", [IGNORE]) * len(prompt) + answer, extras)
 
 
-def metrics(groups: list[Group]) -> dict[str, float]:
+def describe(groups: list[Group]) -> dict[str, float]:
     """Return what is logged of these groups. Of single answers, as in an evaluation, there is no group to describe."""
     rollouts, values = [rollout for group in groups for rollout in group.rollouts], defaultdict(list)
     for rollout in rollouts:

@@ -60,7 +60,7 @@ class Warnings:
         latest = drawn if len(drawn) > _GROUPS_JUDGED else list(self._earlier)
         if len(latest) < _GROUPS_JUDGED and not is_the_last:
             return
-        found, start = groups.metrics(latest), f"Warning at step {step}"
+        found, start = groups.describe(latest), f"Warning at step {step}"
         if found["frac_reward_zero_std"] >= _NEARLY_ALL and "equal" not in self._said:
             self._said.add("equal")
             mean = f"The mean reward is {found['reward']:.3g}." if "reward" in found else "No reward applies to them."
@@ -68,7 +68,8 @@ class Warnings:
                 f"{start}: in {found['frac_reward_zero_std']:.0%} of the groups, all answers have equal rewards, and "
                 f"such a group teaches nothing. {mean} Read some in {FILE}. If they are all wrong, start from a "
                 "supervised run with --adapter, reward a part of the task too, or raise --num_generations. If they "
-                "are all right, the model needs harder rows. If they are all alike, raise --temperature."
+                "are all right, the model needs harder rows. If they are all alike, raise --temperature. Any "
+                "such change needs a new --output_dir."
             )
         if found["completions/clipped_ratio"] > _MOST and "cut" not in self._said:
             self._said.add("cut")

@@ -27,7 +27,7 @@ def of_rollouts(inputs: Inputs) -> Callable[..., Job]:
 
     def job(shape: Shape, prompts: Workload, *others: Any) -> Job:
         workload = _with_rollouts(prompts, inputs.data.longest_prompt, options)
-        own = {"generates": not flags.rollout_endpoint, "has_reference": bool(flags.beta)}
+        own: dict[str, Any] = {"generates": not flags.rollout_endpoint, "has_reference": bool(flags.beta)}
         return RolloutJob(shape, workload, *others, options=options, heldout=len(inputs.data.heldout), **own)
 
     return job
@@ -79,10 +79,10 @@ class RolloutJob(Job):
 
     def _batch(self, setup: Setup, prompts: int, answers_each: int) -> int:
         shape, width, prompt = self.shape, self.device.dtype.itemsize, self.workload.longest_prompt
-        hidden, query, _, inner = shape.widths
+        hidden, _, _, inner = shape.widths
         rows, length = prompts * answers_each, self.workload.longest + _SPARE_TOKENS
-        # One layer's keys and values are copied as the cache grows or drops rows, and may be repeated for each head.
-        cached = rows * length * width * ((shape.layers + 1) * shape.keys_and_values + 2 * query)
+        # One layer's keys and values are copied as the cache grows or drops rows.
+        cached = rows * length * width * (shape.layers + 1) * shape.keys_and_values
         decoding = cached + rows * shape.config.vocab_size * 4 * _COPIES_OF_THE_LOGITS
         read = prompt * (prompts if self.path(setup).chunked_loss else rows)  # stock `generate` reads every row's
         scores = 0 if self.device.has_fused_attention else 3 * 4 * shape.config.num_attention_heads * prompt

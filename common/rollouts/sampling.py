@@ -24,15 +24,16 @@ class Draw:
     seed: int
 
     @classmethod
-    def of(cls, prompt: Prompt, seed: int, step: int) -> "Draw":
-        """Seed a prompt by the run's seed, the step and its row, so that it does not matter which rank draws it."""
-        return cls(prompt, random.Random(f"{seed}/{step}/{prompt.row}").getrandbits(30))
+    def for_a_step(cls, prompts: list[Prompt], seed: int, step: int) -> list["Draw"]:
+        """Seed each prompt by its place in the whole step, so that it does not matter which rank draws it."""
+        generator = random.Random(f"{seed}/{step}")
+        return [cls(prompt, generator.getrandbits(30)) for prompt in prompts]
 
 
 class Sampler(Protocol):
     """The model in this process, or a server."""
 
-    def serving(self, model: Any, step: int) -> contextlib.AbstractContextManager[None]:
+    def using(self, model: Any, step: int) -> contextlib.AbstractContextManager[None]:
         """Sample from these weights inside the block. All ranks enter and leave it together."""
 
     def sample(self, draws: list[Draw], options: RolloutOptions) -> list[list[Completion]]:
@@ -53,7 +54,7 @@ class InProcess:
         self._stops, self._piece_tokens, self._plain = stops, piece_tokens, plain
 
     @contextlib.contextmanager
-    def serving(self, model: Any, step: int) -> Iterator[None]:
+    def using(self, model: Any, step: int) -> Iterator[None]:
         self._decoder = Decoder(model, self._stops, self._plain)
         yield
 

@@ -8,7 +8,6 @@ import functools
 import secrets
 import shlex
 import shutil
-import urllib.parse
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +28,7 @@ from common.tokenized.tokens import stop_ids
 
 _FOLDER = "rollout_adapters"  # in the run's
 _REQUESTS_AT_ONCE = 64
+_SECONDS_TO_LOAD = 120  # all tries together must end before the waiting ranks' collective times out
 _WITHOUT_IT = "Leave out --rollout_endpoint, to sample in this process"
 # Sent with each request, so that no default of the model's changes the distribution that is trained on.
 _NEUTRAL = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -50,15 +50,23 @@ def connect(inputs: Inputs, lora: LoraConfig) -> "Server | None":
     server = Server(client, command, Path(flags.output_dir).resolve() / _FOLDER, stop_ids(inputs.tokenizer))
     if not flags.plan:
         server.require_room(inputs.longest)
-    say(f"Rollouts come from {client.url}, which must see this run's folder. {server.how_to_start}")
+    say(f"Rollouts come from {client.url}, which must see {flags.output_dir}. {server.how_to_start}")
+    if flags.quantize != "none":
+        say(
+            f"The server holds the base in 16 bits, and this run as {flags.quantize}. Training corrects for that, but "
+            "the held-out reward is the server's, and the log-probabilities will differ."
+        )
     return server
 
 
 def start_command(url: str, inputs: Inputs, rank: int) -> str:
     """Return the command that starts a server for this run."""
-    address, source = urllib.parse.urlsplit(url), inputs.source
-    model = str(source.folder()) if source.is_local else source.name
-    words = ["vllm", "serve", model, "--host", address.hostname or "127.0.0.1", "--port", str(address.port or 80)]
+    host, _, port = url.split("/")[2].rpartition(":")
+    if not port.isdecimal():  # a proxy in front of it has the usual one
+        host, port = "127.0.0.1", "8000"
+    folder = inputs.source.folder()
+    model = str(folder) if any(folder.glob("*.safetensors")) else inputs.source.name  # which vLLM would download
+    words = ["vllm", "serve", model, "--host", host.strip("[]"), "--port", port]
     words += ["--dtype", "float16" if inputs.device.precision == "fp16" else "bfloat16"]
     words += ["--max-model-len", str(inputs.longest), "--enable-lora", "--max-loras", "2"]
     words += ["--max-lora-rank", str(limits.lora_rank_for(rank))]
@@ -82,7 +90,7 @@ class Server:
             raise UserError(f"The server takes {most:,} tokens, and this run needs {longest:,}. {self.how_to_start}")
 
     @contextlib.contextmanager
-    def serving(self, model: Any, step: int) -> Iterator[None]:
+    def using(self, model: Any, step: int) -> Iterator[None]:
         is_first = not Ranks.current().rank
         name, problem = collectives.gather(self._load(model, step) if is_first else ("", ""))[0]
         try:
@@ -103,7 +111,7 @@ class Server:
         try:
             model.save_pretrained(self._folder / name, save_embedding_layers=False)
             body = {"lora_name": name, "lora_path": str(self._folder / name)}
-            self._call("load_lora_adapter", body, SECONDS_FOR_AN_ANSWER, answers_in_json=False)
+            self._call("load_lora_adapter", body, _SECONDS_TO_LOAD, answers_in_json=False)
         except OSError as error:
             return name, f"The adapter can't be written for the server, in {self._folder}: {first_line(error)}."
         except UserError as error:

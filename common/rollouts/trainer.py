@@ -6,10 +6,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from common.base.console import UserError, say
@@ -17,8 +20,9 @@ from common.base.parser import pick
 from common.batching.packing import Sample
 from common.batching.sampler import StepSampler
 from common.devices import collectives
-from common.folder import checkpoint
+from common.folder import best_model, checkpoint
 from common.folder.progress import bar
+from common.generation.decoding import NotANumber
 from common.judging.prompts import Prompt
 from common.objectives import PolicyGradient
 from common.recipe import Ready
@@ -50,7 +54,7 @@ class RewardTrainer(PackedTrainer):
         self._objective, self._rewards = inputs.objective, inputs.rewards
         self._options, self._is_served = pick(RolloutOptions, inputs.flags), server is not None
         self._sampler = server or InProcess(stop_ids(inputs.tokenizer), self.builder.max_tokens, inputs.flags.plain)
-        self._warnings, self._unlogged = log.Warnings(self._options), list[Group]()
+        self._warnings, self._unlogged = log.Warnings(self._options), list[dict[str, float]]()
         self._is_log_cut = self._has_warned_of_a_mismatch = False
         # No checkpoint is loaded yet, so these are the weights of step 0 in a resumed run too.
         self._trained = [weight for weight in self.model.parameters() if weight.requires_grad]
@@ -75,7 +79,7 @@ class RewardTrainer(PackedTrainer):
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         step, started = self.state.global_step + 1, time.perf_counter()
-        with self._serving(step):
+        with self._sampling(step):
             drawn = self._draw(inputs["prompts"], step, self._options)
         seconds = time.perf_counter() - started
         advantages = [self._objective.advantages(group.rewards) for group in drawn]
@@ -94,37 +98,41 @@ class RewardTrainer(PackedTrainer):
         return super().training_step(model, built, num_items_in_batch)
 
     @contextlib.contextmanager
-    def _serving(self, step: int) -> Iterator[None]:
+    def _sampling(self, step: int) -> Iterator[None]:
         """Let the sampler use today's weights. An error in the block is one that all ranks have agreed on."""
         try:
-            with self._sampler.serving(self.model, step):
+            with self._sampler.using(self.model, step):
                 yield
+        except NotANumber:  # weights that give this are not worth saving
+            raise
         except UserError as error:
             raise _StepFailed(str(error)) from None
 
     def _draw(self, prompts: list[Prompt], step: int, options: RolloutOptions) -> list[Group]:
         """Return every prompt's group, on all ranks. Each rank samples and rewards its share."""
         rank, ranks = self.args.process_index, self.args.world_size
-        own, problem = list[list[Rollout]](), ""
+        own: list[list[Rollout]] | UserError
         try:
-            own = self._rollouts_of(prompts[rank::ranks], step, options)
+            own = self._rollouts_of(Draw.for_a_step(prompts, self.args.seed, step)[rank::ranks], options)
         except UserError as error:
-            problem = str(error)
-        by_rank, problems = zip(*collectives.gather((own, problem)), strict=True)
-        if any(problems):
-            raise UserError(next(filter(None, problems)))
+            own = error
+        by_rank = []
+        for result in collectives.gather(own):
+            if isinstance(result, UserError):
+                raise result
+            by_rank.append(result)
         return [Group(prompt, by_rank[index % ranks][index // ranks]) for index, prompt in enumerate(prompts)]
 
-    def _rollouts_of(self, prompts: list[Prompt], step: int, options: RolloutOptions) -> list[list[Rollout]]:
+    def _rollouts_of(self, draws: list[Draw], options: RolloutOptions) -> list[list[Rollout]]:
         with self.accelerator.autocast():
-            written = self._sampler.sample([Draw.of(prompt, self.args.seed, step) for prompt in prompts], options)
-        asked = [prompt for prompt in prompts for _ in range(options.num_generations)]
+            written = self._sampler.sample(draws, options)
+        asked = [draw.prompt for draw in draws for _ in range(options.num_generations)]
         answers = [completion.sampled_ids for group in written for completion in group]
         rewarded = iter(self._rewards.score(asked, answers, self.state))
         return [[Rollout(completion, next(rewarded)) for completion in group] for group in written]
 
     def _record(self, step: int, drawn: list[Group], advantages: list[list[float]]) -> None:
-        self._unlogged += drawn
+        self._unlogged.append(groups.describe(drawn))
         self._warnings.consider(drawn, step, is_the_last=step == self.state.max_steps)
         if self.args.should_save:
             if not self._is_log_cut:
@@ -177,19 +185,35 @@ class RewardTrainer(PackedTrainer):
         step, greedy = self.state.global_step, replace(self._options, num_generations=1, temperature=0.0)
         batches = StepSampler(len(heldout), _HELD_OUT_AT_ONCE * self.args.world_size)
         draw, drawn = functools.partial(self._draw, step=step, options=greedy), []
-        with self._serving(step):
+        with self._sampling(step):
             for batch in bar(self.args, "Answering", iterable=batches, leave=False, delay=2):
                 drawn += draw([Prompt.of(heldout[index]) for index in batch])
-            metrics = groups.metrics(drawn)
-            if "reward" not in metrics:
-                raise UserError("No reward applies to any held-out answer. Check --reward against those rows.")
+        metrics = groups.describe(drawn)
+        if "reward" not in metrics:
+            metrics["reward"] = self._last_heldout_reward()
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(None, None, named, len(heldout))
 
+    def _last_heldout_reward(self) -> float:
+        """Return what stands in for an evaluation in which no answer got a reward. At the start, that is a fault."""
+        earlier = [entry["eval_reward"] for entry in self.state.log_history if "eval_reward" in entry]
+        if not earlier:
+            raise UserError("No reward applies to any held-out answer. Return 0 for a bad answer, and not None.")
+        say("Warning: no reward applies to any held-out answer, so the last held-out reward is logged again.")
+        return earlier[-1]
+
+    def _evaluates_first(self, resumed: str | None) -> bool:
+        """A run that was saved because an evaluation failed makes up for that evaluation."""
+        if not (resumed and self.eval_dataset and self.args.eval_strategy == "steps"):
+            return super()._evaluates_first(resumed)
+        saved = TrainerState.load_from_json(str(Path(resumed, TRAINER_STATE_NAME)))
+        return saved.global_step % saved.eval_steps == 0 and not best_model.is_last_step_evaluated(saved)
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._unlogged:
-            logs |= groups.metrics(self._unlogged) | logs  # a user's `log_metric` replaces none of Trainer's
-            self._unlogged = []
+        if "loss" in logs:
+            steps, self._unlogged = self._unlogged, []
+            for name in (name for step in steps for name in step):  # a user's `log_metric` replaces none of Trainer's
+                logs.setdefault(name, fmean(step[name] for step in steps if name in step))
         super().log(logs, start_time)
         if logs.get(MISMATCH, 0) > _LARGE_MISMATCH and not self._has_warned_of_a_mismatch:
             self._has_warned_of_a_mismatch = True

@@ -96,10 +96,12 @@ def show(plan: Plan, folder: Path, read_paths: list[Path]) -> None:
         say("To plan for a card that you have yet to rent, add such as --chip Ascend910B2 --cards 2.")
     if (folder / "summary.json").exists():
         say(f"{folder} holds a finished run, which keeps its own plan.json.")
-        return
-    with run_folder.claim(folder, read_paths, checkpoint.FORMAT_VERSION):
-        plan.write(folder)
-    say(f"The plan is also in {folder / 'plan.json'}.")
+    else:
+        with run_folder.claim(folder, read_paths, checkpoint.FORMAT_VERSION):
+            plan.write(folder)
+        say(f"The plan is also in {folder / 'plan.json'}.")
+    if plan.fits:
+        say("To measure a few real steps, give --trial in place of --plan, --chip and --cards. To train, give neither.")
 
 
 def _warn_of_unquantised_experts(plan: Plan) -> None:

@@ -38,7 +38,7 @@ class Samples:
         sequences = zip(table["input_ids"][line].as_py(), table["trained"][line].as_py(), strict=True)
         sample = [_sequence(ids, edges) for ids, edges in sequences]
         if self.are_prompts:
-            return [replace(sample[0], extras={"entry": next(self.source.entries(self.lines[[index]])), "row": line})]
+            return [replace(sample[0], extras={"entry": next(self.source.entries(self.lines[[index]]))})]
         if not self.are_preferences:
             return sample
         sides = [Side.PREFERRED if one else Side.DISPREFERRED for one in table["preferred"][line].as_py()]
@@ -85,9 +85,16 @@ class Samples:
         """Return how often each label is the answer, or nothing if the answers are not labels."""
         return labels.count_labels(labels.answers_in(self.records())) if self.source.reads == ANSWERS else {}
 
-    def hold_out(self, fraction: float) -> tuple["Samples", "Samples"]:
-        """Return the samples to train on, and those to hold out."""
-        held = np.isin(self.split_keys(), _keys_to_hold_out(self.rows().split_keys(), fraction))
+    def hold_out(self, fraction: float, seen: np.ndarray | None = None) -> tuple["Samples", "Samples"]:
+        """Return the samples to train on, and those to hold out. Keys that were `seen` stay in, unless all were."""
+        keys = self.rows().split_keys()
+        unseen = keys if seen is None else keys[~np.isin(keys, seen)]
+        if 0 < len(unseen) < len(keys) and fraction:
+            share = fraction * len(keys) / len(unseen)
+            chosen = _keys_to_hold_out(unseen, share) if share < 1 else unseen.tolist()
+        else:
+            chosen = _keys_to_hold_out(keys, fraction)
+        held = np.isin(self.split_keys(), chosen)
         return self.where(~held), self.where(held)
 
     def where(self, chosen: np.ndarray) -> "Samples":
@@ -175,8 +182,12 @@ def prepare(
     tokenizer: PreTrainedTokenizerBase,
     eval_names: list[str] | None = None,
     eval_fraction: float = 0,
+    start: str | None = None,
 ) -> Data:
-    """Read and tokenise the data. The held-out rows are those of `eval_names`, or else that share of the others."""
+    """Read and tokenise the data. The held-out rows are those of `eval_names`, or else that share of the others.
+
+    Of prompts, it holds out those that the run at `start` was not trained on, since one sheet often serves both.
+    """
     samples, rejected = usable(names, options, tokenizer)
     if eval_names:
         # Rows that bring no system prompt or tools get those of the training rows, wherever those came from.
@@ -190,7 +201,10 @@ def prepare(
                 "will look better than it is."
             )
     else:
-        data = Data(*samples.hold_out(eval_fraction), rejected)
+        seen = row_files.questions_of(start) if start and samples.are_prompts else None
+        data = Data(*samples.hold_out(eval_fraction, seen), rejected)
+        if seen is not None and data.heldout:
+            _say_what_the_start_has_seen(data, seen, eval_fraction)
         if eval_fraction and not data.heldout:
             say("No row is held out, because there are too few different ones.")
     if not eval_names:
@@ -201,6 +215,13 @@ def prepare(
         for doubt in labels.doubts(counts, samples, data.heldout):
             say(doubt)
     return data
+
+
+def _say_what_the_start_has_seen(data: Data, seen: np.ndarray, wanted: float) -> None:
+    if np.isin(data.heldout.split_keys(), seen).any():
+        say("Warning: the earlier run trained on all these rows, so the held-out reward will look better than it is.")
+    elif len(data.heldout) < wanted * (len(data.heldout) + len(data.train)) / 2:
+        say(f"Only {count(len(data.heldout), 'row')} can be held out, since the earlier run trained on the others.")
 
 
 def _warn_of_a_large_share(data: Data, wanted: float) -> None:

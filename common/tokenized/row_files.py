@@ -25,11 +25,15 @@ def question_key(record: str) -> int:
 def write_questions(folder: Path, records: Iterable[str], start: str | None = None) -> None:
     """Write the records' keys, and those of the run or checkpoint at `start`, whose weights this run goes on from."""
     keys = [np.fromiter(map(question_key, records), np.int64)]
-    if start:
-        weights = Path(start).expanduser().resolve()
-        earlier = read_questions(weights.parent if weights.name.startswith("checkpoint-") else weights)
-        keys += [] if earlier is None else [earlier]
+    if start and (earlier := questions_of(start)) is not None:
+        keys.append(earlier)
     np.save(folder / QUESTIONS, np.unique(np.concatenate(keys)))
+
+
+def questions_of(start: str) -> np.ndarray | None:
+    """Return `read_questions` for a run, or for the run of a checkpoint."""
+    weights = Path(start).expanduser().resolve()
+    return read_questions(weights.parent if weights.name.startswith("checkpoint-") else weights)
 
 
 def read_questions(folder: Path) -> np.ndarray | None:

@@ -66,12 +66,15 @@ class PackedTrainer(SafeTrainer):
 
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> TrainOutput:
         """Train. The first evaluation is of the untrained weights, and the last is of those that are delivered."""
-        self.args.eval_on_start = bool(self.eval_dataset) and not resume_from_checkpoint
+        self.args.eval_on_start = self._evaluates_first(resume_from_checkpoint)
         output = super().train(resume_from_checkpoint, **kwargs)
         delivered = self.args.load_best_model_at_end and self.state.best_model_checkpoint
         if self.eval_dataset and (delivered or not best_model.is_last_step_evaluated(self.state)):
             self.evaluate()
         return output
+
+    def _evaluates_first(self, resumed: str | None) -> bool:
+        return bool(self.eval_dataset) and not resumed
 
     def get_train_dataloader(self, skip: int = 0) -> StepLoader:
         seed, drop_last = shuffling_seed(self.args), self.args.dataloader_drop_last

@@ -66,7 +66,7 @@ def run(trainer: PackedTrainer, plan: Plan, device: Device, peak_tflops: float |
             f"Speed: {counts['tokens'] / seconds:,.0f} tokens/s"
             + (f", {share:.0%} of the peak FLOPs" if share else "")
             + f".\nThe whole run: {count(total, 'step')} in about {hours:,.2f} hours ({hours * 60:,.0f} minutes), "
-            "without evaluation and saving.\nThis was a trial, and nothing is saved.",
+            "without evaluation and saving.\nThis was a trial, and nothing is saved. To train, leave out --trial.",
             flush=True,
         )
     trainer.end()

@@ -1,4 +1,4 @@
-"""How evenly steps of real samples are split over ranks. docs/cards.md gives the method and the figures."""
+"""How evenly steps of real samples are split over ranks. See docs/benchmarks.md."""
 
 import argparse
 import statistics

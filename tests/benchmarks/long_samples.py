@@ -1,4 +1,4 @@
-"""How a real CPU run's resident memory grows with a sample's length. docs/memory.md gives the figures."""
+"""How a real CPU run's resident memory grows with a sample's length. See docs/benchmarks.md."""
 
 import argparse
 import json

@@ -1,6 +1,6 @@
 """FLOPs, bytes moved, launches and host waits for each trained token on the simulated NPU, beside stock transformers.
 
-These are counts, not times. docs/speed.md gives the method and the figures.
+These are counts, not times. See docs/benchmarks.md.
 """
 
 import argparse

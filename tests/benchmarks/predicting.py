@@ -1,4 +1,4 @@
-"""`predict.py` beside transformers' batched `generate`, on a CPU. docs/speed.md gives the method and the figures."""
+"""`predict.py` beside transformers' batched `generate`, on a CPU. See docs/benchmarks.md."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""DPO beside ms-swift and TRL, on a CPU. docs/speed.md gives the method and the figures."""
+"""DPO beside ms-swift and TRL, on a CPU. See docs/benchmarks.md."""
 
 import argparse
 import random

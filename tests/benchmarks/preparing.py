@@ -1,4 +1,4 @@
-"""Preparing data beside `datasets.map` over `apply_chat_template`. docs/data.md gives the method and the figures."""
+"""Preparing data beside `datasets.map` over `apply_chat_template`. See docs/benchmarks.md."""
 
 import argparse
 import contextlib

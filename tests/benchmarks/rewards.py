@@ -1,4 +1,4 @@
-"""GRPO beside TRL, on a CPU. docs/speed.md gives the method and the figures."""
+"""GRPO beside TRL, on a CPU. See docs/benchmarks.md."""
 
 import argparse
 from pathlib import Path

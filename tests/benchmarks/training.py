@@ -1,4 +1,4 @@
-"""Training speed beside ms-swift, LLaMA-Factory and TRL, on a CPU. docs/speed.md gives the method and the figures."""
+"""Training speed beside ms-swift, LLaMA-Factory and TRL, on a CPU. See docs/benchmarks.md."""
 
 import argparse
 import json

@@ -106,6 +106,14 @@ def save_model(folder, family="qwen2", template="qwen2_5", stop="<|im_end|>", **
     return folder
 
 
+def end_answers_often(folder):
+    """Change a saved model so that it does, where a random one hardly ever ends an answer."""
+    saved = AutoModelForCausalLM.from_pretrained(folder)
+    saved.lm_head.weight.data[saved.config.eos_token_id] *= 6
+    saved.save_pretrained(folder)
+    return folder
+
+
 LINEAR_ATTENTION = {
     "layer_types": ["linear_attention", "linear_attention", "full_attention"],
     "head_dim": 32,

@@ -24,12 +24,7 @@ def constant(completions, **_):
 
 
 def stopping_model(folder, *args, **sizes):
-    """A tiny model that often ends its answers, where a random one hardly ever does."""
-    tiny.save_model(folder, *args, **sizes)
-    model = tiny.AutoModelForCausalLM.from_pretrained(folder)
-    model.lm_head.weight.data[model.config.eos_token_id] *= 6
-    model.save_pretrained(folder)
-    return folder
+    return tiny.end_answers_often(tiny.save_model(folder, *args, **sizes))
 
 
 def prompts(count):

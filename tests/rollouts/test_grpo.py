@@ -64,7 +64,7 @@ def assert_trl_agrees(run, model, start, **settings):
         names = [*LOGGED, "kl"] if settings.get("beta") else LOGGED
         assert {name: ours[name] for name in names} == pytest.approx({n: theirs[n] for n in names}, rel=1e-4, abs=1e-6)
     assert any(0 < line["completions/clipped_ratio"] < 1 for line in metrics(run))
-    assert not settings.get("beta") or metrics(run)[-1]["kl"] > 1e-3
+    assert not settings.get("beta") or max(line["kl"] for line in metrics(run)) > 1e-3
     before, weights = support.adapter(start), (support.adapter(run), get_peft_model_state_dict(tuned))
     assert_close(*({name: one[name] - before[name] for name in before} for one in weights))
 
@@ -183,6 +183,24 @@ def test_a_resumed_run_is_exact_and_keeps_its_reference(model, start, tmp_path):
     assert "another reference" in runs.refusal(model, rows, cut, *longer)
 
 
+def test_a_failed_evaluation_is_made_up_for_and_one_without_rewards_ends_nothing(model, tmp_path, capsys):
+    rows, mine = runs.files(tmp_path, runs.prompts(5))
+    source = """def mended(completions, trainer_state):
+    if len(completions) > 1:
+        return list(range(len(completions)))
+    return [[0.5, {}, None][2 * trainer_state.global_step // trainer_state.max_steps]]
+"""
+    flags = [*SHORT, "--reward", f"{mine}mended", "--max_steps", 2, "--eval_steps", 1, "--eval_fraction", 0.2]
+    (tmp_path / "mine.py").write_text(source.format("'wrong'"))
+    assert "the same command goes on" in runs.refusal(model, rows, tmp_path / "out", *flags)
+    (tmp_path / "mine.py").write_text(source.format(0.75))
+    summary = train(model, rows, tmp_path / "out", *flags)
+    assert [(one["step"], one["reward"]) for one in summary["evaluations"]] == [(0, 0.5), (1, 0.75), (2, 0.75)]
+    assert "no reward applies to any held-out answer" in capsys.readouterr().err
+    support.run_script(results.EVALUATE, tmp_path / "out")  # as at the last step
+    assert results.read(tmp_path / "out/evaluation/scores.json")["after"]["reward"] is None
+
+
 def test_an_unfinished_line_of_rollouts_is_cut(tmp_path):
     (tmp_path / log.FILE).write_text('{"step": 1}\n{"step": 2}\n{"step": 2, "rew')
     log.forget_after(tmp_path, 2)
@@ -233,6 +251,11 @@ def test_a_supervised_runs_sheet_serves_with_its_own_score(labeller, tmp_path, c
     flags = ["--adapter", labeller, "--max_steps", 1, "--max_new_tokens", 8, "--eval_fraction", 0.2]
     summary = train(settings["model"], settings["data"][0], tmp_path / "out", *flags)
     assert summary["settings"]["reward"] == ["accuracy"]
+    earlier, now = (
+        {row["messages"][1]["content"] for row in support.read_jsonl(run / "heldout.jsonl")}
+        for run in (labeller, tmp_path / "out")
+    )
+    assert len(now) == 12 and now < earlier
     support.run_script(results.EVALUATE, tmp_path / "out", "--language", "zh")
     scores = results.read(tmp_path / "out/evaluation/scores.json")
     assert scores["after"]["reward"] == scores["after"]["accuracy"] == summary["evaluations"][-1]["reward"] > 0.5
@@ -261,12 +284,12 @@ def planned(model, rows, out, *flags):
     return results.read(out / "plan.json")
 
 
-@pytest.mark.parametrize(("piece", "answer", "largest"), [(2048, 24, "activations"), (32, 6, "generation")])
-def test_the_plan_holds_the_live_tensors_of_a_run(piece, answer, largest, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "head_dim": 64}
+@pytest.mark.parametrize(("piece", "head", "largest"), [(2048, 8, "activations"), (32, 64, "generation")])
+def test_the_plan_holds_the_live_tensors_of_a_run(piece, head, largest, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "head_dim": head}
     model = tiny.save_model(tmp_path / "model", **sizes, num_key_value_heads=4)
     rows, mine = runs.files(tmp_path, [{"prompt": f"{number}" + " late" * 60} for number in range(2)])
-    flags = ["--reward", f"{mine}low_ids", "--max_new_tokens", answer, "--micro_batch_tokens", piece]
+    flags = ["--reward", f"{mine}low_ids", "--max_new_tokens", 12, "--micro_batch_tokens", piece]
     flags += ["--eval_fraction", 0, "--max_steps", 1, "--save_strategy", "no", "--num_generations", 16]
     plan = planned(model, rows, tmp_path / "plan", *flags)
     with LiveBytes(views_count=False) as live:

@@ -36,6 +36,9 @@ def samples_of(rows, tokenizer, folder, **options):
         ({"messages": chat("late?", "no")["messages"], "solution": "7"}, ASKED, "7"),
         (chat("a", "b", "late?"), chat("a", "b", "late?")["messages"], None),
         (chat("a", "b", "late?", "7"), chat("a", "b", "late?")["messages"], "7"),
+        ({**chat("late?", "7"), "target": "zh"}, ASKED, "7"),
+        ({"text": "<|im_start|>user\nlate?<|im_end|><|im_start|>assistant\n7<|im_end|>"}, ASKED, "7"),
+        ({"chosen": chat("late?", "7")["messages"], "rejected": chat("late?", "8")["messages"]}, ASKED, "7"),
         ({"text": "late?", "label": 3}, ASKED, None),
         ({"prompt": "late?", "chosen": "7", "rejected": "8"}, ASKED, "7"),
     ],
@@ -48,6 +51,18 @@ def test_a_row_gives_its_prompt_its_expected_answer_and_all_its_columns(row, ask
     (tmp_path / "heldout.jsonl").write_text(record := next(samples.records()))
     again = reading.entries([tmp_path / "heldout.jsonl"], ReadOptions(reads=PROMPTS), print)
     assert [entry.record for entry in again] == [record]
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"prompt": chat("a", "So,")["messages"]}, "start of an answer"),
+        ({"conversation": [{"input": "", "output": "a"}]}, "is empty"),
+    ],
+)
+def test_a_row_with_no_prompt_to_answer_is_bad(row, reason, tmp_path):
+    (entry,) = reading.entries([support.write_jsonl(tmp_path / "a.jsonl", [row])], ReadOptions(reads=PROMPTS), print)
+    assert reason in entry.reason
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "qwen3_5_nothink", "deepseekv3"])
@@ -84,7 +99,7 @@ def rewards(tokenizer, tmp_path):
         samples = samples_of(rows, tokenizer, tmp_path)
         functions = reward_functions.load([name.replace(":", f"{tmp_path}/mine.py:") for name in named], weights)
         ids = [tokenizer.encode(answer + "<|im_end|>") for answer in answers]
-        return Rewards(functions, samples, tokenizer).score([Prompt.of(sample) for sample in samples], ids)
+        return Rewards(functions, [samples], tokenizer).score([Prompt.of(sample) for sample in samples], ids)
 
     return score
 
@@ -95,6 +110,7 @@ def rewards(tokenizer, tmp_path):
         ("exact_match", "late", [" late\n", "<think>no</think>late", "Late"], [1, 1, 0]),
         ("final_number", "2+2\n#### 1,004", ["so 1004.", "1004 or 5", ""], [1, 0, 0]),
         ("field_accuracy", '{"a": 1, "b": 2}', ['{"b": 2, "a": 1}', '{"a": 1}', "a"], [1, 0.5, 0]),
+        ("all_fields", "[3, 5]", ["[3,5]", "5"], [1, 0]),
         ("chrf", "late", ["late", "###"], [1, 0]),
         ("tool_arguments", CALL, ['<tool_call>{"name": "find", "arguments": {"id": 7}}</tool_call>', "find"], [1, 0]),
     ],
@@ -124,6 +140,7 @@ def test_trls_own_functions_work_unchanged_and_add_up(rewards):
         ({"prompt": ASKED}, "len(c)", 1),
         ({"prompt": "late?"}, "len(c[0]['content'])", 3),
         ({"question": "late?"}, "len(c.strip())", 3),
+        ({"question": "late?", "answer": "abc"}, "c == k['answer'][0]", 1),
         (
             {"question": "late?", "answer": "7", "level": [2]},
             "int(k['answer'][0]) * int(k['expected'][0]) + k['level'][0][0]",
@@ -134,6 +151,13 @@ def test_trls_own_functions_work_unchanged_and_add_up(rewards):
 def test_a_function_gets_the_form_that_it_was_written_for_and_every_column(row, body, want, rewards):
     source = f"async def f(prompts, completions, **k):\n    return [{body} for c in completions]\n"
     assert rewards([row], ["abc"], ":f", source=source)[0].total == want
+
+
+def test_a_function_that_changes_a_cell_changes_only_its_copy(tokenizer, tmp_path):
+    samples = samples_of([{"prompt": "a", "numbers": [1, 2]}], tokenizer, tmp_path)
+    function = reward_functions.RewardFunction("last", function=lambda numbers: [some.pop() for some in numbers])
+    found = Rewards([function], [samples], tokenizer).score([Prompt.of(samples[0])] * 3, [[7]] * 3)
+    assert [one.total for one in found] == [2, 2, 2]
 
 
 def test_a_function_may_log_return_arrays_and_pass_over_a_row(rewards):
@@ -182,7 +206,8 @@ def test_a_bad_function_is_named_with_its_row(body, said, rewards):
         ({"prompt": "a"}, [], "", "only your own function"),
         ({"prompt": "a"}, ["exact_match"], "", "--columns response=NAME"),
         ({"prompt": "a", "answer": "b"}, ["final_number"], "", "no row's expected answer is of that kind"),
-        ({"prompt": "a", "answer": "b"}, [], "", "no labels, numbers, JSON or tool calls"),
+        ({"prompt": "a", "answer": "b"}, [], "", "not plainly labels, numbers, JSON or tool calls"),
+        *(({"prompt": "a", "answer": text}, [], "", "not plainly") for text in ("2024-03-05", "3/4", "\\frac{1}{2}")),
     ],
 )
 def test_rewards_that_cannot_score_are_refused(row, named, source, said, rewards):

@@ -100,7 +100,12 @@ def test_a_server_that_cannot_serve_is_named(options, spoil, said, model, case):
 
 @pytest.mark.parametrize(
     ("flags", "said"),
-    [([], "does not answer"), (["--lora_variant", "dora"], "with DoRA"), (["--yarn_factor", 2], "--yarn_factor")],
+    [
+        ([], "does not answer"),
+        (["--rollout_endpoint", "localhost:80OO"], "no number"),
+        (["--lora_variant", "dora"], "with DoRA"),
+        (["--yarn_factor", 2], "--yarn_factor"),
+    ],
 )
 def test_what_is_refused_before_the_weights(flags, said, model, case):
     assert said in runs.refusal(model, *case, "--rollout_endpoint", f"127.0.0.1:{free_port()}", *flags)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 from importlib import metadata
 
 import pytest
@@ -11,7 +12,17 @@ import pytest
 from common.base import known_errors
 from common.training.trainer import PackedTrainer
 from tests.helpers import ascend
-from tests.helpers.support import RECIPE, ROOT, SHARED, needs_shared, recipe_flags, refusal, run_script, script
+from tests.helpers.support import (
+    RECIPE,
+    ROOT,
+    SHARED,
+    needs_shared,
+    recipe_flags,
+    refusal,
+    run_script,
+    script,
+    tool_module,
+)
 from tests.tools.test_monitor import install_smi, npu_table
 
 DOCTOR = ROOT / "tools/doctor.py"
@@ -45,7 +56,8 @@ def test_full_on_two_cards(tmp_path):
     listed = shutil.copytree(next(ascend.SIMULATOR.glob("*.dist-info")), tmp_path / "site/torch_npu-0.dist-info")
     (listed / "METADATA").write_text(f"Name: torch_npu\nVersion: {metadata.version('torch').partition('+')[0]}\n")
     env["PYTHONPATH"] = f"{listed.parent}:{env['PYTHONPATH']}"
-    report, found = examine("--full", **env, HF_TOKEN="secret")
+    env |= ascend.warm_simulator() | {"HCCL_IF_IP": "10.1.2.3", "HF_HOME": str(tmp_path / "my models")}
+    report, found = examine("--report", tmp_path / "sent.json", **env, HF_TOKEN="secret")
     assert report["ok"], [finding for finding in found.values() if finding["status"] == "fault"]
     assert "secret" not in json.dumps(report)
     assert [card["name"] for card in found["devices"]["facts"]["cards"]] == ["Ascend910B2"] * 2
@@ -64,6 +76,37 @@ def test_full_on_two_cards(tmp_path):
     assert found["fused_lora"]["status"] == found["frozen_head_loss"]["status"] == "ok"
     assert "npu_fusion_attention" in found["training step"]["facts"]["fast_paths"]
     assert (found["all-reduce"]["status"], "2 cards" in found["all-reduce"]["detail"]) == ("ok", True)
+
+    text = (tmp_path / "sent.json").read_text()
+    runs = {one["name"][7:]: one["facts"] for one in json.loads(text)["findings"] if one["name"].startswith("run of ")}
+    assert list(runs) == [case.name for case in tool_module("_diagnosing.short_runs").CASES]
+    assert runs["DPO"]["device_name"] == "Ascend910B2" and runs["full tuning on two cards"]["world_size"] == 2
+    assert runs["KTO"]["losses"][0] == pytest.approx(0.5, abs=0.02) and "npu_nf4" in runs["QLoRA"]["fast_paths"]
+    private = ["secret", "10.1.2.3", "my models", tmp_path.name, str(ROOT), "/tmp", socket.gethostname()]
+    assert [word for word in private if word in text] == []
+
+
+def test_a_report_keeps_versions_and_source_lines_and_nothing_private(tmp_path, monkeypatch):
+    report = tool_module("_diagnosing.report")
+    monkeypatch.setattr(socket, "gethostname", lambda: "acme-7.corp.example")
+    monkeypatch.setenv("LOGNAME", "wang")
+    monkeypatch.setenv("HF_HOME", "/data/客户 甲/models")
+    said = {
+        "9 GiB free in /data/客户 甲/models/hub": "9 GiB free in <path>",
+        'File "/opt/x/lib/site-packages/torch/nn.py", line 3': 'File "<path>/torch/nn.py", line 3',
+        f'File "{ROOT}/common/recipe.py"': 'File "<path>/common/recipe.py"',
+        "can't open '/mnt/plans.xlsx', or ~/a/b; --x=/mnt/c": "can't open '<path>', or <path>; --x=<path>",
+        "[acme-7:12] wang@acme-7.corp.example": "[<name>:12] <name>@<name>",
+        "10.0.0.7:29500, fe80::1:2:3": "<address>:29500, <address>",
+        "12:30:01, torch 2.10.0.post4, 1,200 tokens/s, 4/4": "12:30:01, torch 2.10.0.post4, 1,200 tokens/s, 4/4",
+    }
+    findings = [{"name": "a", "facts": {"log": list(said)}}, {"name": "driver", "detail": "24.1.0.3"}]
+    report.write(tmp_path / "sent.json", {"findings": findings})
+    first, driver = json.loads((tmp_path / "sent.json").read_text())["findings"]
+    assert (first["facts"]["log"], driver) == (list(said.values()), findings[1])
+    report.require_writable(tmp_path / "sent.json")
+    (tmp_path / "mine.json").write_text("{}")
+    assert "is no earlier report" in refusal(DOCTOR, "--report", tmp_path / "mine.json")
 
 
 @pytest.mark.slow

@@ -90,3 +90,13 @@ def test_the_columns_that_a_refusal_proposes_can_be_pasted(tmp_path, capsys):
 def test_a_mistyped_file_gets_the_closest(tmp_path):
     (path := tmp_path / "员工 常见问题.csv").touch()
     assert f"The closest is '{path}'." in refusal(CONVERT, tmp_path / "员工常见问题.csv")
+
+
+def test_the_command_that_the_preview_names_trains_what_it_showed(model_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my 工单.csv").write_text("Customer wrote,Sent,Draft\nwhere,thanks,late\n")
+    flags = ["--columns", "prompt=Customer wrote,chosen=Sent,rejected=Draft", "--system", "It's $HOME"]
+    run_script(ROOT / "tools/preview.py", "--data", "my 工单.csv", "--preferences", "--model", model_folder, *flags)
+    _, launcher, *words = shlex.split(capsys.readouterr().err.partition("To train on it: ")[2].strip("`\n"))
+    assert launcher == str(ROOT / "recipes/qwen2.5-7b-dpo/run.sh")
+    assert words == ["--data", "my 工单.csv", *flags, "--model", str(model_folder)]

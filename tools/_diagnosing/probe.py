@@ -157,9 +157,7 @@ def _compare_steps(name: str, stock: Any, model: Any, device: Device) -> None:
         optimizer.zero_grad()
         losses.append(loss.item())
     is_right = errors[0] < 0.05 and losses[1] < losses[0]
-    remedy = (
-        "The gradient should be the host's, and the loss fall. Train with --plain, and report this with --full --json."
-    )
+    remedy = "The gradient should be the host's, and the loss fall. Train with --plain, and send us a --report."
     detail = f"the gradient is {errors[0]:.2%} from the host's; loss {losses[0]:.4f}, then {losses[1]:.4f}"
     report(name, detail, "" if is_right else remedy, fast_paths=fast.names)
 

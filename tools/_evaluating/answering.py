@@ -50,6 +50,7 @@ class Answering:
             "format_version": FORMAT_VERSION,
             "rows": Data(eval_set.samples, eval_set.samples, []).fingerprint(),
             "max_new_tokens": max_new_tokens,
+            **({"may_reason": True} if eval_set.may_reason else {}),
         }
 
     def conditions(self) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import json
-import shlex
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from common.base.commands import tool
+from transformers import TrainerState
+
+from common.base.commands import quoted, tool
 from common.base.console import UserError, say
 from common.generation.endpoint import Endpoint
 from common.judging import reward_functions
@@ -31,7 +32,7 @@ def evaluate(options: Namespace) -> None:
         result_folder.require_empty(folder)
     endpoint = Endpoint(options.endpoint, options.endpoint_model, options.batch_size) if options.endpoint else None
     samples = rows.read(run, against.run if against.kind == "other" else None, run.tokenizer(), options)
-    eval_set = EvalSet(samples, run.training_rows_fact("labels", {}))
+    eval_set = EvalSet(samples, run.training_rows_fact("labels", {}), may_reason=run.learnt_from_a_reward)
     rewards = _rewards(run, eval_set, options) if samples.are_prompts else None
     if endpoint and not eval_set.questions:
         raise UserError("These rows are plain text, and a server is scored on its answers. Give chats as --data.")
@@ -66,15 +67,21 @@ def evaluate(options: Namespace) -> None:
     summary.show(judged)
     say(f"\nOpen {folder / 'report.html'}. rows.csv and scores.json are beside it.")
     if eval_set.questions:
-        say(f"To answer new rows: {tool('predict', shlex.quote(options.run), 'FILE --output answered.xlsx')}")
+        say(f"To answer new rows: {tool('predict', quoted(options.run), 'FILE --output answered.xlsx')}")
+    else:
+        say(f"To try it: {tool('chat', quoted(options.run), '--raw')}")
 
 
 def _rewards(run: finished_run.Run, eval_set: EvalSet, options: Namespace) -> Rewards:
     """Return the rewards of --reward, or else those that the run learnt from."""
     named, weights = options.reward, options.reward_weights
+    if not (named or run.settings.get("reward")):
+        raise UserError("A merged model does not keep your own reward functions. Give them again with --reward.")
     if not named:
         named, weights = run.settings["reward"], weights or run.settings["reward_weights"]
-    return Rewards(reward_functions.load(named, weights), eval_set.samples, run.tokenizer())
+    steps, as_in_training = run.summary.get("steps", 1), run.summary.get("reward_calls")
+    state = TrainerState(global_step=steps, max_steps=steps)
+    return Rewards(reward_functions.load(named, weights), [eval_set.samples], run.tokenizer(), state, as_in_training)
 
 
 def _answering(

@@ -34,7 +34,7 @@ def read(run: Run, other: Run | None, tokenizer: PreTrainedTokenizerBase, option
     sources.require_existing(files)
     if options.max_bad_fraction is None:
         reading = dataclasses.replace(reading, max_bad_fraction=run.settings["max_bad_fraction"])
-    if options.reward or run.settings.get("reward"):
+    if options.reward or run.learnt_from_a_reward:
         reading = dataclasses.replace(reading, reads=PROMPTS)
     elif run.settings.get("reads") == PREFERENCES and (not options.data or _hold_preferences(files, reading)):
         reading = dataclasses.replace(reading, reads=PREFERENCES)

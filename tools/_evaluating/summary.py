@@ -80,7 +80,9 @@ class Summary:
         return judged
 
     def _verdict(self, changes: dict[str, dict[str, Any]], words: Words) -> dict[str, Any]:
-        if not (by_verdict := comparing.sort_by_verdict(changes, self.figures["judged_by"])):
+        # Beside a reward, the other scores only describe: it may rightly prefer answers that are unlike the expected.
+        judged_by = [REWARD] if REWARD in changes else self.figures["judged_by"]
+        if not (by_verdict := comparing.sort_by_verdict(changes, judged_by)):
             return {"verdict": None, "explanation": ""}
         return {"verdict": comparing.overall(by_verdict), "explanation": words.explain(by_verdict)}
 

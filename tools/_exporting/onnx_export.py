@@ -99,7 +99,7 @@ def _chip(given: str | None, run: finished_run.Run | None) -> str:
     if given is None:
         trained_on = run.summary.get("device_name") if run else None
         chip = trained_on if trained_on in chips.ASCEND else "Ascend910B2"
-        say(f"atc.sh will compile for {chip}. --soc_version names another chip.")
+        say(f"atc.sh will compile for {chip}. --chip names another.")
         return chip
     try:
         return chips.named(given).name

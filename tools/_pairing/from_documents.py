@@ -61,7 +61,8 @@ class FromDocuments:
     def __init__(self, options: Namespace) -> None:
         self._options, self._checker = options, checks.Checker()
         self.paths = sources.find_documents(options.documents)
-        self._instructions = _read_prompt(options.prompt, options.encoding) if options.prompt else INSTRUCTIONS
+        own = options.instructions
+        self._instructions = _read_instructions(own, options.encoding) if own else INSTRUCTIONS
         self.max_new_tokens = options.max_new_tokens or _MOST_FACTS * (160 + 40 * options.wordings)
 
     def items(self) -> Iterator[dict[str, Any]]:
@@ -111,13 +112,13 @@ class FromDocuments:
                     yield {"question": question, "answer": answer, "source": passage.source(place[0]), "quote": found}
 
 
-def _read_prompt(path: Path, encoding: str | None) -> str:
+def _read_instructions(path: Path, encoding: str | None) -> str:
     try:
         text = files.decode(str(path), path.expanduser().read_bytes(), encoding, say).read().strip()
     except OSError as error:
-        raise UserError(f"--prompt {path} can't be read: {error.strerror}. Give a text file.") from None
+        raise UserError(f"--instructions {path} can't be read: {error.strerror}. Give a text file.") from None
     if not text:
-        raise UserError(f"--prompt {path} is empty. Write the teacher's instructions in it.")
+        raise UserError(f"--instructions {path} is empty. Write the teacher's instructions in it.")
     return printable(text)
 
 

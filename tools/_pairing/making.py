@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shlex
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from common.base.commands import tool
+from common.base.commands import quoted, tool
 from common.base.console import UserError, count, printable, say
 from common.folder import log_lines, run_folder
 from common.generation import journal
@@ -64,7 +63,7 @@ def make(options: Namespace) -> None:
     if not result.kept:
         raise UserError("No pair passed, so nothing was written. Try a larger teacher, with --limit 5 at first.")
     say(f"\nWrote {out}. Its rows are model-written, by {model.name}: have a person read them before you train.")
-    say(f"To see what will be trained: {tool('preview', shlex.quote(str(out)))}")
+    say(f"To see what will be trained: {tool('preview', quoted(out))}")
 
 
 def _list_items(job: Job, listing: Path, limit: int | None) -> tuple[int, str]:

@@ -20,7 +20,7 @@ from common.readers import sources
 from _predicting import cards, output
 from _predicting.questions import Questions
 from _shared import finished_run, kept_answers
-from _shared.finished_run import Run
+from _shared.finished_run import Run, say_how_to_ship
 
 _WITHOUT_A_HINT = 1024  # tokens of an answer, where the run does not tell how long its own were
 
@@ -59,6 +59,7 @@ def predict(options: Namespace) -> None:
         run_folder.flush(draft)
         draft.replace(out)
     _say_result(out, questions.count, table)
+    say_how_to_ship(run, options.run)
 
 
 def _enough_tokens(run: Run) -> int:

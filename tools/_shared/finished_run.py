@@ -1,7 +1,6 @@
 """A finished run's output folder, read for what the tools need to know."""
 
 import json
-import shlex
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,14 +8,14 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
-from common.base.commands import tool
+from common.base.commands import quoted, tool
 from common.base.console import UserError, first_line, say
 from common.base.parser import pick
 from common.fetching import model_files, yarn
 from common.folder import outputs
 from common.folder.checkpoint import MARKER
 from common.readers.columns import Remembered
-from common.readers.read_options import ReadOptions
+from common.readers.read_options import PROMPTS, ReadOptions
 from common.readers.sources import RUN_MARKER
 from common.serving.chat_settings import ChatSettings
 from common.tokenized.data import shared_prompt
@@ -57,6 +56,10 @@ class Run:
     def reasons(self) -> bool:
         """Whether it was trained, in most rows, to reason before it answers."""
         return self.chat_settings.mostly_reasons
+
+    @property
+    def learnt_from_a_reward(self) -> bool:
+        return self.settings.get("reads") == PROMPTS
 
     @property
     def chat_settings(self) -> ChatSettings:
@@ -101,13 +104,15 @@ class Run:
 
     def summary_once_merged(self) -> dict[str, Any]:
         """Return the contents of `MERGED_SUMMARY`, which name no file of the training data."""
-        names = ("system", "tools", "max_length", "max_bad_fraction", "columns", "yarn_factor", "reads")
-        of_rollouts = {name: value for name, value in self.settings.items() if name == "max_new_tokens"}
+        names = ["system", "tools", "max_length", "max_bad_fraction", "columns", "yarn_factor", "reads"]
+        if self.learnt_from_a_reward:  # a reward of the user's own is a path, and is left out
+            are_scores = not any(":" in name for name in self.settings["reward"])
+            names += ["max_new_tokens", "reward", "reward_weights"] if are_scores else ["max_new_tokens"]
         return {
             "format_version": outputs.format_version_for(self.settings),
             "base_model": {"name": self.base, "weights": self.base_weights},
             "training_rows": {**self.summary.get("training_rows", {}), **self.prompt, "lowest_keys": ""},
-            "settings": {"data": [], **{name: self.settings.get(name) for name in names}, **of_rollouts},
+            "settings": {"data": [], **{name: self.settings.get(name) for name in names}},
         }
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -154,6 +159,12 @@ class Run:
         return folder
 
 
+def say_how_to_ship(run: Run, name: str) -> None:
+    """Name the commands that put a run to use. `name` is the run as the user typed it."""
+    serve = f"`bash {quoted(Path(name, 'serve.sh'))}`" if run.is_merged else tool("merge", quoted(name), "my-model")
+    say(f"To serve it with vLLM: {serve}\nTo run it in Ollama: {tool('export_gguf', quoted(name), 'my-gguf')}")
+
+
 def open_run(options: Namespace) -> Run:
     """Return the run that the RUN argument names. Refuse one that is unfinished, damaged or no run at all."""
     return _open_run(options.run, options.model, options.hub)
@@ -196,7 +207,7 @@ def _open_run(name: str, model: str | None, hub: str | None) -> Run:
     if model and _is_another_result(Path(model).expanduser(), run):
         raise UserError(
             f"--model says where this run's base model is, and {model} is the result of a run. To compare the two: "
-            f"{tool('evaluate', shlex.quote(name), '--against', shlex.quote(model))}"
+            f"{tool('evaluate', quoted(name), '--against', quoted(model))}"
         )
     return run
 

@@ -1,14 +1,35 @@
 """The flags that several tools share. It imports nothing heavy."""
 
+import argparse
+from pathlib import Path
+
 from common.base.parser import Parser
 from common.fetching import clients
 
 
 def add_run(parser: Parser) -> None:
     """Add the arguments that name a run and its base model."""
-    parser.add_argument("run", metavar="RUN", help="a finished run's output folder, or one of its checkpoints")
+    parser.add_argument(
+        "run", metavar="RUN", help="a finished run's output folder, one of its checkpoints, or its merge"
+    )
     parser.add_argument("--model", help="where the base model is now, if it has moved")
     clients.add_flag(parser)
+
+
+def add_data(parser: Parser, meaning: str) -> None:
+    """Add the files to read. They may follow `--data`, as they do in a recipe."""
+    parser.add_argument("data", nargs="+", metavar="FILE", help=meaning)
+    _allow_before_an_argument(parser, "--data")
+
+
+def add_output_folder(parser: Parser) -> None:
+    """Add the folder to write. It may follow `--output` or `--output_dir`, as it does in other commands."""
+    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    _allow_before_an_argument(parser, "--output", "--output_dir")
+
+
+def _allow_before_an_argument(parser: Parser, *flags: str) -> None:
+    parser.add_argument(*flags, dest="without_effect", action="store_true", help=argparse.SUPPRESS)
 
 
 def add_endpoint(parser: Parser, purpose: str) -> None:
