@@ -1,8 +1,9 @@
-"""The manual's commands: those that can run here do, and the flags and targets of the others exist."""
+"""The manual's commands: their scripts, targets and flags exist, and those of the guides really run."""
 
 import contextlib
 import functools
 import io
+import json
 import os
 import re
 import subprocess
@@ -11,82 +12,149 @@ import openpyxl
 import pytest
 
 from common.base import known_errors
-from tests.helpers import support, tiny, warm
+from common.judging import reward_functions
+from tests.helpers import documents, results, support, tickets, tiny, warm
 from tests.helpers.support import MINDSPORE, RECIPE, ROOT
+from tests.stand_ins import chat_servers
 
-PAGES = sorted(
-    str(path.relative_to(ROOT)) for p in ("README*.md", "docs/*.md", "recipes/*/*.md") for path in ROOT.glob(p)
-)
+PATTERNS = ("README*.md", "docs/**/*.md", "recipes/*/*.md", ".github/*/*.md")
+PAGES = sorted(str(path.relative_to(ROOT)) for pattern in PATTERNS for path in ROOT.glob(pattern))
+TARGETS = dict(re.findall(r"(?m)^([\w.-]+):.*\n((?:\t.*\n)*)", (ROOT / "Makefile").read_text()))
 
 
-def blocks(page):
-    found = re.findall(r"```bash\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    return [block.replace("\\\n", " ").splitlines() for block in found]
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def block_commands(page):
+    blocks = re.findall(r"```bash\n(.*?)```", text_of(page), re.DOTALL)
+    return [line.partition(" #")[0].strip() for block in blocks for line in block.replace("\\\n", " ").splitlines()]
+
+
+def commands(page):
+    """Those in blocks, and those in sentences and tables."""
+    return block_commands(page) + re.findall(r"`([^`\n]+)`", re.sub(r"(?s)```.*?```", "", text_of(page)))
+
+
+def script_of(command, folder):
+    """The script of ours that a command runs, if any. A target that does not exist raises."""
+    if target := re.match(r"(?:\w+=\S+ )*make ([a-z0-9.-]+)", command):
+        command = TARGETS["doctor" if target[1] == "report" else target[1]]
+        if module := re.search(r"-m (tests\.benchmarks\.\w+)", command):
+            return ROOT / f"{module[1].replace('.', '/')}.py"
+    if copied := re.search(r"ascend-recipes copy (\S+)", command):
+        return ROOT / "recipes" / copied[1] / "train.py"
+    if tool := re.search(r"tools/([a-z]\w+)\.py|ascend-recipes (?!list)(\w+)", command):
+        return ROOT / f"tools/{tool[1] or tool[2]}.py"
+    if run := re.search(r"bash (recipes/\S+/)?\S*run\.sh", command):
+        return (ROOT / run[1] if run[1] else folder if (folder / "run.sh").exists() else RECIPE) / "train.py"
+    return None
 
 
 @functools.cache
 def flags_of(script):
     if script.parent == MINDSPORE:  # which this environment can't import
         return {f"--{name}" for name in (MINDSPORE / "options.py").read_text().split('"""')[3].split()}
+    if script.parent.name == "benchmarks":
+        return set(re.findall(r'add_argument\(\s*"(--\w+)', script.read_text()))
     with contextlib.redirect_stdout(io.StringIO()) as said, pytest.raises(SystemExit):
         support.run_script(script, "--help_all" if script.name == "train.py" else "--help")
     return set(re.findall(r"--\w+", said.getvalue()))
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_flags_targets_and_links_exist(page):
-    text, folder = (ROOT / page).read_text(encoding="utf-8"), (ROOT / page).parent
-    for line in (line.partition("#")[0] for block in blocks(page) for line in block):
-        if tool := re.search(r"(?:tools/|ascend-recipes (?!list|copy))(\w+)(.*)", line):
-            assert set(re.findall(r"--\w+", tool[2])) <= flags_of(ROOT / f"tools/{tool[1]}.py"), line
-        elif run := re.search(r"(recipes/\S+/)?run\.sh(.*)", line):
-            recipe = ROOT / run[1] if run[1] else folder if (folder / "run.sh").exists() else RECIPE
-            assert set(re.findall(r"--\w+", run[2])) <= flags_of(recipe / "train.py"), line
-    targets = re.findall(r"(?m)^([\w.-]+):", (ROOT / "Makefile").read_text())
-    assert set(re.findall(r"(?m)(?:^|`|or: )make ([a-z0-9.-]+)(?=[ `\n])", text)) <= set(targets)
-    links = re.findall(r'(?:\]\(|src=")([^)"#:]+)[)"#]', text)
-    assert [link for link in links if not (folder / link).exists()] == []
+def test_scripts_targets_and_flags_exist(page):
+    for command in commands(page):
+        if script := script_of(command, (ROOT / page).parent):
+            assert script.is_file(), command
+            assert set(re.findall(r"--\w+", command)) <= flags_of(script), command
+
+
+def test_that_check_finds_each_kind_of_command():
+    found = {script_of(command, ROOT) for command in commands("docs/guide.md")}
+    assert {support.GRPO / "train.py", ROOT / "tools/make_pairs.py", ROOT / "tools/doctor.py"} <= found
+    assert script_of("NPROC=2 bash run.sh --beta 1", support.DPO) == support.DPO / "train.py"
+    with pytest.raises(KeyError):
+        script_of("make everything", ROOT)
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_source_files_that_a_page_names_exist(page):
-    named = re.findall(r"`((?:common|tests|tools|scripts|recipes)/[\w./-]+)", (ROOT / page).read_text(encoding="utf-8"))
-    assert [
-        name for name in named if not (ROOT / name).exists() and name not in ("common/bundled", "tools/NAME.py")
-    ] == []
+def test_links_their_headings_and_named_source_files_exist(page):
+    for link, anchor in re.findall(r'(?:\]\(|src=")([^)"#:]*)(?:#([^)]+))?[)"]', text_of(page)):
+        target = (ROOT / page).parent / link if link else ROOT / page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", text_of(target / "README.md" if target.is_dir() else target))
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], link
+    named = set(re.findall(r"`((?:common|tests|tools|scripts|recipes|data_samples)/[\w./-]+)", text_of(page)))
+    assert [name for name in named - {"common/bundled", "tools/NAME.py"} if not (ROOT / name).exists()] == []
 
 
-def test_the_doctor_knows_each_error_that_the_manual_lists():
-    errors = re.findall(r"(?m)^\| `(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text())
-    assert len(errors) > 10
+def test_both_languages_list_the_same_errors_and_the_doctor_knows_each():
+    english, chinese = (text_of(page) for page in ("docs/troubleshooting.md", "docs/zh/910b.md"))
+    tables = english.partition("## The doctor")[0], chinese.partition("## 常见报错")[2]
+    errors, in_chinese = (re.findall(r"(?m)^\| `(.+?)` \|", table) for table in tables)
+    assert len(errors) > 10 and errors == in_chinese
     assert [error for error in errors if not known_errors.explain(error)] == []
 
 
+def test_the_manuals_reward_function_and_its_scores():
+    names, page = {}, text_of("docs/rewards.md")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    answers = [[{"role": "assistant", "content": text}] for text in ("Order 17 has left.", "It has left.")]
+    assert names["names_the_order"](completions=answers, order_id=[17, 17], prompts=None) == [1, 0]
+    assert [name for name in reward_functions.SCORES if f"`{name}`" not in page] == []
+
+
+def teacher(path, body):
+    if path.endswith("/models"):
+        return 200, {"data": [{"id": "teacher"}]}
+    pair = {"quote": "Depots keep parcels", "question": "How long do depots keep parcels?", "answer": "14 days"}
+    return chat_servers.completion(content=json.dumps({"pairs": [pair]}))
+
+
+def write_a_users_files(folder, names, headers):
+    handbook, labelled, rated, new = (folder / name for name in names.split())
+    question, label, *of_ratings = headers.split()
+    documents.pdf(handbook, documents.drawn("Depots keep parcels for 14 days, and then send them back.", 50, 100))
+    rows = [row[1:] for row in tickets.rows(20)]
+    tickets.write_workbook(labelled, sheet=[[question, label], *rows])
+    ratings = [[*row, "👍👎"[number % 2]] for number, row in enumerate(tickets.rows(6, seed=1))]
+    tickets.write_workbook(rated, sheet=[of_ratings, *(row[1:] for row in ratings)])
+    tickets.write_workbook(new, sheet=[[question], *([row[1]] for row in tickets.rows(3, seed=2))])
+
+
+GUIDES = {
+    "docs/guide.md": ("handbook.pdf tickets.xlsx thumbs.xlsx new.xlsx", "Message Topic question answer thumbs"),
+    "docs/zh/guide.md": ("员工手册.pdf 工单.xlsx 评价.xlsx 新工单.xlsx", "客户留言 分类 问题 回答 评价"),
+}
+
+
 @pytest.mark.slow
-def test_a_newcomers_commands_run_as_they_are_written(tmp_path):
-    """A folder comes before a hub, so a tiny model takes the default's place."""
-    tiny.save_model(tmp_path / "Qwen/Qwen2.5-7B-Instruct")
-    book = openpyxl.Workbook()
-    for row in [("问题", "回答"), *((f"订单 {number}", "退款 thanks") for number in range(8))]:
-        book.active.append(row)
-    for name in ("faq.xlsx", "chats.xlsx"):
-        book.save(tmp_path / name)
-    book = openpyxl.Workbook()
-    for row in [("Customer wrote", "Topic"), *((f"order {number}", "ab"[number % 2]) for number in range(12))]:
-        book.active.append(row)
-    for name in ("tickets.xlsx", "new.xlsx"):
-        book.save(tmp_path / name)
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guides_commands_run_as_they_are_written(page, laptop_programs, tmp_path):
+    """A folder comes before a hub, so a tiny model takes the default's place. Only the teacher's address is changed."""
+    model = tmp_path / "Qwen/Qwen2.5-7B-Instruct"
+    tiny.save_model(model, max_position_embeddings=1024)
+    tiny.end_answers_often(model)
+    write_a_users_files(tmp_path, *GUIDES[page])
     for name in ("Makefile", "common", "tools", "recipes"):
         (tmp_path / name).symlink_to(ROOT / name)
     support.script(tmp_path / ".venv/bin/python", f'exec {warm.variables()["PYTHON"]} "$@"')
-    support.script(tmp_path / "run.sh", 'exec bash recipes/qwen2.5-7b-lora/run.sh "$@" --output_dir output/other')
-    (tmp_path / "output").mkdir()
-    (tmp_path / "output/demo").symlink_to("qwen2.5-7b-lora")
-    env = os.environ | warm.variables() | {"MAKEFLAGS": "READY="}
-    pages = [blocks(f"docs/{name}.md")[0] for name in ("data", "memory", "results")]
-    for line in (line for block in (*blocks("README.md")[1:], *pages) for line in block):
-        ended = subprocess.run(["bash", "-c", line], cwd=tmp_path, env=env, input="", capture_output=True, text=True)
-        assert ended.returncode == 0, f"{line}\n{ended.stderr}"
-    results = ["faq.jsonl", "output/demo/evaluation/report.html", "my-model/serve.sh", "my-onnx/model.onnx"]
-    results += ["labelled.xlsx", "answered.xlsx"]
-    assert all((tmp_path / name).stat().st_size for name in results)
+    with chat_servers.stand_in(teacher) as address, chat_servers.ollama(laptop_programs, tmp_path) as ollama:
+        env = os.environ | warm.variables() | {"MAKEFLAGS": "READY=", "OLLAMA_HOST": ollama, "HOME": str(tmp_path)}
+        env["PATH"] = f"{laptop_programs / 'ollama/bin'}:{env['PATH']}"
+        for command in block_commands(page):
+            words = ["bash", "-c", command.replace("127.0.0.1:8000", address)]
+            ended = subprocess.run(words, cwd=tmp_path, env=env, input="", capture_output=True, text=True, timeout=300)
+            assert ended.returncode == 0, f"{command}\n{ended.stderr}"
+            if command.startswith("make"):
+                assert re.search(r"(?m)(^To .*`|bash \S*serve\.sh|^ollama run)", ended.stdout + ended.stderr), command
+
+    pairs, labelled = (tmp_path / name for name in re.findall(r"OUT=(\S+\.xlsx)", text_of(page)))
+    assert list(openpyxl.load_workbook(pairs).active.values)[1][1] == "14 days"
+    header, *rows = openpyxl.load_workbook(labelled).active.values
+    assert header[1:3] == ("prediction", "confidence") and len(rows) == 3
+    scores = results.read(tmp_path / "output/reward/evaluation/scores.json")
+    assert (scores["against"], scores["rows"]) == ({"kind": "other", "name": "thumbs"}, 3)
+    assert (tmp_path / "tickets-model/serve.sh").exists()
