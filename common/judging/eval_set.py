@@ -15,10 +15,7 @@ from common.readers.preferences import conversations
 from common.readers.records import Message, trained_turns
 from common.tokenized import preferences
 from common.tokenized.data import Samples
-from common.tokenized.template import Template
-
-# How a trained answer without reasoning starts, where the prompt has not opened the reasoning and where it has.
-_NO_REASONING = ("<think>\n\n</think>\n\n", "\n</think>\n\n")
+from common.tokenized.template import NO_REASONING, REST_OF_NO_REASONING, Template
 
 
 @dataclass(frozen=True)
@@ -104,7 +101,7 @@ class EvalSet:
         it, or it would use up its tokens there, and any tuned model would beat it.
         """
         template = Template(tokenizer) if self.questions else None
-        skipped = () if is_tuned or self.may_reason else _NO_REASONING
+        skipped = () if is_tuned or self.may_reason else (NO_REASONING, REST_OF_NO_REASONING)
         skips = [tokenizer.encode(text, add_special_tokens=False) for text in skipped]
         for number, question in enumerate(self.questions):
             ids, end = self.samples[question.sample][question.sequence].input_ids.tolist(), question.start

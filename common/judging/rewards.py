@@ -50,6 +50,25 @@ class Rewarded:
     metrics: dict[str, float] = field(default_factory=dict)  # from `log_metric`, in the call that scored it
 
 
+@dataclass(frozen=True)
+class _Batch:
+    """The answers of one call, each with the prompt and the result at the same index."""
+
+    prompts: list[Prompt]
+    answers: list[list[int]]
+    results: list[Rewarded]
+    state: TrainerState
+
+    def only(self, index: int) -> "_Batch":
+        return _Batch([self.prompts[index]], [self.answers[index]], [self.results[index]], self.state)
+
+    def name_one(self, index: int) -> str:
+        return f"the row {self.prompts[index].place} with the answer {self.results[index].text[:200]!r}"
+
+    def name_all(self) -> str:
+        return f"the rows {some(dict.fromkeys(prompt.place for prompt in self.prompts))}"
+
+
 class Rewards:
     """A run's reward functions, which are tried at once on the first of `parts`. With none, its answers choose a score.
 
@@ -95,18 +114,22 @@ class Rewards:
         self, prompts: list[Prompt], answers: list[list[int]], state: TrainerState | None = None
     ) -> list[Rewarded]:
         """Return the rewards of each answer, given as its sampled ids, to the prompt at the same index."""
-        results = [Rewarded(self._tokenizer.decode(ids, skip_special_tokens=True)) for ids in answers]
+        batch = self._batch(prompts, answers, state)
         for one in self.functions if prompts else ():
             if one.function:
-                values = self._call_or_name_the_row(one, prompts, answers, results, state or self._state)
+                values = self._call_or_name_the_row(one, batch)
             else:
                 pairs = zip(prompts, answers, strict=True)
                 values = [reward_functions.score(one.name, self._read(p, ids), p.expected) for p, ids in pairs]
-            for result, value in zip(results, values, strict=True):
+            for result, value in zip(batch.results, values, strict=True):
                 result.by_function[one.name] = value
                 if value is not None:
                     result.total = (result.total or 0.0) + one.weight * value
-        return results
+        return batch.results
+
+    def _batch(self, prompts: list[Prompt], answers: list[list[int]], state: TrainerState | None = None) -> _Batch:
+        results = [Rewarded(self._tokenizer.decode(ids, skip_special_tokens=True)) for ids in answers]
+        return _Batch(prompts, answers, results, state or self._state)
 
     def ids_of(self, answer: Answer) -> list[int]:
         """Return an answer's token ids. Those of a server's answer are rebuilt from its parts."""
@@ -130,14 +153,13 @@ class Rewards:
         """
         asked = [prompt for prompt in prompts for _ in range(2)]
         answers = [self.ids_of(answer) for prompt in prompts for answer in (prompt.expected or _GOOD, _BAD)]
-        results = [Rewarded(self._tokenizer.decode(ids, skip_special_tokens=True)) for ids in answers]
         has_a_rule = one.name in self._takes_text or "prompt" in prompts[0].columns
         first = self._takes_text.get(one.name, isinstance(prompts[0].columns.get("prompt"), str))
         tells_apart, failures = dict[bool, bool](), dict[str, bool]()
         for takes_text in (first, not first):
             self._takes_text[one.name] = takes_text
             try:
-                values = self._call_or_name_the_row(one, asked, answers, results, self._state)
+                values = self._call_or_name_the_row(one, self._batch(asked, answers))
             except RewardFailed as failure:
                 failures.setdefault(str(failure), takes_text)
                 continue
@@ -151,24 +173,17 @@ class Rewards:
         self._takes_text[one.name] = max(tells_apart, key=tells_apart.__getitem__)
         say(f"{one.name} gets {_FORMS[self._takes_text[one.name]]}, and the columns {columns}.")
 
-    def _call_or_name_the_row(
-        self,
-        one: RewardFunction,
-        prompts: list[Prompt],
-        answers: list[list[int]],
-        results: list[Rewarded],
-        state: TrainerState,
-    ) -> list[float | None]:
+    def _call_or_name_the_row(self, one: RewardFunction, batch: _Batch) -> list[float | None]:
         """Return a function's values. If it raises, it gets the answers one by one, to find the row."""
         try:
-            returned = self._call(one, prompts, answers, results, state)
+            returned = self._call(one, batch)
         except (Exception, SystemExit) as error:
-            where = f"the rows {some(dict.fromkeys(prompt.place for prompt in prompts))}"
-            for prompt, ids, result in zip(prompts, answers, results, strict=True):
+            where = batch.name_all()
+            for index in range(len(batch.answers)):
                 try:
-                    self._call(one, [prompt], [ids], [result], state)
+                    self._call(one, batch.only(index))
                 except type(error):
-                    where = _name(prompt, result)
+                    where = batch.name_one(index)
                     break
                 except Exception:  # it may need whole groups
                     break
@@ -176,17 +191,11 @@ class Rewards:
                 f"The reward {one.name} raised {reward_functions.describe(error, one.file)}, on {where}. Mend the "
                 "function: it may return None for an answer that it can't judge."
             ) from None
-        return _checked(one.name, returned, prompts, results)
+        return _checked(one.name, returned, batch)
 
-    def _call(
-        self,
-        one: RewardFunction,
-        prompts: list[Prompt],
-        answers: list[list[int]],
-        results: list[Rewarded],
-        state: TrainerState,
-    ) -> Any:
+    def _call(self, one: RewardFunction, batch: _Batch) -> Any:
         """Call the function with copies of everything, since it may change what it gets."""
+        prompts, results = batch.prompts, batch.results
         metrics = defaultdict(list)
 
         def log_extra(column: str, values: list[Any]) -> None:
@@ -201,8 +210,8 @@ class Rewards:
         else:
             keywords["prompts"] = [deepcopy(prompt.messages) for prompt in prompts]
             keywords["completions"] = [[{"role": "assistant", "content": result.text}] for result in results]
-        keywords["completion_ids"] = [list(ids) for ids in answers]
-        keywords |= {"trainer_state": state, "log_extra": log_extra}
+        keywords["completion_ids"] = [list(ids) for ids in batch.answers]
+        keywords |= {"trainer_state": batch.state, "log_extra": log_extra}
         keywords["log_metric"] = lambda name, value: metrics[name].append(float(value))
         returned = _call_with_what_it_takes(one.function, keywords)
         if inspect.isawaitable(returned):
@@ -244,19 +253,19 @@ def _call_with_what_it_takes(function: Any, keywords: dict[str, Any]) -> Any:
     return function(**{name: value for name, value in keywords.items() if name in parameters})
 
 
-def _checked(name: str, returned: Any, prompts: list[Prompt], results: list[Rewarded]) -> list[float | None]:
+def _checked(name: str, returned: Any, batch: _Batch) -> list[float | None]:
     """Return what a function returned as floats. Refuse all but one finite number, or None, for each answer."""
     returned = returned.tolist() if hasattr(returned, "tolist") else returned  # an array or a tensor
-    if not isinstance(returned, list | tuple) or len(returned) != len(prompts):
+    if not isinstance(returned, list | tuple) or len(returned) != len(batch.answers):
         what = count(len(returned), "value") if isinstance(returned, list | tuple) else repr(returned)[:60]
         raise RewardFailed(
-            f"The reward {name} returned {what} for {count(len(prompts), 'answer')}, of the rows "
-            f"{some(dict.fromkeys(prompt.place for prompt in prompts))}. Return a list with a number for each answer."
+            f"The reward {name} returned {what} for {count(len(batch.answers), 'answer')}, of {batch.name_all()}. "
+            "Return a list with a number for each answer."
         )
-    for value, prompt, result in zip(returned, prompts, results, strict=True):
+    for index, value in enumerate(returned):
         if value is not None and not _is_a_finite_number(value):
             raise RewardFailed(
-                f"The reward {name} returned {repr(value)[:60]} for {_name(prompt, result)}. Return a finite number, "
+                f"The reward {name} returned {repr(value)[:60]} for {batch.name_one(index)}. Return a finite number, "
                 "or None for an answer that it can't judge."
             )
     return [None if value is None else float(value) for value in returned]
@@ -267,7 +276,3 @@ def _is_a_finite_number(value: Any) -> bool:
         return math.isfinite(value)
     except (TypeError, ValueError, OverflowError):
         return False
-
-
-def _name(prompt: Prompt, result: Rewarded) -> str:
-    return f"the row {prompt.place} with the answer {result.text[:200]!r}"

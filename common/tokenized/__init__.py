@@ -3,6 +3,7 @@
 In reading order:
 
     data         a run's training and held-out samples
+    splitting    which rows are held out
     labels       telling that the answers are labels, and what may be wrong with them
     preferences  the answers of pairs and of rated rows
     row_files    where a run's held-out rows came from, and which questions it was trained on

@@ -19,7 +19,7 @@ from common.batching.packing import IGNORE, Sample, Sequence, Side
 from common.readers import reading
 from common.readers.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
 from common.readers.reading import Entry
-from common.tokenized import encoder, labels, preferences, prepared, row_files
+from common.tokenized import encoder, labels, preferences, prepared, row_files, splitting
 from common.tokenized.prepared import Prepared
 from common.tokenized.template import split_reasoning
 
@@ -86,15 +86,8 @@ class Samples:
         return labels.count_labels(labels.answers_in(self.records())) if self.source.reads == ANSWERS else {}
 
     def hold_out(self, fraction: float, seen: np.ndarray | None = None) -> tuple["Samples", "Samples"]:
-        """Return the samples to train on, and those to hold out. Keys that were `seen` stay in, unless all were."""
-        keys = self.rows().split_keys()
-        unseen = keys if seen is None else keys[~np.isin(keys, seen)]
-        if 0 < len(unseen) < len(keys) and fraction:
-            share = fraction * len(keys) / len(unseen)
-            chosen = _keys_to_hold_out(unseen, share) if share < 1 else unseen.tolist()
-        else:
-            chosen = _keys_to_hold_out(keys, fraction)
-        held = np.isin(self.split_keys(), chosen)
+        """Return the samples to train on, and those to hold out. `seen` is as in `keys_to_hold_out`."""
+        held = np.isin(self.split_keys(), splitting.keys_to_hold_out(self.rows().split_keys(), fraction, seen))
         return self.where(~held), self.where(held)
 
     def where(self, chosen: np.ndarray) -> "Samples":
@@ -290,26 +283,6 @@ def _length_advice(source: Prepared) -> str:
     if enough <= limit:
         return f"--max_length {limit} keeps over 99% of the rows whole. All of them would take {lengths.max()}."
     return f"--max_length {enough} would keep 99% of the rows whole; it is now {limit}."
-
-
-def _keys_to_hold_out(keys: np.ndarray, fraction: float) -> list[int]:
-    """Return the hashes of the rows to hold out.
-
-    The lowest are taken, so the choice is the same on every run and in any order, and includes a row's duplicates.
-    """
-    room = min(max(1, round(fraction * len(keys))), len(keys) - 1) if fraction else 0
-    chosen = []
-    for key, copies in zip(*np.unique(keys, return_counts=True), strict=True):
-        if copies <= room:
-            chosen.append(key)
-            room -= copies
-        if not room:
-            break
-    if fraction and not chosen:  # every row has more copies than there is room
-        unique = np.unique(keys)
-        if len(unique) > 1:
-            chosen.append(unique[0])
-    return chosen
 
 
 def _sequence(ids: list[int], edges: list[int]) -> Sequence:

@@ -12,6 +12,8 @@ from common.readers.records import Message
 from common.readers.rows import BadRow
 
 _OPEN, _CLOSE = "<think>\n", "\n</think>\n\n"
+NO_REASONING = _OPEN + _CLOSE  # how a thinking model begins an answer that has none
+REST_OF_NO_REASONING = _CLOSE  # or that, if the prompt has opened the reasoning
 _QUESTION = {"role": "user", "content": "?"}
 _PLACEHOLDER = "\ufdd1"  # a Unicode noncharacter, so no template holds it
 
@@ -32,7 +34,7 @@ class Template:
         self.call_style = "as given"
         try:
             bare_prompt = self.prompt([_QUESTION], None, thinking=False)
-            self._prompt_prefix = bare_prompt.removesuffix(_OPEN + _CLOSE).removesuffix(_OPEN)
+            self._prompt_prefix = bare_prompt.removesuffix(NO_REASONING).removesuffix(_OPEN)
             self._answer_format = self._turn({"role": "assistant", "content": _PLACEHOLDER})
         except BadRow as fault:
             raise UserError(f"{tokenizer.name_or_path}: {fault.reason}. Choose another model.") from None
@@ -78,11 +80,11 @@ class Template:
         # Some templates drop the reasoning even from the last turn, or have no place for it.
         if (reasoning and (reasoning not in turn or "</think>" not in turn)) or visible.strip() not in turn:
             bare = {key: value for key, value in message.items() if key != "reasoning_content"}
-            answer_format = self._turn({**bare, "content": visible and _PLACEHOLDER}).removeprefix(_OPEN + _CLOSE)
+            answer_format = self._turn({**bare, "content": visible and _PLACEHOLDER}).removeprefix(NO_REASONING)
             think_block = _OPEN + reasoning + _CLOSE if reasoning else ""
             turn = think_block + answer_format.replace(_PLACEHOLDER, visible)
-        if prompt.endswith(_OPEN + _CLOSE):
-            turn = turn.removeprefix(_OPEN + _CLOSE)
+        if prompt.endswith(NO_REASONING):
+            turn = turn.removeprefix(NO_REASONING)
         elif prompt.endswith(_OPEN):
             turn = re.sub(r"^\s*<think>\n?", "", turn) if "</think>" in turn else _CLOSE + turn.lstrip("\n")
         return turn.removesuffix(self._ending)

@@ -13,12 +13,11 @@ from transformers import PreTrainedTokenizerBase
 from common.base.console import say
 from common.readers.rows import BadRow
 from common.serving.chat_settings import ChatSettings
-from common.tokenized.template import Template
+from common.tokenized.template import NO_REASONING, Template
 
 from _gguf.vocabulary import adds_a_start_token
 
 _PLACEHOLDER = "\ufdd2"  # a Unicode noncharacter
-_NO_REASONING = "<think>\n\n</think>\n\n"
 _A_TOOL = {"type": "function", "function": {"name": "a_tool", "description": "", "parameters": {"type": "object"}}}
 # Ollama takes the tags of calls and of reasoning from the bare text around these two fields.
 _CALLS = r"""{{- if .ToolCalls }}{{ $gap := and .Content "\n" }}
@@ -147,7 +146,7 @@ def _start_of_the_answer(probe: _Probe, parses_reasoning: bool) -> list[str]:
     opened, closed = (probe.around("user", thinking=thinking)[1].removeprefix(asked) for thinking in (True, False))
     # Where every trained answer began with an empty block, the prompt can hold it.
     if "</think>" not in closed and "</think>" in probe.template.answer({"role": "assistant", "content": "!"}, closed):
-        closed += "\n</think>\n\n" if "<think>" in closed else _NO_REASONING
+        closed += "\n</think>\n\n" if "<think>" in closed else NO_REASONING
     chosen = f"{{{{ if .Think }}}}{_write(opened)}{{{{ else }}}}{_write(closed)}{{{{ end }}}}"
     start = chosen if parses_reasoning else _write(closed)
     return [f'{{{{- if ne $last "assistant" }}}}{start}{{{{ end }}}}'] if opened or closed else []

@@ -84,7 +84,7 @@ class Local:
     def answer(self, asks: Asks, max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
         from common.generation.local import Batching
 
-        from _predicting import cards
+        from _shared import cards
 
         positions, too_long = cards.positions_of(self._run), list[int]()
 

@@ -17,9 +17,9 @@ from common.generation.journal import Journal
 from common.generation.local import Batching
 from common.readers import sources
 
-from _predicting import cards, output
+from _predicting import output
 from _predicting.questions import Questions
-from _shared import finished_run, kept_answers
+from _shared import cards, finished_run, kept_answers
 from _shared.finished_run import Run, say_how_to_ship
 
 _WITHOUT_A_HINT = 1024  # tokens of an answer, where the run does not tell how long its own were
