@@ -28,6 +28,7 @@ help: ## List the targets
 setup: ## Build .venv, with the right torch for this machine
 	bash scripts/setup.sh
 	@touch $(READY)
+	@echo 'The set-up is done. To check this machine: `make doctor`' >&2
 
 $(READY): $(USER_REQUIREMENTS) pyproject.toml
 	@$(MAKE) --no-print-directory setup
@@ -58,31 +59,31 @@ demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU
 	  --num_train_epochs 6 --learning_rate 1e-3 --eval_fraction 0.1 --eval_strategy epoch --save_strategy epoch $(ARGS)
 
 lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora DATA=chats.xlsx
-	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(AS_FLAGS)
+	@PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(AS_FLAGS)
 
 dpo: $(READY) ## Learn from pairs or ratings: make dpo DATA=pairs.xlsx ARGS="--adapter output/qwen2.5-7b-lora"
-	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-dpo/run.sh $(AS_FLAGS)
+	@PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-dpo/run.sh $(AS_FLAGS)
 
 grpo: $(READY) ## Learn from a reward: make grpo DATA=problems.xlsx ARGS="--reward final_number"
-	PYTHON=$(BIN)/python bash recipes/qwen2.5-1.5b-grpo/run.sh $(AS_FLAGS)
+	@PYTHON=$(BIN)/python bash recipes/qwen2.5-1.5b-grpo/run.sh $(AS_FLAGS)
 
 qlora: $(READY) ## QLoRA on Qwen3-32B, on two cards: make qlora DATA=chats.xlsx
-	PYTHON=$(BIN)/python bash recipes/qwen3-32b-qlora-2card/run.sh $(AS_FLAGS)
+	@PYTHON=$(BIN)/python bash recipes/qwen3-32b-qlora-2card/run.sh $(AS_FLAGS)
 
 full: $(READY) ## Every weight of Qwen2-7B: make full NPROC=8 DATA=handbook.txt
-	PYTHON=$(BIN)/python bash recipes/qwen2-7b-full/run.sh $(AS_FLAGS)
+	@PYTHON=$(BIN)/python bash recipes/qwen2-7b-full/run.sh $(AS_FLAGS)
 
 qwen3.5: $(READY) ## LoRA on Qwen3.5-0.8B, on one card: make qwen3.5 DATA=chats.xlsx
-	PYTHON=$(BIN)/python bash recipes/qwen3.5-0.8b-lora/run.sh $(AS_FLAGS)
+	@PYTHON=$(BIN)/python bash recipes/qwen3.5-0.8b-lora/run.sh $(AS_FLAGS)
 
 deepseek: $(READY) ## LoRA on DeepSeek-V2-Lite, on eight cards: make deepseek DATA=chats.xlsx
-	PYTHON=$(BIN)/python bash recipes/deepseek-v2-lite-lora/run.sh $(AS_FLAGS)
+	@PYTHON=$(BIN)/python bash recipes/deepseek-v2-lite-lora/run.sh $(AS_FLAGS)
 
 310p: $(READY) ## Experimental, LoRA on a 310P or an old 910: make 310p ARGS=--probe
-	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora-310p/run.sh $(AS_FLAGS)
+	@PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora-310p/run.sh $(AS_FLAGS)
 
 mindspore: $(MINDSPORE_READY) ## LoRA on Qwen3-32B in MindSpore, on two cards: make mindspore DATA=chats.xlsx
-	PYTHON=.venv-mindspore/bin/python bash recipes/qwen3-32b-mindspore/run.sh $(AS_FLAGS)
+	@PYTHON=.venv-mindspore/bin/python bash recipes/qwen3-32b-mindspore/run.sh $(AS_FLAGS)
 
 pairs: $(READY) ## Questions and answers from documents: make pairs DATA=handbook.pdf ARGS="--endpoint URL"
 	@[ -n "$$DATA" ] || { echo "Error: name the document, as in: make pairs DATA=handbook.pdf" >&2; exit 1; }

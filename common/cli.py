@@ -20,6 +20,7 @@ from common.base import console
 from common.base.console import UserError
 from common.base.parser import Parser
 
+_SAMPLES = {"read_preferences(": "pairs_en.csv", "read_prompts(": "stock_en.csv"}  # by how a recipe reads its data
 _IN_A_CHECKOUT = '# shellcheck source=common/env.sh\nsource "$here/../../common/env.sh"\n'
 _INSTALLED = """installed={python} # the Python that made this copy
 [ -x "$installed" ] || installed=python3
@@ -88,7 +89,9 @@ def copy(recipe: Path, folder: Path) -> None:
                 shutil.copyfile(HOME / name, folder / name)
     except OSError as error:
         raise UserError(f"{folder} can't be written: {error.strerror}. Name another folder.") from None
-    script, sample = (shlex.quote(str(folder / name)) for name in ("run.sh", "data_samples/tickets_en.jsonl"))
+    source = (recipe / "train.py").read_text(encoding="utf-8")
+    rows = next((name for call, name in _SAMPLES.items() if call in source), "tickets_en.jsonl")
+    script, sample = (shlex.quote(str(folder / name)) for name in ("run.sh", f"data_samples/{rows}"))
     print(f"The recipe is in {folder}; its README.md says more. To try it:\n  bash {script} --data {sample}")
     print("That downloads the recipe's own model. --model names another, such as a small one for a CPU.")
 

@@ -31,7 +31,7 @@ def tool(name: str, *words: str) -> str:
 def recipe(name: str, *words: str) -> str:
     """Return the command that runs a recipe, as `tool` does. An installed recipe is copied out first."""
     if IS_INSTALLED:
-        return f"`ascend-recipes copy {name} {name}` once, and then `{' '.join([f'bash {name}/run.sh', *words])}`"
+        return f"`ascend-recipes copy {name} DIR` once, and then `{' '.join(['bash DIR/run.sh', *words])}`"
     return "`" + " ".join(["bash", _as_typed(HOME / "recipes" / name / "run.sh"), *words]) + "`"
 
 

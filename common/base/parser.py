@@ -30,6 +30,10 @@ class Parser(argparse.ArgumentParser):
         """Return the part of the help that has this title, and begin it if there is none."""
         return next((one for one in self._action_groups if one.title == title), None) or self.add_argument_group(title)
 
+    def explain_anew(self, flag: str, text: str) -> None:
+        """Replace the help of a shared flag that means something narrower here."""
+        self._option_string_actions[flag].help = text
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. --help lists the flags.")
 

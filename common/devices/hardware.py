@@ -13,7 +13,7 @@ from transformers.utils import is_torch_npu_available
 
 from common.base import chips, upstream
 from common.base.commands import SET_UP, tool
-from common.base.console import UserError, first_line, say
+from common.base.console import UserError, count, first_line, say
 from common.base.host import has_nvidia_card
 from common.base.ranks import Ranks
 from common.devices.choices import Choices
@@ -75,7 +75,7 @@ def choose_device(precision: str = "auto", use_cpu: bool = False, chip: str | No
     elif precision == "fp16":
         raise UserError("fp16 training needs an NPU or a GPU. On a CPU, use --dtype fp32.")
     else:
-        device = Device("cpu", f"{torch.get_num_threads()} threads", "fp32" if precision == "auto" else precision)
+        device = Device("cpu", count(torch.get_num_threads(), "thread"), "fp32" if precision == "auto" else precision)
     configure_process(device.type)
     say(f"Device: {device.type.upper()} ({device.name}), precision {device.precision}.")
     return device

@@ -82,7 +82,7 @@ class Curves:
                 "data."
             )
         elif self.heldout and self.heldout[-1][1] > self.heldout[0][1]:
-            advice.append(f"With {count(self.heldout_rows, 'row')} held out, that rise may be chance.")
+            advice.append(f"With {count(self.heldout_rows, 'row')} held out, the rise of the loss may be chance.")
         if self.has_overfitted() and not delivers_best:
             step, lowest = self._lowest()
             kept = f" The best weights that were saved are in {best_checkpoint}." if best_checkpoint else ""

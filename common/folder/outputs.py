@@ -143,6 +143,8 @@ def _say_result(summary: dict[str, Any], score: str) -> None:
     if "generated_tokens" in summary:
         seconds = summary["generating_seconds"]
         say(f"Of that time, generating and rewarding {summary['generated_tokens']:,} tokens took {seconds:,.0f} s.")
+    if not summary["computed_tokens"]:
+        say("Nothing was learnt: no group of answers gave anything to train on. Read some in rollouts.jsonl.")
     if summary["eval_loss_before"] is not None:
         before, after = summary["eval_loss_before"], summary["eval_loss_after"]
         say(f"Held-out loss: {before:.4f} before, {after:.4f} after.")

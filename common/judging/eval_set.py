@@ -10,11 +10,12 @@ from transformers import PreTrainedTokenizerBase
 from common.batching.packing import IGNORE, Sample, Side
 from common.generation.answers import Answer, Request, Tools
 from common.judging.prompts import Prompt
-from common.judging.task import LABELS, Task, are_numbers
+from common.judging.task import LABELS, Task
 from common.readers.preferences import conversations
 from common.readers.records import Message, trained_turns
 from common.tokenized import preferences
 from common.tokenized.data import Samples
+from common.tokenized.labels import are_numbers
 from common.tokenized.template import NO_REASONING, REST_OF_NO_REASONING, Template
 
 

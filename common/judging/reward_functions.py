@@ -15,8 +15,8 @@ from typing import Any
 from common.base.console import UserError, first_line, some
 from common.generation.answers import Answer
 from common.judging.metrics import metrics
-from common.judging.task import are_numbers, parse_json
-from common.tokenized.labels import count_labels
+from common.judging.task import parse_json
+from common.tokenized.labels import are_numbers, count_labels
 
 SCORES = (
     *("exact_match", "accuracy", "final_number", "field_accuracy", "all_fields", "valid_json"),
@@ -79,7 +79,10 @@ def _import(file: Path) -> ModuleType:
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise UserError(f"{file} can't be imported: {describe(error, file)}. Mend the file.") from None
+        remedy = "Mend the file."
+        if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "common":
+            remedy = "Ascend Recipes has a package called common, so give your own module another name."
+        raise UserError(f"{file} can't be imported: {describe(error, file)}. {remedy}") from None
     return module
 
 

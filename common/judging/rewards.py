@@ -8,6 +8,7 @@ import functools
 import inspect
 import json
 import math
+import re
 from collections import defaultdict
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -168,8 +169,10 @@ class Rewards:
                 break
         columns = some(self._columns, 20) or "(none)"
         if not tells_apart:
-            lines = [f"Given {_FORMS[takes_text]}: {failure}" for failure, takes_text in failures.items()]
-            raise RewardFailed("\n".join([*lines, f"That was a trial on made-up answers. The columns are: {columns}."]))
+            # The form that the function was not written for fails with one of these errors, which would only mislead.
+            telling = [one for one in failures if not re.search("raised (TypeError|AttributeError)", one)]
+            lines = [f"{failure} It got {_FORMS[failures[failure]]}." for failure in telling or failures]
+            raise RewardFailed("\n".join([f"In a trial on made-up answers, with the columns {columns}:", *lines]))
         self._takes_text[one.name] = max(tells_apart, key=tells_apart.__getitem__)
         say(f"{one.name} gets {_FORMS[self._takes_text[one.name]]}, and the columns {columns}.")
 
@@ -189,7 +192,7 @@ class Rewards:
                     break
             raise RewardFailed(
                 f"The reward {one.name} raised {reward_functions.describe(error, one.file)}, on {where}. Mend the "
-                "function: it may return None for an answer that it can't judge."
+                "function."
             ) from None
         return _checked(one.name, returned, batch)
 

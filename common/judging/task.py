@@ -1,7 +1,6 @@
 """What kind of answers some rows have, and so which scores tell whether a model is good at them."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -41,11 +40,6 @@ class Task:
     def telling_scores(self) -> tuple[str, ...]:
         """The scores that mean something here, and so are shown and judged by."""
         return _TELLING[self.kind]
-
-
-def are_numbers(texts: list[str]) -> bool:
-    """Whether each text is one number, as the results of sums are. Those may repeat, and still are no labels."""
-    return all(re.fullmatch(r"-?[\d,.]+", text) for text in texts)
 
 
 def parse_json(text: str) -> dict[str, Any] | list[Any] | None:

@@ -53,7 +53,7 @@ _HINTS = {
     "prompt": """question prompt query instruction 问题 提问 指令 ask request input 输入 咨询 留言 问 message mail
         sentence review comment text content body source title 文本 评论 描述 内容 原文 标题""",
     "response": """answer response reply 回答 答案 回复 output target completion 输出 答 result solution summary label
-        category class intent sentiment translation 结果 摘要 标签 分类 类别 意图 译文""",
+        category class topic intent sentiment translation 结果 摘要 标签 分类 类别 意图 译文""",
 }
 _ROW_NUMBER = re.compile(r"id|uid|uuid|idx|index|no\.?|#|序号|编号|unnamed\d*")
 

@@ -18,11 +18,11 @@ class RolloutOptions:
 
 
 def add_flags(parser: Parser) -> None:
-    group = parser.add_argument_group("rewards and rollouts")
-    flags.add_reward_flags(group, "as the expected answers suggest")
-    add = group.add_argument
+    parser.explain_anew("--max_length", "most tokens in a prompt (%(default)s)")
+    flags.add_reward_flags(parser.group("data"), "as the expected answers suggest")
+    add = parser.group("running").add_argument
     add("--num_generations", type=number(int, 2), metavar="N", help="answers to each prompt (%(default)s)")
-    add("--max_new_tokens", type=number(int, 1), metavar="N", help="of an answer, beyond --max_length (%(default)s)")
+    add("--max_new_tokens", type=number(int, 1), metavar="N", help="of an answer (%(default)s)")
     add("--temperature", type=number(float, 0.01), metavar="X", help="of the sampling (%(default)s)")
     add("--beta", type=number(float, 0), metavar="X", help="of the KL term, toward where the run started (%(default)s)")
     switch = {"type": string_to_bool, "nargs": "?", "const": True}

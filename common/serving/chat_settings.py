@@ -12,6 +12,7 @@ class ChatSettings:
     has_reasoning: bool = False  # in any answer
     mostly_reasons: bool = False  # which decides how a new question is asked
     max_length: int = 2048
+    answers_with_a_label: bool = False  # which a server should then not draw at random
 
     @classmethod
     def of(cls, summary: dict[str, Any]) -> "ChatSettings":
@@ -20,7 +21,8 @@ class ChatSettings:
         system, tools = (settings.get(name) or rows.get(name) for name in ("system", "tools"))
         has_tools, has_reasoning = bool(tools or rows.get("has_tools")), rows.get("has_reasoning", False)
         mostly_reasons = rows.get("mostly_reasons", has_reasoning)
-        return cls(system, tools, has_tools, has_reasoning, mostly_reasons, settings.get("max_length") or 2048)
+        max_length, is_a_label = settings.get("max_length") or 2048, bool(rows.get("labels")) and not has_reasoning
+        return cls(system, tools, has_tools, has_reasoning, mostly_reasons, max_length, is_a_label)
 
     def context_length(self, config: Any) -> int:
         """Return how many tokens a server should allow: room for a chat, but not the memory of the model's limit."""

@@ -97,12 +97,13 @@ def _flags(folder: Path, served: Served, config: Any, is_bf16: bool) -> list[str
     splits = [cards for cards in (1, 2, 4, 8) if config.num_attention_heads % cards == 0]
     cards = next((cards for cards in splits if 2 * served.weights / cards < 0.7 * chip.gib * 2**30), splits[-1])
     stretched = f"  # with the run's YaRN factor, {served.yarn_factor:g}" if served.yarn_factor else ""
+    sampling = {"repetition_penalty": 1.0} | ({"temperature": 0} if chat_settings.answers_with_a_label else {})
     flags = [
         '--host "${HOST:-127.0.0.1}" --port "${PORT:-8000}"  # vllm\'s default is open to the network, with no key',
         f'--tensor-parallel-size "${{CARDS:-{cards}}}"  # for cards of {chip.gib:g} GB',
         f"--dtype {'bfloat16' if is_bf16 and chip.is_a2_or_later else 'float16'}",
         f"--max-model-len {chat_settings.context_length(config)}{stretched}",
-        """--override-generation-config '{"repetition_penalty": 1.0}'  # as in training and evaluation""",
+        f"--override-generation-config '{json.dumps(sampling)}'  # as in training and evaluation",
     ]
     if chip.name.startswith("Ascend310P"):
         flags.append("""--additional-config '{"ascend_compilation_config": {"enable_npugraph_ex": false}}'""")

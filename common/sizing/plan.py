@@ -158,7 +158,7 @@ class Plan:
         if self.least_bytes > 0.9 * self.peak_bytes:
             return ""
         leanest = Remedy(dict.fromkeys(["recompute", "micro_batch_tokens"]), self.fitter.leanest(self.setup))
-        return f" It spends memory on speed, and needs at least {size(self.least_bytes)} ({_flags(leanest)})."
+        return f" Run more slowly, it needs at least {size(self.least_bytes)} ({_flags(leanest)})."
 
     def _where(self) -> str:
         device, cards = self.fitter.job.device, self.setup.cards

@@ -83,7 +83,8 @@ class Samples:
 
     def labels(self) -> dict[str, int]:
         """Return how often each label is the answer, or nothing if the answers are not labels."""
-        return labels.count_labels(labels.answers_in(self.records())) if self.source.reads == ANSWERS else {}
+        counts = {} if self.are_preferences else labels.count_labels(labels.answers_in(self.records()))
+        return {} if self.are_prompts and labels.are_numbers(counts) else counts
 
     def hold_out(self, fraction: float, seen: np.ndarray | None = None) -> tuple["Samples", "Samples"]:
         """Return the samples to train on, and those to hold out. `seen` is as in `keys_to_hold_out`."""

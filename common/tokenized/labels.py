@@ -35,6 +35,11 @@ def answers_in(records: Iterable[str]) -> Iterator[str]:
             yield "" if "tool_calls" in message else split_reasoning(message)[1].strip()
 
 
+def are_numbers(texts: Iterable[str]) -> bool:
+    """Whether each text is one number, as the results of sums are. Those may repeat, and still are no labels."""
+    return all(re.fullmatch(r"-?[\d,.]+", text) for text in texts)
+
+
 def count_labels(answers: Iterable[str]) -> dict[str, int]:
     """Return how often each label occurs, the commonest first, or nothing if these answers are not labels."""
     counts, others = Counter[str](), 0

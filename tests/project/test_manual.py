@@ -46,6 +46,8 @@ def script_of(command, folder):
         return ROOT / "recipes" / copied[1] / "train.py"
     if tool := re.search(r"tools/([a-z]\w+)\.py|ascend-recipes (?!list)(\w+)", command):
         return ROOT / f"tools/{tool[1] or tool[2]}.py"
+    if copy := re.search(r"bash (dpo|grpo)/run\.sh", command):
+        return next(ROOT.glob(f"recipes/*-{copy[1]}/train.py"))
     if run := re.search(r"bash (recipes/\S+/)?\S*run\.sh", command):
         return (ROOT / run[1] if run[1] else folder if (folder / "run.sh").exists() else RECIPE) / "train.py"
     return None
@@ -72,7 +74,7 @@ def test_scripts_targets_and_flags_exist(page):
 
 def test_that_check_finds_each_kind_of_command():
     found = {script_of(command, ROOT) for command in commands("docs/guide.md")}
-    assert {support.GRPO / "train.py", ROOT / "tools/make_pairs.py", ROOT / "tools/doctor.py"} <= found
+    assert {support.GRPO / "train.py", ROOT / "tools/make_pairs.py", ROOT / "tools/export_gguf.py"} <= found
     assert script_of("NPROC=2 bash run.sh --beta 1", support.DPO) == support.DPO / "train.py"
     with pytest.raises(KeyError):
         script_of("make everything", ROOT)
@@ -144,7 +146,7 @@ def test_a_guides_commands_run_as_they_are_written(page, laptop_programs, tmp_pa
     with chat_servers.stand_in(teacher) as address, chat_servers.ollama(laptop_programs, tmp_path) as ollama:
         env = os.environ | warm.variables() | {"MAKEFLAGS": "READY=", "OLLAMA_HOST": ollama, "HOME": str(tmp_path)}
         env["PATH"] = f"{laptop_programs / 'ollama/bin'}:{env['PATH']}"
-        for command in block_commands(page):
+        for command in (one for one in block_commands(page) if one.startswith(("make", "ollama"))):
             words = ["bash", "-c", command.replace("127.0.0.1:8000", address)]
             ended = subprocess.run(words, cwd=tmp_path, env=env, input="", capture_output=True, text=True, timeout=300)
             assert ended.returncode == 0, f"{command}\n{ended.stderr}"

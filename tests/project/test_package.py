@@ -46,8 +46,10 @@ def test_a_tools_help_imports_nothing_heavy(tool):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_copy_has_no_tie_to_the_checkouts_layout(recipe, tmp_path):
+def test_a_copy_has_no_tie_to_the_checkouts_layout(recipe, tmp_path, capsys):
     command("copy", recipe, tmp_path)
+    sample = {"dpo": "pairs_en.csv", "grpo": "stock_en.csv"}.get(recipe.rpartition("-")[2], "tickets_en.jsonl")
+    assert f"--data {tmp_path}/data_samples/{sample}" in capsys.readouterr().out
     assert {path.name for path in (ROOT / "recipes" / recipe).glob("*.*")} <= {path.name for path in tmp_path.iterdir()}
     assert (tmp_path / "ds_configs/zero3.json").is_file()
     assert (tmp_path / "requirements-mindspore.txt").exists() == ("mindspore" in recipe)

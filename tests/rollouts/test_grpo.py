@@ -218,7 +218,7 @@ def test_a_tiny_model_learns_and_the_evaluation_says_so(model_folder, tmp_path, 
     scores = results.read(run / "evaluation/scores.json")
     assert scores["differences"]["reward"]["interval"][0] > 0 and scores["verdict"] == "better"
     assert scores["judged_by"] == ["reward", "stopped"]
-    assert "The reward is likely between" in capsys.readouterr().out
+    assert f"better ({scores['differences']['reward']['interval'][0]:+.3f} to " in capsys.readouterr().out
     tokenizer, tuned = tiny.tokenizer(), results.stock(run)
     shares = []
     for row in support.read_jsonl(run / "heldout.jsonl"):

@@ -185,9 +185,9 @@ def second(completions):
         ),
         ("[float('nan') if c == 'bad' else 1 for c in completions]", r"returned nan for the row .*rows.jsonl:2"),
         ("[1 for c in completions if c != 'bad']", r"returned 2 values for 3 answers, of the rows .*rows.jsonl:1"),
-        ("['1' for c in completions]", r"(?s)returned '1'.*That was a trial"),
+        ("['1' for c in completions]", r"(?s)In a trial.*returned '1'"),
         ("1.0", "returned 1.0 for 4 answers"),
-        ("k['solution']", r"(?s)KeyError.*The columns are: level"),
+        ("k['solution']", r"(?s)with the columns level:.*KeyError"),
     ],
 )
 def test_a_bad_function_is_named_with_its_row(body, said, rewards):
@@ -202,6 +202,7 @@ def test_a_bad_function_is_named_with_its_row(body, said, rewards):
         ({"prompt": "a"}, ["nothing"], "", "There is no reward nothing"),
         ({"prompt": "a"}, [":g"], "def f(): pass", "has no function g.* where the file has f"),
         ({"prompt": "a"}, [":f"], "def f(:", "can't be imported: SyntaxError"),
+        ({"prompt": "a"}, [":f"], "from common import mine", "give your own module another name"),
         ({"prompt": "a"}, ["stopped", "stopped"], "", "Two of --reward"),
         ({"prompt": "a"}, [], "", "only your own function"),
         ({"prompt": "a"}, ["exact_match"], "", "--columns response=NAME"),

@@ -144,3 +144,12 @@ def test_the_page_of_labels_in_a_browser(language, classes, labeller, tmp_path):
         for width in (1280, 380):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_rows_of_one_label_show_no_more_than_guessing_does(labeller, tmp_path):
+    rows = [{"question": question, "answer": answer} for _, question, answer in tickets.rows(30, 3) if answer == "late"]
+    data = support.write_jsonl(tmp_path / "late.jsonl", rows)
+    support.run_script(results.EVALUATE, labeller, "--data", data, "--against", "none", "--output_dir", tmp_path / "e")
+    guessing, untested = results.read(tmp_path / "e/scores.json")["cautions"]
+    assert 'no more accurate than always answering "late"' in guessing
+    assert "thanks" in untested and "退款" in untested

@@ -102,3 +102,10 @@ def test_a_failure_in_the_middle_of_the_file_leaves_nothing(tmp_path, monkeypatc
     monkeypatch.setattr(tool_module("_gguf.tensors"), "_write_tensor", full)
     assert "is full, and nothing was kept" in refusal(GGUF, base, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [base]
+
+
+def test_a_label_is_not_drawn_at_random(labeller, tmp_path):
+    run_script(results.GGUF, labeller, "--output", tmp_path / "out", "--dtype", "fp16")
+    assert "PARAMETER temperature 0\n" in (tmp_path / "out/Modelfile").read_text()
+    run_script(MERGE, labeller, tmp_path / "merged", "--dtype", "fp32")
+    assert '"temperature": 0}' in (tmp_path / "merged/serve.sh").read_text()

@@ -22,7 +22,8 @@ def test_the_reference_is_short_and_makes_its_own_calls():
 def test_every_recipe_goes_through_the_same_stages(script):
     nodes = [node for node in ast.walk(ast.parse(script.read_text())) if isinstance(node, ast.Attribute)]
     stages = sorted((node.lineno, node.attr) for node in nodes if ast.unparse(node.value) == "recipe")
-    reading = "read_preferences" if script.parent.name.endswith("dpo") else "read_inputs"
+    method = script.parent.name.rpartition("-")[2]
+    reading = {"dpo": "read_preferences", "grpo": "read_prompts"}.get(method, "read_inputs")
     assert [name for _, name in stages] == [reading if name == "read_inputs" else name for name in STAGES]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from common.base.console import count, printable
+from common.base.console import count, printable, some
 from common.base.score_names import OF_PREFERENCES, REWARD, TITLES, shown
 from common.generation.answers import Answer
 from common.judging.classes import Classified
@@ -114,12 +114,12 @@ def _by_confidence(scores: Scores) -> list[dict[str, Any]] | None:
     if not marked:  # release 0.1 saved its answers without
         return None
     confidences, rights = np.array(marked).T
-    kept = {lowest: rights[confidences >= lowest] for lowest in _CONFIDENCES}
-    return [
-        {"at_least": lowest, "answers": len(some), "share": len(some) / len(rights), "accuracy": float(some.mean())}
-        for lowest, some in kept.items()
-        if len(some)
-    ]
+    levels = []
+    for lowest in _CONFIDENCES:
+        if len(kept := rights[confidences >= lowest]):
+            share, accuracy = len(kept) / len(rights), float(kept.mean())
+            levels.append({"at_least": lowest, "answers": len(kept), "share": share, "accuracy": accuracy})
+    return levels
 
 
 def _cautions(
@@ -147,6 +147,12 @@ def _cautions(
         if stopped is not None and stopped < 0.8:
             key = "longer than a label" if eval_set.task.kind == LABELS else "cut"
             cautions.append((key, {"model": name, "share": 1 - stopped, "tokens": max_new_tokens}))
+    if commonest := _commonest(eval_set):
+        if (scores["after"].means["accuracy"] or 0) <= commonest["accuracy"]:
+            cautions.append(("no better than guessing", {"label": commonest["label"]}))
+        asked = {question.expected.text for question in eval_set.questions}
+        if untested := [label for label in eval_set.task.labels if label not in asked]:
+            cautions.append(("labels untested", {"labels": some(untested)}))
     return cautions
 
 
@@ -177,7 +183,8 @@ def show(summary: Summary) -> None:
 def _details(scores: dict[str, Any]) -> list[str]:
     """Return a line each on the accuracy's range, on guessing, and on the weakest classes or fields."""
     lines, after = [], scores["after"]
-    if interval := scores["intervals"]["after"].get(REWARD):
+    interval = scores["intervals"]["after"].get(REWARD)
+    if interval and interval[0] < interval[1]:  # rows that all agree say nothing of the spread
         lines.append(f"The reward is likely between {' and '.join(shown(REWARD, edge) for edge in interval)}.")
     if commonest := scores["commonest"]:
         low, high = scores["intervals"]["after"]["accuracy"]

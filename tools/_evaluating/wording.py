@@ -31,7 +31,7 @@ _CHINESE_TITLES = {
 }
 _SENTENCES = {
     # What each score means.
-    "of loss": ("Surprise at each token of the expected answer. Lower is better", "模型对标准答案的意外程度，越低越好"),
+    "of loss": ("Surprise at each token of the expected answer. Lower is better", "标准答案上的交叉熵，越低越好"),
     "of perplexity": (
         "The loss, as a number of equally likely choices. Lower is better",
         "把损失换算成“相当于在几个选项里猜”，越低越好",
@@ -106,6 +106,14 @@ _SENTENCES = {
         "The model was trained on some of these rows' questions ({rows:,}), so the scores look better than they are.",
         "其中 {rows:,} 条样本的问题在训练数据里出现过，得分会比实际水平偏高。",
     ),
+    "no better than guessing": (
+        'The tuned model is no more accurate than always answering "{label}".',
+        "微调后的准确率并不比一律回答“{label}”更高。",
+    ),
+    "labels untested": (
+        "No row here has these labels, so nothing is known about them: {labels}.",
+        "评估数据里没有这些类别的样本，因此无法判断它们的效果：{labels}。",
+    ),
     "start is lost": (
         "This run started from the adapter in {folder}, which is gone or has changed, so before is the base model. If "
         "it has moved, give it as --against.",
@@ -128,7 +136,7 @@ _SENTENCES = {
         "调大 --max_new_tokens 可能改变结果。",
     ),
     "longer than a label": (
-        "{model}: {share:.0%} of the answers had not ended after {tokens:,} tokens. Only the label alone is right.",
+        "{model}: {share:.0%} of the answers had not ended after {tokens:,} tokens. Those count as wrong.",
         "{model}：{share:.0%} 的回答写满 {tokens:,} 个 token 仍未结束。只有恰好给出标签才算正确。",
     ),
     # Tables.
@@ -137,7 +145,7 @@ _SENTENCES = {
     "before": ("Before", "之前"),
     "after": ("After", "之后"),
     "endpoint": ("Endpoint", "部署的服务"),
-    "guessing": ("Guessing", "全猜最多的一类"),
+    "guessing": ("Guessing", "多数类基线"),
     "difference": ("Difference", "差值"),
     "interval": ("95% interval", "95% 置信区间"),
     "range": ("{low} to {high}", "{low} 至 {high}"),
@@ -145,7 +153,7 @@ _SENTENCES = {
     "verdict": ("Verdict", "结论"),
     "about guessing": (
         "Guessing is always answering “{label}”, the commonest label. Under a score stands its own 95% interval.",
-        "“全猜最多的一类”指一律回答“{label}”。得分下方的小字是它自身的 95% 置信区间。",
+        "“多数类基线”指一律回答“{label}”。得分下方的小字是它自身的 95% 置信区间。",
     ),
     "server": ("The server", "部署的服务"),
     "same answers": (
@@ -226,7 +234,7 @@ _SENTENCES = {
     "only wrong": ("Show only the wrong ones ({wrong:,})", "只看答错的（{wrong:,} 条）"),
     "line": ("{file}, line {line}", "{file} 第 {line} 行"),
     "row of a sheet": ("{file}, sheet {sheet}, row {line}", "{file} 工作表“{sheet}”第 {line} 行"),
-    "earlier": ("Earlier messages", "此前的对话"),
+    "earlier": ("Earlier messages", "上文"),
     "system": ("System", "系统提示词"),
     "user": ("User", "用户"),
     "assistant": ("Assistant", "助手"),

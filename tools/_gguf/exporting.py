@@ -22,6 +22,8 @@ def export(options: Namespace) -> None:
     architecture.require_supported(config)
     vocabulary.require_supported(tokenizer)
     sampling = modelfile.sampling_defaults(run.config_folder())
+    if chat_settings.answers_with_a_label:
+        sampling["temperature"] = 0
     for_ollama = modelfile.text(tokenizer, chat_settings, chat_settings.context_length(config), sampling)
 
     weights = TunedWeights(run)

@@ -61,7 +61,8 @@ def make(options: Namespace) -> None:
             run_folder.flush(draft)
             draft.replace(out)
     if not result.kept:
-        raise UserError("No pair passed, so nothing was written. Try a larger teacher, with --limit 5 at first.")
+        remedy = "Raise --max_new_tokens" if CUT_OFF in result.dropped else "Try a larger teacher"
+        raise UserError(f"No pair passed, so nothing was written. {remedy}, with --limit 5 at first.")
     say(f"\nWrote {out}. Its rows are model-written, by {model.name}: have a person read them before you train.")
     say(f"To see what will be trained: {tool('preview', quoted(out))}")
 
@@ -102,7 +103,7 @@ def _say_yield(result: Tally, job: Job, total: int) -> None:
     for reason, times in result.dropped.most_common(10):
         say(printable(f"  {times:,}: {reason}"))
     if CUT_OFF in result.dropped:
-        say(f"A reply that was cut off counts once. --max_new_tokens is {job.max_new_tokens:,}.")
+        say(f"A reply that is cut off loses all its pairs. Raise --max_new_tokens, which is {job.max_new_tokens:,}.")
     if result.gave_nothing:
         say(f"{count(len(result.gave_nothing), job.unit)} gave nothing:")
         say(printable("\n".join(f"  {place}" for place in result.gave_nothing[:_LISTED])))

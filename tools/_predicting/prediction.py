@@ -67,8 +67,7 @@ def _enough_tokens(run: Run) -> int:
         return limit
     if not (longest := run.training_rows_fact("longest_answer", 0)):
         return _WITHOUT_A_HINT
-    answers_with_a_label = run.training_rows_fact("labels", {}) and not run.chat_settings.has_reasoning
-    return longest + 8 if answers_with_a_label else max(64, int(1.5 * longest))
+    return longest + 8 if run.chat_settings.answers_with_a_label else max(64, int(1.5 * longest))
 
 
 def _answer_the_rest(answerer: Answerer, questions: Questions, kept: Journal, max_new_tokens: int) -> None:
@@ -94,4 +93,4 @@ def _say_result(out: Path, rows: int, table: output.Table) -> None:
             say(f"  {count(times, 'row')}: {reason}")
     if out.suffix.lower() == ".csv":
         say("Excel would drop the leading zeros of ids in a CSV file. For Excel, write .xlsx.")
-    say("Give the rows with the lowest confidence to a person. The evaluation's page shows where to draw the line.")
+    say("Give the rows with the lowest confidence to a person. For labels, report.html suggests a threshold.")
