@@ -154,6 +154,22 @@ def test_groups_with_equal_rewards_cost_no_pass_and_are_named_once(model, tmp_pa
     assert "Warning at step 2: in 100% of the groups" in said
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--lora_variant", "dora", "--recompute", "all", "--patience", 5],
+        ["--add_tokens", "<sku>", "--dtype", "bf16", "--logging_steps", 2],
+    ],
+    ids=["dora", "tokens"],
+)
+def test_loras_other_flags_keep_their_reference(flags, model, tmp_path):
+    rows, mine = runs.files(tmp_path, runs.prompts(4))
+    flags = [*flags, *SHORT, "--reward", f"{mine}low_ids", "--beta", 0.1, "--max_steps", 2, "--learning_rate", 0.02]
+    summary = train(model, rows, tmp_path / "out", *flags, "--eval_fraction", 0.25)
+    assert metrics(tmp_path / "out")[-1]["kl"] > 1e-3 and len(summary["evaluations"]) >= 3
+    assert summary["forward_only_tokens"] >= summary["computed_tokens"] > 0
+
+
 def test_a_groups_prompt_is_computed_once(model, tmp_path):
     rows, mine = runs.files(tmp_path, runs.prompts(2))
     summary = train(model, rows, tmp_path / "out", *THREE_STEPS, "--max_steps", 1, "--reward", f"{mine}checksum")
