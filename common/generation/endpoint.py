@@ -12,7 +12,7 @@ from typing import Any
 from common.base.console import UserError, say, some
 from common.generation.answers import Answer, Request
 from common.generation.client import SECONDS_FOR_AN_ANSWER, Client, Refused
-from common.readers.records import Message
+from common.readers.records import Message, without_weights
 
 
 class Endpoint:
@@ -118,17 +118,15 @@ def _confidence(choice: dict[str, Any]) -> float | None:
 
 def _as_sent(history: list[Message]) -> list[Message]:
     """Return the messages as the API wants them: a call's arguments as text, and an id that ties it to its result."""
-    messages, unanswered = [], list[str]()
-    for number, message in enumerate(history):
-        sent = {key: value for key, value in message.items() if key != "weight"}
+    messages, unanswered = without_weights(history), list[str]()
+    for number, message in enumerate(messages):
         if calls := [call["function"] for call in message.get("tool_calls", [])]:
             unanswered = [f"call_{number}_{i}" for i in range(len(calls))]
             as_text = [{**call, "arguments": json.dumps(call["arguments"], ensure_ascii=False)} for call in calls]
-            sent["tool_calls"] = [
+            message["tool_calls"] = [
                 {"id": name, "type": "function", "function": call}
                 for name, call in zip(unanswered, as_text, strict=True)
             ]
         elif message["role"] == "tool":
-            sent["tool_call_id"] = unanswered.pop(0) if unanswered else f"call_{number}"
-        messages.append(sent)
+            message["tool_call_id"] = unanswered.pop(0) if unanswered else f"call_{number}"
     return messages

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, PreTrainedConfig
 
-_SPARE = 32  # tokens. A `StaticCache` would hold, and attend to, the longest possible answer from the start
+SPARE_TOKENS = 32  # A `StaticCache` would hold, and attend to, the longest possible answer from the start
 
 
 def new_cache(config: PreTrainedConfig) -> DynamicCache:
@@ -27,7 +27,7 @@ class _LayerWithRoom(DynamicLayer):
             self.lazy_initialization(key_states, value_states)
             self._stores = [new[:, :, :0] for new in added]
         if end > self._stores[0].shape[2]:
-            self._stores = [_lengthened(store, start, end + _SPARE) for store in self._stores]
+            self._stores = [_lengthened(store, start, end + SPARE_TOKENS) for store in self._stores]
         for store, new in zip(self._stores, added, strict=True):
             store[:, :, start:end] = new
         self.keys, self.values = (store[:, :, :end] for store in self._stores)

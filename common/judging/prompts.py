@@ -7,7 +7,7 @@ from typing import Any
 from common.batching.packing import Sample
 from common.generation.answers import Answer, Request, Tools
 from common.readers.prompts import COLUMNS
-from common.readers.records import Message
+from common.readers.records import Message, without_weights
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,7 @@ class Prompt:
         entry, ids = sequence.extras["entry"], sequence.input_ids[: sequence.target_offsets()[0]].tolist()
         record = json.loads(entry.record)
         messages, tools, expected = record["messages"], record.get("tools"), expected_in(record)
-        asked = messages[:-1] if expected else messages
-        asked = [{key: value for key, value in message.items() if key != "weight"} for message in asked]
+        asked = without_weights(messages[:-1] if expected else messages)
         return cls(f"{entry.file}:{entry.line}", ids, asked, tools, expected, record[COLUMNS])
 
     @property

@@ -27,6 +27,7 @@ from common.judging.prompts import Prompt, expected_in
 from common.judging.reward_functions import RewardFunction
 from common.readers.prompts import COLUMNS
 from common.tokenized.data import Samples
+from common.tokenized.template import with_calls_written_out
 from common.tokenized.tokens import stop_ids
 
 _ROWS_SURVEYED = 1_000  # to tell to how many a named score applies
@@ -137,8 +138,7 @@ class Rewards:
         if answer.ids:
             return answer.ids
         reasoning = f"<think>\n{answer.reasoning}\n</think>\n\n" if answer.reasoning else ""
-        calls = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in answer.calls]
-        text = reasoning + "\n".join(filter(None, [answer.text, *calls]))
+        text = reasoning + with_calls_written_out(answer.text, answer.calls)
         return self._tokenizer.encode(text, add_special_tokens=False) + (self._stops[:1] if answer.stopped else [])
 
     def _read(self, prompt: Prompt, ids: list[int]) -> Answer:

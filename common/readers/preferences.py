@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from common.readers.columns import normalise
-from common.readers.records import Cleaner, Layout, Record
+from common.readers.records import Cleaner, Layout, Record, without_weights
 from common.readers.rows import BadRow
 from common.readers.shapes import exchanges, pairs, ratings
 from common.readers.shapes.messages import Message
@@ -120,7 +120,7 @@ def _require_no_reasoning_column(cells: dict[str, Any], layout: Layout) -> None:
 
 def _pair(chosen: Record, rejected: list[Message]) -> Record:
     """Return the pair of two conversations. What both begin with is the prompt."""
-    first, second = _without_weights(chosen["messages"]), _without_weights(rejected)
+    first, second = without_weights(chosen["messages"]), without_weights(rejected)
     shared = next((index for index, (one, two) in enumerate(zip(first, second, strict=False)) if one != two), None)
     if shared is None:
         raise BadRow(SAME_ANSWERS if first == second else "one conversation is only the beginning of the other")
@@ -136,10 +136,6 @@ def _rated(record: Record, is_good: bool) -> Record:
     messages = record["messages"]
     start = pairs.after_the_last_question(messages)
     return record | {"messages": as_context(messages[:start]) + messages[start:], "label": is_good}
-
-
-def _without_weights(messages: list[Message]) -> list[Message]:
-    return [{key: value for key, value in message.items() if key != "weight"} for message in messages]
 
 
 def as_context(messages: list[Message]) -> list[Message]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from common.readers.columns import normalise
 from common.readers.preferences import as_context
-from common.readers.records import Cleaner, Layout, Record
+from common.readers.records import Cleaner, Layout, Record, without_weights
 from common.readers.rows import BadRow
 from common.readers.shapes import exchanges
 from common.readers.shapes.messages import Conversation, is_message
@@ -29,9 +29,8 @@ class PromptCleaner(Cleaner):
         if "messages" not in record:
             raise BadRow("the question is empty")
         *earlier, last = record["messages"]
-        last = {key: value for key, value in last.items() if key != "weight"}
         tools = {"tools": record["tools"]} if record.get("tools") else {}
-        return {"messages": [*as_context(earlier), last], **tools, COLUMNS: _columns_of(row)}
+        return {"messages": as_context(earlier) + without_weights([last]), **tools, COLUMNS: _columns_of(row)}
 
     def _with_one_prompt(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any]) -> dict[str, Any]:
         """Return the cells of a conversation, or of a question with perhaps an answer, but not of a mixture."""

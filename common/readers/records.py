@@ -241,6 +241,11 @@ def _require_no_answer_beside(row: dict[str, Any], others: list[str]) -> None:
             )
 
 
+def without_weights(messages: list[Message]) -> list[Message]:
+    """Return copies of the messages without `weight`, the key that marks an answer as not to be trained."""
+    return [{key: value for key, value in message.items() if key != "weight"} for message in messages]
+
+
 def trained_turns(messages: list[Message]) -> list[int]:
     """Return the indices of the answers that are trained. A greeting before the first question is not one."""
     first = next(i for i, message in enumerate(messages) if message["role"] == "user")

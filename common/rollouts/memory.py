@@ -6,13 +6,13 @@ from typing import Any
 
 from common.base.console import UserError
 from common.base.parser import pick
+from common.generation.key_cache import SPARE_TOKENS
 from common.recipe import Inputs
 from common.rollouts.options import RolloutOptions
 from common.rollouts.sampling import prompts_at_once
 from common.sizing.memory import Estimate, Job, Setup, Shape
 from common.sizing.workload import Pass, Workload
 
-_SPARE_TOKENS = 32  # of each row, in the generator's cache
 _COPIES_OF_THE_LOGITS = 5  # in fp32, while a token is drawn
 
 
@@ -80,7 +80,7 @@ class RolloutJob(Job):
     def _batch(self, setup: Setup, prompts: int, answers_each: int) -> int:
         shape, width, prompt = self.shape, self.device.dtype.itemsize, self.workload.longest_prompt
         hidden, _, _, inner = shape.widths
-        rows, length = prompts * answers_each, self.workload.longest + _SPARE_TOKENS
+        rows, length = prompts * answers_each, self.workload.longest + SPARE_TOKENS
         # One layer's keys and values are copied as the cache grows or drops rows.
         cached = rows * length * width * (shape.layers + 1) * shape.keys_and_values
         decoding = cached + rows * shape.config.vocab_size * 4 * _COPIES_OF_THE_LOGITS

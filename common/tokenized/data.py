@@ -5,6 +5,7 @@ import json
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -123,7 +124,7 @@ class Data:
         """The length in tokens of the longest sequence, training or held out."""
         return max(int(part.column("length").max()) for part in (self.train, self.heldout) if part)
 
-    @property
+    @cached_property
     def longest_prompt(self) -> int:
         """The most tokens before a sample's first target, training or held out."""
         return max(part.longest_prompt() for part in (self.train, self.heldout) if part)

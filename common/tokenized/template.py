@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -119,6 +120,12 @@ def split_reasoning(message: Message) -> tuple[str, str]:
     return reasoning.strip().removeprefix("<think>").strip(), visible.lstrip("\n")
 
 
+def with_calls_written_out(text: str, calls: Iterable[dict[str, Any]]) -> str:
+    """Return an answer's text followed by its tool calls, as Qwen models write them."""
+    blocks = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
+    return "\n".join(filter(None, [text, *blocks]))
+
+
 def _restyled(message: Message, style: str) -> Message:
     """Return the message with its tool calls in the style that the template accepts.
 
@@ -128,8 +135,7 @@ def _restyled(message: Message, style: str) -> Message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
     if style == "in the text":
-        calls = [f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>" for function in functions]
-        return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
+        return {"role": "assistant", "content": with_calls_written_out(message["content"], functions)}
     as_text = [
         {"type": "function", "function": {**f, "arguments": json.dumps(f["arguments"], ensure_ascii=False)}}
         for f in functions

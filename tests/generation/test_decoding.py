@@ -65,7 +65,7 @@ def test_answers_and_probabilities_are_those_of_stock_generate(name, monkeypatch
 
 @pytest.mark.parametrize(("seed", "prefix_length"), [(0, 0), (1, 1), (2, 30)])
 def test_with_an_adapter_any_prefix_and_a_cache_that_must_grow(seed, prefix_length, monkeypatch):
-    monkeypatch.setattr("common.generation.key_cache._SPARE", 2)
+    monkeypatch.setattr("common.generation.key_cache.SPARE_TOKENS", 2)
     monkeypatch.setattr("common.generation.decoding._PADDING_WORTH_A_PASS", 1)
     reference, model = with_lora(tiny.model()).eval(), with_lora(tiny.model())
     fast_path.enable(model, 64)

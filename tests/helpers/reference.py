@@ -7,6 +7,19 @@ from peft import LoraConfig, get_peft_model
 
 from common.batching.packing import IGNORE, Sequence
 
+# For a TRL config: three logged steps of plain SGD in fp32, so that an update is the gradient times the rate.
+TRL_THREE_STEPS = {
+    "max_steps": 3,
+    "optim": "sgd",
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "use_cpu": True,
+    "bf16": False,
+    "activation_checkpointing": False,
+}
+
 
 def with_lora(model, targets="all-linear", **options):
     """Both matrices are random: with B at zero, as PEFT starts it, A would get no gradient to compare."""

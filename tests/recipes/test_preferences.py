@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from common.folder import rewards
 from tests.helpers import ascend, proof, results, support, tiny, warm
-from tests.helpers.reference import assert_close, stock_loss, stock_sequences, with_lora
+from tests.helpers.reference import TRL_THREE_STEPS, assert_close, stock_loss, stock_sequences, with_lora
 from tests.helpers.support import DPO, RECIPE, pairs, ratings, recipe_flags, refusal, write_jsonl
 
 ROWS, RATE = 6, 0.02
@@ -65,16 +65,8 @@ def three_steps_of_trl(method, settings, rows, model_folder, start, tokenizer, f
     args = config(
         output_dir=str(folder),
         per_device_train_batch_size=len(rows),
-        max_steps=3,
-        optim="sgd",
         learning_rate=RATE,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
-        bf16=False,
-        activation_checkpointing=False,
+        **TRL_THREE_STEPS,
     )
     model = PeftModel.from_pretrained(proof.stock_model(model_folder), start, is_trainable=True)
     trainer = kind(model=model, args=args, train_dataset=dataset, processing_class=tokenizer)

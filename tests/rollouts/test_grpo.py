@@ -11,7 +11,7 @@ from peft import PeftModel, get_peft_model_state_dict
 
 from common.rollouts import log
 from tests.helpers import ascend, proof, results, support, tiny, warm
-from tests.helpers.reference import assert_close
+from tests.helpers.reference import TRL_THREE_STEPS, assert_close
 from tests.helpers.support import GRPO, recipe_flags
 from tests.helpers.tracing import LiveBytes
 from tests.rollouts import runs
@@ -45,16 +45,8 @@ def assert_trl_agrees(run, model, start, **settings):
         output_dir=str(run.parent / "trl"),
         per_device_train_batch_size=4 * ROWS,
         num_generations=4,
-        max_steps=3,
-        optim="sgd",
         learning_rate=RATE,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
-        bf16=False,
-        activation_checkpointing=False,
+        **TRL_THREE_STEPS,
         **settings,
     )
     tuned = PeftModel.from_pretrained(proof.stock_model(model), start, is_trainable=True)
