@@ -101,7 +101,7 @@ def base_of(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
 def _install_operators(model: PreTrainedModel, device: Device, own: Mapping[str, Operator] | None) -> tuple[str, ...]:
     if device.type == "npu":
         operators = npu.operators_for(model) if own is None else own
-    elif device.type == "cuda":
+    elif device.type == "cuda" and attention.is_packed(model):  # CUDA's one operator is the packed attention
         operators = {**cuda.operators_for(device.dtype), **(own or {})}
     else:
         operators = own or {}

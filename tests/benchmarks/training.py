@@ -75,6 +75,7 @@ def command(name, contest, data, scratch):
 
 def measure(name, contest, data):
     env = {**os.environ, "USE_HF": "1", "HF_HUB_OFFLINE": "1", "PYTHON": sys.executable}
+    env["USE_HUB_KERNELS"] = "0"  # on a card, transformers would fetch kernels for the peers, which fails offline
     env |= {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if contest.on_gpu else ON_A_CPU
     log = HOME / f"{name}.log"
     with tempfile.TemporaryDirectory() as folder, log.open("w") as out:

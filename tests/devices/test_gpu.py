@@ -1,4 +1,4 @@
-"""The fast path on CUDA: `pytest -m gpu`. These download nothing. The last two run anywhere."""
+"""The fast path on CUDA: `pytest -m gpu`. These download nothing. The last three run anywhere."""
 
 import copy
 import itertools
@@ -62,6 +62,21 @@ def test_the_recipe_follows_its_plain_twin(flags, chats, tmp_path):
 
 
 @on_gpu
+@pytest.mark.parametrize(
+    ("recipe", "name", "operator"),
+    [(support.HYBRID, "Qwen3.5-0.8B", "padded_pieces"), (support.MOE, "DeepSeek-V2-Lite", "grouped_mm")],
+    ids=["qwen3.5", "deepseek"],
+)
+def test_another_familys_recipe_follows_its_plain_twin(recipe, name, operator, chats, tmp_path):
+    model = tiny.save_published(tmp_path, name)
+    for output, more in (("fast", []), ("plain", ["--plain"])):
+        support.train(model, chats, tmp_path / output, "--use_cpu", "false", "--lora_dropout", 0, *more, recipe=recipe)
+    summary = json.loads((tmp_path / "fast/summary.json").read_text())
+    assert (summary["device"], operator in summary["fast_paths"]) == ("cuda", True)
+    assert support.losses(tmp_path / "fast") == pytest.approx(support.losses(tmp_path / "plain"), rel=0.01)
+
+
+@on_gpu
 def test_a_trial_meets_its_plan(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 16}
     model = tiny.save_model(tmp_path / "model", **{**WIDE, **sizes})
@@ -94,6 +109,11 @@ def test_choosing_a_gpu_switches_cudnns_attention_off(monkeypatch):
     assert hardware.choose_device().type == "cuda"
     assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.mem_efficient_sdp_enabled()
+
+
+def test_a_model_that_is_not_packed_is_offered_no_packed_attention():
+    model = tiny.model("qwen3_5_text", **tiny.LINEAR_ATTENTION)
+    assert fast_path._install_operators(model, Device("cuda", "", "bf16"), {}) == ()
 
 
 def test_the_call_fits_the_kernels_schema_and_documented_behaviour():
