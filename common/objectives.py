@@ -21,7 +21,7 @@ from common.batching.targets import Targets
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredTargets:
     """The log-probabilities of some targets (tokens that are trained), and whose targets they are."""
 
     logprobs: Tensor  # [targets], in fp32
@@ -105,7 +105,7 @@ class Objective(abc.ABC):
         """Return what the loss of a whole step, over all ranks, is divided by."""
 
     @abc.abstractmethod
-    def loss_sum(self, scored: Scored) -> LossSum:
+    def loss_sum(self, scored: ScoredTargets) -> LossSum:
         """Return the loss of some of a step's sequences. The results for all of them are added up."""
 
 
@@ -118,7 +118,7 @@ class NextToken(Objective):
     def denominator(self, samples: list[Sample]) -> float:
         return sum(sequence.supervised for sample in samples for sequence in sample)
 
-    def loss_sum(self, scored: Scored) -> LossSum:
+    def loss_sum(self, scored: ScoredTargets) -> LossSum:
         return LossSum(-scored.logprobs.sum())
 
 
@@ -150,7 +150,7 @@ class PolicyGradient(Objective):
 
 
 @dataclass(frozen=True)
-class Answers:
+class AnswerLogprobs:
     """Some whole answers. Each tensor has one value for each of them."""
 
     logprob: Tensor  # the sum over its tokens, with the one that ends it
@@ -181,18 +181,18 @@ class Preference(Objective):
     baseline: Tensor | float = 0.0
 
     @abc.abstractmethod
-    def compare(self, preferred: Answers, dispreferred: Answers) -> LossSum:
+    def compare(self, preferred: AnswerLogprobs, dispreferred: AnswerLogprobs) -> LossSum:
         """Return the loss of some rows: the chosen and rejected answers of pairs, in step, or the good and bad ones."""
 
     def denominator(self, samples: list[Sample]) -> float:
         return len(samples)
 
-    def loss_sum(self, scored: Scored) -> LossSum:
+    def loss_sum(self, scored: ScoredTargets) -> LossSum:
         sums = scored.sequence_sums()
         return self.compare(_answers(scored, sums, Side.PREFERRED), _answers(scored, sums, Side.DISPREFERRED))
 
 
-def _answers(scored: Scored, sequence_sums: Tensor, side: Side) -> Answers:
+def _answers(scored: ScoredTargets, sequence_sums: Tensor, side: Side) -> AnswerLogprobs:
     """Return that side's answer of each sample that has one. An answer of several turns may be several sequences."""
     sequences = scored.sequences
     by_sample = ([index for index in sample if sequences[index].extras["side"] == side] for sample in scored.samples())
@@ -203,4 +203,4 @@ def _answers(scored: Scored, sequence_sums: Tensor, side: Side) -> Answers:
     tokens = [sum(sequences[index].supervised for index in indices) for indices in answers]
     reference = [sequences[indices[0]].extras.get("reference", 0.0) for indices in answers]
     logprob = (belongs.to(sequence_sums.device) * sequence_sums).sum(1)
-    return Answers(logprob, *logprob.new_tensor([tokens, reference]))
+    return AnswerLogprobs(logprob, *logprob.new_tensor([tokens, reference]))

@@ -28,7 +28,7 @@ from common.base.console import UserError, say
 from common.base.parser import pick
 from common.base.ranks import Ranks
 from common.devices import collectives, hardware, quantize
-from common.devices.choices import Choices
+from common.devices.choices import OperatorChoices
 from common.devices.hardware import Device
 from common.fast import fast_path, recompute
 from common.fetching.model_files import ModelSource
@@ -43,7 +43,7 @@ from common.options.recipe_flags import Flags
 from common.serving import limits, script
 from common.serving.chat_settings import ChatSettings
 from common.sizing import planning
-from common.sizing.memory import Job
+from common.sizing.memory import MemoryFormula
 from common.sizing.plan import Plan
 from common.training import adapters, arguments, edits, models, new_tokens, report, safe_trainer, task_queue, trial
 from common.training.trainer import PackedTrainer
@@ -102,7 +102,7 @@ def choose_device(flags: Flags) -> Device:
     return hardware.choose_device(flags.dtype, flags.use_cpu, flags.chip)
 
 
-def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., Job] = Job) -> Run:
+def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., MemoryFormula] = MemoryFormula) -> Run:
     """Plan the memory, start the ranks and open the output folder. Under `--plan`, the program ends here.
 
     Without `lora`, every weight is trained. `memory` has the formulas for a model whose layers are not the usual ones.
@@ -140,7 +140,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     peers = Peers(args.process_index, args.world_size, functools.partial(collectives.total, device=args.device))
     planned_lora = edits.lora_of(weightless) if lora else {}
     peers.require_same(_job(inputs, _identity(inputs, weightless, args), args, planned_lora))
-    device = device.with_choices(Choices.of_run(_resumed_folder(args), plan.largest_pass.computed))
+    device = device.with_choices(OperatorChoices.of_run(_resumed_folder(args), plan.largest_pass.computed))
     adapter = [weight.shape for weight in weightless.parameters() if weight.requires_grad] if lora else None
     arguments.check_fused_optimizer(args, device, adapter)
 
@@ -298,5 +298,7 @@ def _write_serve_sh(inputs: Inputs, folder: Path) -> None:
         {"settings": inputs.data.settings, "training_rows": inputs.data.describe_training_rows()}
     )
     name, weights = folder.resolve().name, models.count_parameters(inputs.weightless)[1]
-    served = script.Served(name, inputs.tokenizer, chat_settings, weights, inputs.device.name, inputs.flags.yarn_factor)
+    served = script.ServedModel(
+        name, inputs.tokenizer, chat_settings, weights, inputs.device.name, inputs.flags.yarn_factor
+    )
     script.write_for_an_adapter(folder, served, inputs.source)

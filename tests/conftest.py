@@ -20,7 +20,7 @@ for name in ("NPROC", "NNODES", "NO_COLOR", "FORCE_COLOR"):
 
 # A worker takes a whole file. With the longest first, neither is left waiting for the other at the end.
 LONGEST = """real_model ranks npu resume setup recipe mindspore fast_path memory experts merge evaluate predict plan
-    promises"""
+    stored"""
 
 
 def pytest_collection_modifyitems(items):

@@ -31,10 +31,10 @@ class _Screen(TextStreamer):
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
-class Conversation:
+class Chat:
     """The turns so far, and the model, tuned or base, that answers the next one."""
 
-    def __init__(self, run: finished_run.Run, options: Namespace) -> None:
+    def __init__(self, run: finished_run.FinishedRun, options: Namespace) -> None:
         self._options, self._models = options, run_models.Models(run, options)
         self._encoders: dict[bool, Encoder] = {}  # of the tuned model and of the base, which may lack some tokens
         self._is_raw = options.raw or not self._models.tokenizer.chat_template
@@ -131,14 +131,14 @@ def talk(options: Namespace) -> None:
     """Answer --prompt or, without it, hold a conversation."""
     if options.prompt is None:
         raise UserError("--prompt is empty. Give a question, or leave the flag out for a conversation.")
-    conversation = Conversation(finished_run.open_result(options.run, options, or_any_model=True), options)
+    conversation = Chat(finished_run.open_result(options.run, options, or_any_model=True), options)
     if options.prompt:
         conversation.tell(options.prompt)
     else:
         _converse(conversation)
 
 
-def _converse(conversation: Conversation) -> None:
+def _converse(conversation: Chat) -> None:
     """Read messages and commands from standard input until the user leaves."""
     if sys.stdin.isatty():
         import readline  # noqa: F401  # without it, Backspace removes a third of a Chinese character

@@ -71,7 +71,7 @@ def _entries(names: list[str], options: ReadOptions, notices: list[str]) -> Iter
     from common.tokenized import prepared  # slow to import
 
     source = prepared.open_folder(folder)
-    prepared.require_same_fill(source, options)
+    prepared.require_same_system_and_tools(source, options)
     return (replace(entry, notes=[]) for entry in source.entries(source.starts_row.nonzero()[0]))
 
 

@@ -21,7 +21,7 @@ from common.base import console
 from common.base.parser import Parser, number
 
 from _diagnosing import smi
-from _diagnosing.smi import Chip
+from _diagnosing.smi import ChipReading
 
 _READINGS_AVERAGED = 5  # utilisation dips between steps, so one reading would raise false alarms
 _IDLE_MB = 4_096  # an Ascend card's runtime holds about 3.4 GB with no job on it
@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--interval", type=number(float, 0.1), default=2, help="seconds between readings (2)")
     options = parser.read()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # an ASCII console has no degree sign
-    screen, readings = Console(), deque[list[Chip]](maxlen=_READINGS_AVERAGED)
+    screen, readings = Console(), deque[list[ChipReading]](maxlen=_READINGS_AVERAGED)
     live = Live(console=screen, auto_refresh=False)
     try:
         while True:
@@ -55,7 +55,7 @@ def main() -> None:
         live.stop()
 
 
-def warnings(readings: list[list[Chip]]) -> dict[str, list[int]]:
+def warnings(readings: list[list[ChipReading]]) -> dict[str, list[int]]:
     """Return each warning that applies, with the chips that it is about."""
     found: dict[str, list[int]] = {}
     for chip in readings[-1]:
@@ -81,7 +81,7 @@ def warnings(readings: list[list[Chip]]) -> dict[str, list[int]]:
     return found
 
 
-def _picture(readings: list[list[Chip]]) -> Group:
+def _picture(readings: list[list[ChipReading]]) -> Group:
     """Return the table of the latest reading, with the warnings under it."""
     table = Table("Chip", "Name", "Memory, MB", "Utilisation, %", "Temp., °C", "Power, W", box=None)
     for chip in readings[-1]:

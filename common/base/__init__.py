@@ -17,5 +17,4 @@ In reading order:
     tolerance     how closely a fast operator must agree with a plain one
     patches       replacing the forward of one module of a model
     upstream      using a library's private names so that a rename raises
-    renaming      keeping a renamed method or argument usable under its old name
 """

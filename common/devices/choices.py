@@ -25,7 +25,7 @@ _NEVER = 1e6  # milliseconds, for what raises
 
 
 @dataclass
-class Choices:
+class OperatorChoices:
     """What one run has timed and decided. All ranks must ask the same questions, in the same order."""
 
     tokens: int = MOST_TOKENS  # of a forward pass
@@ -33,7 +33,7 @@ class Choices:
     takes_all: bool = False  # without timing, as release 0.1 did
 
     @classmethod
-    def of_run(cls, folder: Path, tokens: int) -> "Choices":
+    def of_run(cls, folder: Path, tokens: int) -> "OperatorChoices":
         """Return the choices of the run in `folder`, which a resumed run must keep to, or else none yet."""
         tokens = min(MOST_TOKENS, max(8, 2 ** (tokens - 1).bit_length()))  # rounded, so that the cache serves again
         if not any(folder.glob("checkpoint-*")):
@@ -54,13 +54,20 @@ class Choices:
             partial.write_text(json.dumps({"format_version": FORMAT_VERSION, "faster": self.made}, indent=2) + "\n")
             partial.replace(folder / FILE)
 
-    def is_faster(self, name: str, race: Check, device: torch.device, dtype: torch.dtype) -> bool:
-        """Whether `race.fast` takes no longer than `race.plain`, forward and backward, summed over all ranks."""
+    def is_faster(self, name: str, benchmark: Check, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether `benchmark.fast` takes no longer than `benchmark.plain`, forward and backward, summed over all ranks."""
         if name not in self.made and self.takes_all:
             self.made[name] = True
         if name not in self.made:
-            conditions = [name, race.shapes, str(dtype), torch.get_device_module(device).get_device_name(device.index)]
-            fast, plain = cached(conditions, lambda: _time_both(race, device, dtype), lambda both: _NEVER not in both)
+            conditions = [
+                name,
+                benchmark.shapes,
+                str(dtype),
+                torch.get_device_module(device).get_device_name(device.index),
+            ]
+            fast, plain = cached(
+                conditions, lambda: _time_both(benchmark, device, dtype), lambda both: _NEVER not in both
+            )
             self.made[name] = collectives.total(round(1000 * (plain - fast)), device=device) >= 0
         return self.made[name]
 
@@ -78,22 +85,22 @@ def milliseconds(work: Callable[[], object], device: torch.device) -> float:
     return min(times[1:])
 
 
-def _time_both(race: Check, device: torch.device, dtype: torch.dtype) -> list[float]:
+def _time_both(benchmark: Check, device: torch.device, dtype: torch.dtype) -> list[float]:
     def timed(function: Callable[..., torch.Tensor]) -> float:
         def forward_and_backward() -> None:
             result = function(*inputs)
-            if race.differentiable:
+            if benchmark.differentiable:
                 torch.autograd.grad(result, inputs, result.detach())
 
         try:
-            inputs = [torch.full(shape, 0.01, dtype=dtype, device=device) for shape in race.shapes]
+            inputs = [torch.full(shape, 0.01, dtype=dtype, device=device) for shape in benchmark.shapes]
             for tensor in inputs:
-                tensor.requires_grad_(race.differentiable)
+                tensor.requires_grad_(benchmark.differentiable)
             return milliseconds(forward_and_backward, device)
         except RuntimeError:  # such as plain attention that does not fit the card, or a card that another job fills
             return _NEVER
 
-    return [timed(race.fast), timed(race.plain)]
+    return [timed(benchmark.fast), timed(benchmark.plain)]
 
 
 def cache_folder() -> Path:

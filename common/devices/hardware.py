@@ -17,7 +17,7 @@ from common.base.console import UserError, count, first_line, say
 from common.base.host import has_nvidia_card
 from common.base.ranks import Ranks
 from common.devices import npu_attention
-from common.devices.choices import Choices
+from common.devices.choices import OperatorChoices
 from common.folder import log_lines
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -29,9 +29,11 @@ class Device:
     type: str  # npu, cuda or cpu
     name: str
     precision: str  # bf16, fp16 or fp32
-    choices: Choices = field(default_factory=Choices, compare=False, repr=False, kw_only=True)  # what was timed on it
+    choices: OperatorChoices = field(
+        default_factory=OperatorChoices, compare=False, repr=False, kw_only=True
+    )  # what was timed on it
 
-    def with_choices(self, choices: Choices) -> "Device":
+    def with_choices(self, choices: OperatorChoices) -> "Device":
         return replace(self, choices=choices)
 
     @property

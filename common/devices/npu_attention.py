@@ -25,7 +25,7 @@ _HIDDEN = -1e30  # the older chips have no infinity, and a row of padding must s
 def install(device: torch.device, dtype: torch.dtype) -> None:
     """Make `attend` this process's SDPA. It uses the card's fused kernel, if there is one that passes its checks."""
     has_kernel = not selfcheck.why_not_offered(NAME, device)
-    uses_kernel = has_kernel and selfcheck.proves_itself(NAME, checks(device), device, dtype)
+    uses_kernel = has_kernel and selfcheck.passes_self_check(NAME, checks(device), device, dtype)
     upstream.replace(functional, "scaled_dot_product_attention", functools.partial(attend, uses_kernel=uses_kernel))
 
 

@@ -21,7 +21,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from common.base import patches, upstream
 from common.base.commands import missing_extra, tool
 from common.base.console import UserError, first_line
-from common.devices.selfcheck import Check, draw, proves_itself
+from common.devices.selfcheck import Check, draw, passes_self_check
 
 _BLOCK = 64  # weights for each scale, as transformers loads them
 _registered: list[torch.library.Library] = []  # a library's kernels last as long as it does
@@ -43,7 +43,7 @@ def choose_kernels(kind: str, device: torch.device, dtype: torch.dtype, plain: b
     _require_bitsandbytes(kind)
     import_without_the_hub()
     ours = kind == "nf4" and device.type == "npu" and not plain and not _registered
-    if ours and proves_itself("npu_nf4", NF4_CHECKS, device, dtype):
+    if ours and passes_self_check("npu_nf4", NF4_CHECKS, device, dtype):
         _registered.append(torch.library.Library("bitsandbytes", "IMPL"))
         _registered[0].impl("quantize_4bit", _quantize_4bit, "PrivateUse1")
         _registered[0].impl("dequantize_4bit", _dequantize_4bit, "PrivateUse1")

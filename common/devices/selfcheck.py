@@ -73,7 +73,7 @@ def _still_computes(device: torch.device | str) -> bool:
         return False
 
 
-def proves_itself(name: str, checks: list[Check], device: torch.device | str, dtype: torch.dtype) -> bool:
+def passes_self_check(name: str, checks: list[Check], device: torch.device | str, dtype: torch.dtype) -> bool:
     """Whether an operator passes its checks on every rank. If not, a line says why. All ranks must call this."""
     total = functools.partial(collectives.total, device=device)
     return tolerance.on_every_rank(name, lambda: first_fault(name, checks, device, dtype), total)

@@ -20,7 +20,7 @@ from common.base.host import LOOPBACK
 from common.base.ranks import Ranks
 from common.devices import rendezvous
 from common.options.zero_config import find
-from common.readers.json_rows import Number
+from common.readers.json_rows import JsonNumber
 
 _BATCH, _ACCUMULATION, _STEP = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
 _BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
@@ -58,7 +58,7 @@ def restrict_loading() -> None:
     from deepspeed.utils.tensor_fragment import fragment_address
 
     allowed: list[Any] = [LossScaler, DynamicLossScaler, ZeroStageEnum, fragment_address]
-    allowed.append((Number, "common.json_rows.Number"))  # release 0.1 stored the config's numbers so
+    allowed.append((JsonNumber, "common.json_rows.Number"))  # release 0.1 stored the config's numbers so
     unrestricted = DeepSpeedEngine.load_checkpoint
 
     def load_checkpoint(engine: Any, load_dir: str, *args: Any, **options: Any) -> Any:

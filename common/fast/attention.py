@@ -22,7 +22,7 @@ CPU_TAKES_GROUPED_HEADS = torch.__version__ >= "2.9"
 
 
 @dataclass
-class Layout:
+class SegmentLayout:
     """A piece's segments, as variable-length kernels take them. The lengths stay on the host."""
 
     query_lengths: list[int]
@@ -41,12 +41,12 @@ class Layout:
         return tensor.index_select(0, self.key_index)
 
     @functools.cached_property
-    def parts(self) -> list["Layout"]:
+    def parts(self) -> list["SegmentLayout"]:
         """A layout for each of `calls`."""
         spans = [slice(*ends) for ends in pairwise([0, *accumulate(self.calls or [])])]
         indices = self.key_index.split([sum(self.key_lengths[span]) for span in spans])
         return [
-            Layout(self.query_lengths[span], self.key_lengths[span], index)
+            SegmentLayout(self.query_lengths[span], self.key_lengths[span], index)
             for span, index in zip(spans, indices, strict=True)
         ]
 
@@ -79,7 +79,7 @@ class Layout:
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:
-    """Let the model take a `Layout`. Without one, as in generation, its attention is transformers' SDPA."""
+    """Let the model take a `SegmentLayout`. Without one, as in generation, its attention is transformers' SDPA."""
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, sdpa_mask)
     model.set_attn_implementation(_NAME)
@@ -100,7 +100,7 @@ def _attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    layout: Layout | None = None,
+    layout: SegmentLayout | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if layout is None:
@@ -109,7 +109,7 @@ def _attend(
     return attend(module, query, key, value, layout).unsqueeze(0), None
 
 
-def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
+def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: SegmentLayout) -> Tensor:
     """Compute one attention module's result over a piece. Each tensor is [tokens, heads, size]."""
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary may have widened them
     if layout.past:
@@ -122,13 +122,15 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layou
     return torch.cat([again(own, key, value, part) for own, part in zip(queries, layout.parts, strict=True)])
 
 
-def _one_call(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
+def _one_call(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: SegmentLayout) -> Tensor:
     if kernel := kernels.of(module).attention:
         return kernel(query, key, value, layout, module.scaling)
     return by_segments(query, key, value, layout, module.scaling, module.attention_dropout if module.training else 0.0)
 
 
-def by_segments(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, dropout: float = 0) -> Tensor:
+def by_segments(
+    query: Tensor, key: Tensor, value: Tensor, layout: SegmentLayout, scale: float, dropout: float = 0
+) -> Tensor:
     """Attend with torch's SDPA, one segment at a time."""
     keys, values = (layout.paths(tensor).split(layout.key_lengths) for tensor in (key, as_wide_as(key, value)))
     options: dict[str, Any] = {"scale": scale, "dropout_p": dropout}

@@ -87,7 +87,7 @@ def disable(model: PreTrainedModel | PeftModel) -> None:
         model.set_attn_implementation("sdpa")
 
 
-def foresee(config: PreTrainedConfig, longest: int, plain: bool = False) -> FastPath:
+def predict_fast_path(config: PreTrainedConfig, longest: int, plain: bool = False) -> FastPath:
     """Return what `enable` will switch on, as far as the config tells."""
     is_known = _is_known(config) and not plain
     return FastPath(packing=is_known and not _obstacle_to_packing(config, longest), chunked_loss=is_known)
@@ -110,8 +110,8 @@ def _install_operators(model: PreTrainedModel, device: Device, own: Mapping[str,
 
 def _choose_how_lora_adds(model: PreTrainedModel, device: Device) -> None:
     if device.type == "npu" and any(map(lora.is_plain_lora, model.modules())):
-        race = backward_checks.adding_race(model, device.choices.tokens)
-        adds = device.choices.is_faster("lora_adds_in_products", race, device.own, device.dtype)
+        benchmark = backward_checks.adding_benchmark(model, device.choices.tokens)
+        adds = device.choices.is_faster("lora_adds_in_products", benchmark, device.own, device.dtype)
         kernels.attach(model).adds_in_products = adds
 
 

@@ -9,14 +9,14 @@ from transformers import PreTrainedModel
 
 from common.base import patches
 from common.fast import kernels
-from common.fast.attention import Layout, attend
+from common.fast.attention import SegmentLayout, attend
 from common.fast.families import WITH_LEAN_LAYER
 from common.fast.functions import plain_joined_swiglu, plain_rms_norm, plain_swiglu, rotated
 from common.fast.lora import has_hooks, join_weights, project, project_joined
 
 
 def use_lean_layers(model: PreTrainedModel) -> None:
-    """Give each decoder layer the forward below. Without a `Layout`, as in generation, a layer runs as stock."""
+    """Give each decoder layer the forward below. Without a `SegmentLayout`, as in generation, a layer runs as stock."""
     *others, last = model.model.layers
     for layer in others:
         patches.replace_forward(layer, _forward)
@@ -56,7 +56,7 @@ def _is_stock(layer: Any) -> bool:
     return not any(has_hooks(part) for child in layer.children() for part in child.modules())
 
 
-def _layer(layer: Any, is_last: bool, layout: Layout, angles: tuple[Tensor, Tensor], hidden: Tensor) -> Tensor:
+def _layer(layer: Any, is_last: bool, layout: SegmentLayout, angles: tuple[Tensor, Tensor], hidden: Tensor) -> Tensor:
     """Run attention and the MLP. The last layer returns only the positions that predict a target."""
     x = hidden.squeeze(0)
     mixed = _attention(layer.self_attn, _norm(layer.input_layernorm, x), layout, *angles)
@@ -74,7 +74,7 @@ def can_skip_positions(layer: Any) -> bool:
     return not any(isinstance(part, torch.nn.Dropout) and part.p for part in parts)
 
 
-def _attention(attention: Any, x: Tensor, layout: Layout, cos: Tensor, sin: Tensor) -> Tensor:
+def _attention(attention: Any, x: Tensor, layout: SegmentLayout, cos: Tensor, sin: Tensor) -> Tensor:
     projections = attention.q_proj, attention.k_proj, attention.v_proj
     if (joined := project_joined(x, *projections)) is None:
         projected = project(x, *projections)

@@ -15,7 +15,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from common.base import patches
 from common.batching.packing import Piece
 from common.devices import zero
-from common.fast.attention import Layout
+from common.fast.attention import SegmentLayout
 from common.fast.loss import mean_loss, token_logprobs
 from common.fast.trunk import Past
 
@@ -105,7 +105,9 @@ def _score_piece(
         query_lengths, key_lengths, key_index = segments
         if past:
             key_lengths, key_index = past.paths(key_lengths, key_index)
-        masks = Layout(query_lengths, key_lengths, key_index, read=sources, past=past, calls=calls).model_inputs()
+        masks = SegmentLayout(
+            query_lengths, key_lengths, key_index, read=sources, past=past, calls=calls
+        ).model_inputs()
     with past.repeating_dropout(input_ids.device, runs_again) if past else contextlib.nullcontext():
         decoded = model.model(input_ids, position_ids=position_ids, use_cache=False, **masks)
         hidden = decoded.last_hidden_state.flatten(0, 1)

@@ -132,7 +132,7 @@ class Decoder:
 
     def _allows_gaps(self, longest: int) -> bool:
         """Whether padding may stand in the middle of a row. What stands in the way of packing forbids that too."""
-        return fast_path.foresee(self._model.config, longest).packing
+        return fast_path.predict_fast_path(self._model.config, longest).packing
 
     def _forward(self, ids: Tensor, mask: Tensor, positions: Tensor, cache: DynamicCache) -> Tensor:
         self._announce_a_pass()

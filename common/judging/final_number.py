@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from common.judging import numbers
 from common.judging.notation import plain
-from common.judging.numbers import HAN_UNIT, Number
+from common.judging.numbers import HAN_UNIT, NumberInText
 
 # These limits keep the time linear, even in a text that is full of marks.
 _REACH = 200  # characters that are read behind a mark
@@ -51,14 +51,14 @@ _ONLY_A_UNIT = re.compile(rf"{_UNIT}\W*")
 _ONLY_A_KNOWN_UNIT = re.compile(rf"(?:{HAN_UNIT})?\W*")
 
 
-def given_in(answer: str) -> Number | None:
+def given_in(answer: str) -> NumberInText | None:
     """Return the result of a model's answer, or None if it has none, or if that is a formula and no number."""
     text = _without_asides(answer)
     is_marked, number = _marked(text)
     return number if is_marked else _last(text)
 
 
-def expected_in(answer: str) -> Number | None:
+def expected_in(answer: str) -> NumberInText | None:
     """Return the result of an expected answer. If it is not marked, only its unit may follow, and it ends no list."""
     text = _without_asides(answer)
     is_marked, number = _marked(text)
@@ -77,7 +77,7 @@ def _without_asides(answer: str) -> str:
     return _REMARK.sub(r"\1", LIST_MARK.sub("", plain(answer))).strip()
 
 
-def _marked(text: str) -> tuple[bool, Number | None]:
+def _marked(text: str) -> tuple[bool, NumberInText | None]:
     """Return whether the text marks a result, and that result. Of the surest kind of mark, the last one counts."""
     for _, behind in _marks(_BOX, text):
         if content := _content_of_box(behind).strip():
@@ -118,7 +118,7 @@ def _content_of_box(behind: str) -> str:
     return behind
 
 
-def _in_box(content: str) -> Number | None:
+def _in_box(content: str) -> NumberInText | None:
     """Return the one number that a box holds, perhaps with a unit, or at the end of an equation."""
     *working, result = (side.strip() for side in re.split("[=≈]", content))
     has_several_solutions = any(re.search(r", |;|\bor\b|或", side) for side in working[1:])
@@ -130,12 +130,12 @@ def _in_box(content: str) -> Number | None:
     return found[0] if _stands_alone(result, found, 0) else None
 
 
-def _last(text: str, *joiners: re.Pattern[str]) -> Number | None:
+def _last(text: str, *joiners: re.Pattern[str]) -> NumberInText | None:
     found = _candidates(text)
     return found[-1] if found and _stands_alone(text, found, len(found) - 1, *joiners) else None
 
 
-def _candidates(text: str) -> list[Number]:
+def _candidates(text: str) -> list[NumberInText]:
     """Return the numbers that may be a result. Words count only where there are no digits: "18 for the two of them"."""
     found = numbers.find(text)
     if in_digits := [number for number in found if not number.is_in_words]:
@@ -148,7 +148,7 @@ def _candidates(text: str) -> list[Number]:
     ]
 
 
-def _stands_alone(text: str, found: list[Number], index: int, *joiners: re.Pattern[str]) -> bool:
+def _stands_alone(text: str, found: list[NumberInText], index: int, *joiners: re.Pattern[str]) -> bool:
     """Whether a number is no part of a name, a formula or a range, and no other value is joined to it, as by "or"."""
     number = found[index]
     before, after = text[max(0, number.start - _NEAR) : number.start], text[number.end : number.end + _NEAR]

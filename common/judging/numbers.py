@@ -70,7 +70,7 @@ _NUMBER = re.compile(
 
 
 @dataclass(frozen=True)
-class Number:
+class NumberInText:
     """A number, and its place in the text."""
 
     start: int
@@ -85,7 +85,7 @@ class Number:
     def is_in_words(self) -> bool:
         return not re.search("[0-9]", self.written)
 
-    def equals(self, other: "Number") -> bool:
+    def equals(self, other: "NumberInText") -> bool:
         """Whether the values are equal. One of the two may leave out the other's percent sign, or its am or pm."""
         if self.value == other.value:
             return True
@@ -97,7 +97,7 @@ class Number:
         return isinstance(shared, str) or abs(shared) >= 1  # 0.5 means 50% sooner than it means 0.5%
 
 
-def find(text: str) -> list[Number]:
+def find(text: str) -> list[NumberInText]:
     """Return the numbers in a text that `notation.plain` has returned. The time is linear in its length."""
     numbers = []
     for found in _NUMBER.finditer(text):
@@ -107,7 +107,7 @@ def find(text: str) -> list[Number]:
             value, bare = _read(found)
         except (ValueError, ZeroDivisionError):
             value, bare = found[0], None
-        numbers.append(Number(*found.span(), found[0], value, bare, bool(found["series"]), _is_sure(found)))
+        numbers.append(NumberInText(*found.span(), found[0], value, bare, bool(found["series"]), _is_sure(found)))
     return numbers
 
 

@@ -132,7 +132,7 @@ def share_not_scored(name: str, expected: list[Answer | None]) -> float:
     return fmean(score(name, one or Answer(""), one) is None for one in expected)
 
 
-def told_by(expected: list[Answer | None]) -> RewardFunction:
+def default_reward(expected: list[Answer | None]) -> RewardFunction:
     """Return the score that these expected answers call for. Refuse them if none does."""
     texts, enough = [one.text if one else "" for one in expected], _MOST_ROWS * len(expected)
     if sum(bool(one and one.calls) for one in expected) >= enough:

@@ -87,7 +87,7 @@ class Rewards:
         calls: dict[str, Any] | None = None,
     ) -> None:
         surveyed = [expected_in(json.loads(record)) for record in _spread(parts[0], _ROWS_SURVEYED).records()]
-        self.functions, self._tokenizer = functions or [reward_functions.told_by(surveyed)], tokenizer
+        self.functions, self._tokenizer = functions or [reward_functions.default_reward(surveyed)], tokenizer
         self._stops, self._state = stop_ids(tokenizer), state or TrainerState(max_steps=1)
         self._takes_text: dict[str, bool] = dict(calls["takes_text"]) if calls else {}
         self._columns: dict[str, None] = dict.fromkeys(calls["columns"]) if calls else {}

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from common.base.console import some
-from common.readers.columns import Choice, Remembered
+from common.readers.columns import ColumnChoice, Remembered
 from common.readers.shapes.values import Unclear, UnclearColumn, means_nothing
 
 _ONLY_BLANK = "blank"  # as `--columns nothing=`: every other cell is trained as it is typed
@@ -19,7 +19,7 @@ class Blanks:
         self._is_settled = "nothing" in named or isinstance(named, Remembered)
         self._spellings: dict[str, dict[str, None]] = {}
 
-    def require_one_spelling(self, row: dict[str, Any], answer: Choice | None) -> None:
+    def require_one_spelling(self, row: dict[str, Any], answer: ColumnChoice | None) -> None:
         if self._is_settled or not answer or len(answer.columns) < 2:
             return
         if all(row[name] in ("", None) for name in answer.columns):  # the row has no answer yet

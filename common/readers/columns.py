@@ -65,7 +65,7 @@ class Remembered(dict[str, str]):
 
 
 @dataclass(frozen=True)
-class Choice:
+class ColumnChoice:
     """The columns that `--columns` gives one part: `A`, `A+B`, `json(A)` or `first(A)`."""
 
     columns: tuple[str, ...]
@@ -87,9 +87,9 @@ class Columns:
         self.seen: set[str] = set()  # the named parts that some row had
         self.ignored = {normalise(name) for name in self.named.get("ignore", "").split("+") if name}
         self.paths = _paths_in(self.named)  # which may reach into an object
-        self._known: dict[tuple[str, ...], dict[str, Choice]] = {}
+        self._known: dict[tuple[str, ...], dict[str, ColumnChoice]] = {}
 
-    def choices(self, names: Iterable[str]) -> dict[str, Choice]:
+    def choices(self, names: Iterable[str]) -> dict[str, ColumnChoice]:
         """Map each part of the matching schema to its columns. The result is empty if the names fit no schema."""
         key = tuple(names)
         if key not in self._known:
@@ -126,7 +126,7 @@ class Columns:
             del named["rating"]
         return flag(named)
 
-    def _match(self, names: tuple[str, ...]) -> dict[str, Choice]:
+    def _match(self, names: tuple[str, ...]) -> dict[str, ColumnChoice]:
         named, found = self._candidates(names)
         present = found.keys() | named.keys()
 
@@ -144,7 +144,7 @@ class Columns:
         schema = max(filter(None, schemas), key=lambda parts: len(named.keys() & parts), default=())
         return {part: named.get(part) or _only(part, found[part]) for part in schema if part in present}
 
-    def _match_a_question(self, names: tuple[str, ...], leaving_out: tuple[str, ...]) -> dict[str, Choice]:
+    def _match_a_question(self, names: tuple[str, ...], leaving_out: tuple[str, ...]) -> dict[str, ColumnChoice]:
         """Match a schema that needs only a question. A text is taken for one."""
         named, found = self._candidates(names)
         present = found.keys() | named.keys()
@@ -158,7 +158,7 @@ class Columns:
         parts = [part for part in schema if part in present and part not in leaving_out]
         return {part: named.get(part) or _only(part, found[part]) for part in parts}
 
-    def _candidates(self, names: tuple[str, ...]) -> tuple[dict[str, Choice], dict[str, list[str]]]:
+    def _candidates(self, names: tuple[str, ...]) -> tuple[dict[str, ColumnChoice], dict[str, list[str]]]:
         """Return the parts that `--columns` names, and the columns whose usual names fit each of the others."""
         named = self._named_among(names)
         taken = {column for choice in named.values() for column in choice.columns}
@@ -172,7 +172,7 @@ class Columns:
             found.pop("candidates", None)
         return _with_a_winner(named, free), found
 
-    def _named_among(self, names: tuple[str, ...]) -> dict[str, Choice]:
+    def _named_among(self, names: tuple[str, ...]) -> dict[str, ColumnChoice]:
         wanted = {part: text for part, text in self.named.items() if part not in _RULES}
         named = {part: choice for part, text in wanted.items() if (choice := _choose(part, text, names))}
         if isinstance(self.named, Remembered) and len(named) < len(wanted):
@@ -203,7 +203,7 @@ class QuestionColumns(Columns):
         asked = {part: text for part, text in (named or {}).items() if part not in _OF_THE_ANSWER}
         super().__init__(Remembered(asked) if isinstance(named, Remembered) else asked)
 
-    def _match(self, names: tuple[str, ...]) -> dict[str, Choice]:
+    def _match(self, names: tuple[str, ...]) -> dict[str, ColumnChoice]:
         return self._match_a_question(names, leaving_out=_OF_THE_ANSWER)
 
 
@@ -226,7 +226,7 @@ class PromptColumns(Columns):
     def is_part(self, name: str) -> bool:
         return super().is_part(name) or normalise(name) in self.expected_names
 
-    def _match(self, names: tuple[str, ...]) -> dict[str, Choice]:
+    def _match(self, names: tuple[str, ...]) -> dict[str, ColumnChoice]:
         if self.expected_names and {"prompt", "reward_model"} <= set(names):  # verl reads no other column
             rivals = [name for name in names if Columns.is_part(self, name) and name not in ("prompt", "tools")]
             named = {column for choice in self._named_among(names).values() for column in choice.columns}
@@ -234,7 +234,7 @@ class PromptColumns(Columns):
         return self._match_a_question(names, leaving_out=())
 
 
-def _choose(part: str, text: str, names: tuple[str, ...]) -> Choice | None:
+def _choose(part: str, text: str, names: tuple[str, ...]) -> ColumnChoice | None:
     """Return the columns that a value of `--columns` means, or None unless all of them are among `names`."""
     readings = [("", [text])]  # first as it stands, since a column's own name may hold a plus or brackets
     if called := re.fullmatch(r"(json|first)[(（](.+)[)）]", text):
@@ -245,9 +245,9 @@ def _choose(part: str, text: str, names: tuple[str, ...]) -> Choice | None:
     for function, wanted in readings:
         matches = [[name for name in names if normalise(name) == normalise(one)] for one in wanted]
         if all(matches):
-            return Choice(tuple(_only(part, match).columns[0] for match in matches), function)
+            return ColumnChoice(tuple(_only(part, match).columns[0] for match in matches), function)
     holders = [_holder_of(wanted, names) for wanted in _names_in(text)]
-    return Choice(tuple(dict.fromkeys(holders)), is_unopened=True) if "." in text and all(holders) else None
+    return ColumnChoice(tuple(dict.fromkeys(holders)), is_unopened=True) if "." in text and all(holders) else None
 
 
 def _names_in(text: str) -> list[str]:
@@ -278,17 +278,17 @@ def numbered_answers(names: Iterable[str]) -> list[str]:
     return sorted(answers, key=candidate_label)
 
 
-def _with_a_winner(named: dict[str, Choice], free: list[str]) -> dict[str, Choice]:
+def _with_a_winner(named: dict[str, ColumnChoice], free: list[str]) -> dict[str, ColumnChoice]:
     """Return the named parts, and with them two numbered answers and the column that chooses, if all are there."""
-    answers = named.get("candidates") or Choice(tuple(numbered_answers(free)))
-    winners = [Choice((name,)) for usual in _WINNERS.split() for name in free if normalise(name) == usual]
+    answers = named.get("candidates") or ColumnChoice(tuple(numbered_answers(free)))
+    winners = [ColumnChoice((name,)) for usual in _WINNERS.split() for name in free if normalise(name) == usual]
     winner = named.get("winner") or next(iter(winners), None)
     if winner and len(answers.columns) == 2:
         return named | {"candidates": answers, "winner": winner}
     return {part: choice for part, choice in named.items() if part != "winner"}
 
 
-def _by_usual_names(names: list[str], named: dict[str, Choice]) -> dict[str, list[str]]:
+def _by_usual_names(names: list[str], named: dict[str, ColumnChoice]) -> dict[str, list[str]]:
     """Return the columns that could play each part which `--columns` has left open."""
     found: dict[str, list[str]] = {}
     if "b" in map(normalise, names):  # then A is an option of a multiple-choice question, and not its answer
@@ -328,12 +328,12 @@ def _add_rivals_of_people(found: dict[str, list[str]], names: list[str]) -> None
         found[part] += [name for name in names if name not in taken and re.search(_SAID[part], normalise(name))][:1]
 
 
-def _only(part: str, candidates: list[str]) -> Choice:
+def _only(part: str, candidates: list[str]) -> ColumnChoice:
     if len(candidates) > 1:
         alike = normalise(candidates[0]) == normalise(candidates[1])
         remedy = "rename one" if alike else f"choose with {flag({part: candidates[0]})}"
         raise BadRow(f"{' or '.join(candidates)} could be the {part}; {remedy}")
-    return Choice((candidates[0],))
+    return ColumnChoice((candidates[0],))
 
 
 def flag(named: dict[str, str]) -> str:

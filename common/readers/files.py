@@ -84,7 +84,7 @@ def _identifying_bytes(path: Path, content: Content) -> bytes:
     return data
 
 
-def _whole_text(content: Content, kind: limits.Kind, encoding: str | None, notify: Notify) -> str:
+def _whole_text(content: Content, kind: limits.SizeLimit, encoding: str | None, notify: Notify) -> str:
     kind.require_size(content.name, content.size)
     with opening.as_text(content.name, content.stream, encoding, notify) as stream:
         text = stream.read()

@@ -34,7 +34,7 @@ class _Place:
     is_stuck: bool = False  # at a value that is broken, or that does not end within the part that is held
 
 
-class Number(float):
+class JsonNumber(float):
     """A JSON number that remembers its spelling, so that an answer of 1.50 is not trained as 1.5."""
 
     def __init__(self, text: str) -> None:
@@ -51,14 +51,14 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _parse_nan_or_infinity(text: str) -> Number | None:
+def _parse_nan_or_infinity(text: str) -> JsonNumber | None:
     """Return None for NaN, which pandas writes for an empty cell, and a number for Infinity or -Infinity."""
-    return None if text == "NaN" else Number(text)
+    return None if text == "NaN" else JsonNumber(text)
 
 
 # Not strict, because people paste tabs into strings.
 _DECODER = json.JSONDecoder(
-    parse_float=Number, parse_constant=_parse_nan_or_infinity, object_pairs_hook=_object, strict=False
+    parse_float=JsonNumber, parse_constant=_parse_nan_or_infinity, object_pairs_hook=_object, strict=False
 )
 
 

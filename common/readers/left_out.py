@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from common.readers.columns import Choice, candidate_label, normalise, numbered_answers
+from common.readers.columns import ColumnChoice, candidate_label, normalise, numbered_answers
 from common.readers.shapes.values import Unclear, is_empty
 
 _OPTION = re.compile(r"options|choices|[a-f]|(option|choice|选项)[a-f1-6]?|[a-f]选项")
@@ -19,7 +19,7 @@ _SHORTEST_REASONING = 8  # characters; less is a class or a setting
 _ANSWERS = ("response", "answer", "output", "completion", "回答", "答案")
 
 
-def require_nothing_lost(row: dict[str, Any], choices: dict[str, Choice], others: list[str]) -> None:
+def require_nothing_lost(row: dict[str, Any], choices: dict[str, ColumnChoice], others: list[str]) -> None:
     """Stop at one of the `others` that belongs to the exchange: a question's options or passage, calls or history."""
     filled = [name for name in others if not is_empty(row[name])]
     if part := next((part for part in ("prompt", "input") if part in choices), None):
@@ -43,7 +43,7 @@ def require_nothing_lost(row: dict[str, Any], choices: dict[str, Choice], others
             )
 
 
-def _belongs_to_the_question(what: str, names: list[str], part: str, choice: Choice) -> Unclear:
+def _belongs_to_the_question(what: str, names: list[str], part: str, choice: ColumnChoice) -> Unclear:
     return Unclear(
         f'"{names[0]}" seems to hold {what} of the question, which would be trained without that.',
         ("To add that to it", {part: "+".join([*choice.columns, *names])}),
@@ -51,7 +51,7 @@ def _belongs_to_the_question(what: str, names: list[str], part: str, choice: Cho
     )
 
 
-def require_no_winner(choices: dict[str, Choice], others: list[str]) -> None:
+def require_no_winner(choices: dict[str, ColumnChoice], others: list[str]) -> None:
     """Stop if one of two numbered answers is always trained, while a column says which of them is better."""
     named = [choices[part].columns[0] for part in ("chosen", "response", "rejected") if part in choices]
     if not (named and candidate_label(named[0])):
@@ -67,7 +67,7 @@ def require_no_winner(choices: dict[str, Choice], others: list[str]) -> None:
         )
 
 
-def require_no_reasoning(row: dict[str, Any], choices: dict[str, Choice], others: list[str]) -> None:
+def require_no_reasoning(row: dict[str, Any], choices: dict[str, ColumnChoice], others: list[str]) -> None:
     """Stop at a column that seems to hold the answer's reasoning. Without it, a model would be taught not to think."""
     for name in others if "reasoning" not in choices else ():
         text = row[name]

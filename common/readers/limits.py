@@ -22,7 +22,7 @@ _CHUNK_BYTES = 4 * _MIB
 
 
 @dataclass(frozen=True)
-class Kind:
+class SizeLimit:
     """A kind of file, and the most bytes that one may have."""
 
     described: str
@@ -38,15 +38,15 @@ class Kind:
 
 
 # Each of those that are held whole takes up to about 4 GiB of memory at its limit. docs/data.md has the figures.
-STREAMED = Kind("a file", 64 * _GIB)
-GZIPPED = Kind("a gzip file, unpacked,", 8 * _GIB)
-WHOLE_JSON = Kind("JSON that has a wrapper or a fault", 512 * _MIB, "Save it as JSONL, with one row on each line")
-PACKAGE = Kind("a PDF, a workbook, a Word file or gzipped Parquet", 2 * _GIB)
-SHEETS = Kind("a workbook's XML", 512 * _MIB, f"{SPLIT_IT}, or save it as CSV")
-OLD_WORKBOOK = Kind("an .xls workbook", 256 * _MIB, "Save it as CSV")
-WORD_TEXT = Kind("a Word file's XML", 64 * _MIB)
-WEB_PAGE = Kind("a web page", 32 * _MIB)
-DOCUMENT_TEXT = Kind("a text that pairs are made from", 256 * _MIB)
+STREAMED = SizeLimit("a file", 64 * _GIB)
+GZIPPED = SizeLimit("a gzip file, unpacked,", 8 * _GIB)
+WHOLE_JSON = SizeLimit("JSON that has a wrapper or a fault", 512 * _MIB, "Save it as JSONL, with one row on each line")
+PACKAGE = SizeLimit("a PDF, a workbook, a Word file or gzipped Parquet", 2 * _GIB)
+SHEETS = SizeLimit("a workbook's XML", 512 * _MIB, f"{SPLIT_IT}, or save it as CSV")
+OLD_WORKBOOK = SizeLimit("an .xls workbook", 256 * _MIB, "Save it as CSV")
+WORD_TEXT = SizeLimit("a Word file's XML", 64 * _MIB)
+WEB_PAGE = SizeLimit("a web page", 32 * _MIB)
+DOCUMENT_TEXT = SizeLimit("a text that pairs are made from", 256 * _MIB)
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Expansion:
                 "rows as plain JSONL or CSV."
             )
 
-    def check_package(self, data: bytes, kind: Kind) -> None:
+    def check_package(self, data: bytes, kind: SizeLimit) -> None:
         """Refuse an .xlsx or .docx whose parts are too large. `zipfile` reads no more of one than its stated size."""
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             parts = archive.infolist()

@@ -34,7 +34,7 @@ class Content:
     start: bytes
     expansion: limits.Expansion
 
-    def whole(self, kind: limits.Kind) -> bytes:
+    def whole(self, kind: limits.SizeLimit) -> bytes:
         """Return all bytes, for a reader that needs them at once. Refuse more than a file of that kind may have."""
         kind.require_size(self.name, self.size)
         self.stream.seek(0)

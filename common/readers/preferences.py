@@ -9,7 +9,7 @@ from typing import Any
 
 from common.readers import left_out
 from common.readers.columns import normalise
-from common.readers.records import Cleaner, Layout, Record, without_weights
+from common.readers.records import Cleaner, Record, RowLayout, without_weights
 from common.readers.rows import BadRow
 from common.readers.shapes import exchanges, exports, pairs, ratings
 from common.readers.shapes.messages import Message
@@ -61,7 +61,7 @@ class PreferenceCleaner(Cleaner):
         parts = self.columns.parts(row) if isinstance(row, dict) and rows == [row] else {}
         return exports.one_rejected_each(row, parts.get("chosen"), parts["rejected"]) if "rejected" in parts else rows
 
-    def _record(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any], notes: list[str]) -> Record:
+    def _record(self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any], notes: list[str]) -> Record:
         if "text" in cells:
             raise BadRow(NO_PREFERENCE)
         left_out.require_nothing_lost(row, layout.choices, layout.others)
@@ -77,7 +77,7 @@ class PreferenceCleaner(Cleaner):
         left_out.require_no_reasoning(row, layout.choices, layout.others)
         return _rated(record, self._rating(row, layout, marks))
 
-    def _rating(self, row: dict[str, Any], layout: Layout, marks: dict[str, bool]) -> bool:
+    def _rating(self, row: dict[str, Any], layout: RowLayout, marks: dict[str, bool]) -> bool:
         """Return whether the row's answer was rated as good."""
         verdicts = dict(marks)
         has_a_sure_rating = any(rule.kind in ("rating", "scale") for rule in layout.rules)
@@ -96,7 +96,7 @@ class PreferenceCleaner(Cleaner):
         return all(verdicts.values())
 
 
-def _take_marks(cells: dict[str, Any], layout: Layout) -> dict[str, bool]:
+def _take_marks(cells: dict[str, Any], layout: RowLayout) -> dict[str, bool]:
     """Remove a `chosen` or `rejected` of true or false beside a whole answer, and return it as that answer's rating."""
     marks: dict[str, bool] = {}
     for part in ("chosen", "rejected") if cells.keys() & {"response", "messages"} else ():
@@ -114,7 +114,7 @@ def _verdict(rule: ratings.Rule, value: Any, may_be_the_rating: bool) -> bool | 
     return rule.is_preferred(value)
 
 
-def _require_no_reasoning_column(cells: dict[str, Any], layout: Layout) -> None:
+def _require_no_reasoning_column(cells: dict[str, Any], layout: RowLayout) -> None:
     if not is_empty(cells.get("reasoning")):
         column = layout.choices["reasoning"].columns[0]
         raise Unclear(

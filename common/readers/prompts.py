@@ -7,9 +7,9 @@ The record is `{"messages": [the prompt, and perhaps its expected answer], "rewa
 from dataclasses import replace
 from typing import Any
 
-from common.readers.columns import Choice, PromptColumns, normalise
+from common.readers.columns import ColumnChoice, PromptColumns, normalise
 from common.readers.preferences import as_context
-from common.readers.records import Cleaner, Layout, Record, without_weights
+from common.readers.records import Cleaner, Record, RowLayout, without_weights
 from common.readers.rows import BadRow
 from common.readers.shapes import exchanges, written
 from common.readers.shapes.cells import ground_truth_in
@@ -28,7 +28,7 @@ class PromptCleaner(Cleaner):
         record, notes = super()._clean(row)
         return record | {COLUMNS: _columns_of(row)}, notes
 
-    def _record(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any], notes: list[str]) -> Record:
+    def _record(self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any], notes: list[str]) -> Record:
         if not (layout.choices.keys() & {"response", "chosen", "candidates"} or self._has_an_answer(cells)):
             layout, cells = self._with_what_is_expected(row, layout, cells)
         cells = self._with_one_prompt(row, layout, cells)
@@ -43,8 +43,8 @@ class PromptCleaner(Cleaner):
         return {"messages": as_context(earlier) + without_weights([last]), **tools}
 
     def _with_what_is_expected(
-        self, row: dict[str, Any], layout: Layout, cells: dict[str, Any]
-    ) -> tuple[Layout, dict[str, Any]]:
+        self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any]
+    ) -> tuple[RowLayout, dict[str, Any]]:
         """Take a column such as `ground_truth` for the answer. A list or an object there is for the user's reward."""
         columns = (name for usual in self.columns.expected_names for name in layout.others if normalise(name) == usual)
         if not (column := next(columns, None)) or written.transcript(cells.get("text")):
@@ -54,13 +54,13 @@ class PromptCleaner(Cleaner):
             return layout, cells
         self._used[tuple(row)] = layout = replace(
             layout,
-            choices=layout.choices | {"response": Choice((column,))},
+            choices=layout.choices | {"response": ColumnChoice((column,))},
             others=[name for name in layout.others if name != column],
             rules=[rule for rule in layout.rules if rule.column != column],
         )
         return layout, cells | {"response": expected}
 
-    def _with_one_prompt(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any]) -> dict[str, Any]:
+    def _with_one_prompt(self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any]) -> dict[str, Any]:
         """Return the cells of a conversation, or of a question with perhaps an answer, but not of a mixture."""
         if isinstance(prompt := cells.get("prompt"), list) and prompt and is_message(prompt[-1]):
             if self._has_an_answer({"messages": prompt}):
@@ -75,7 +75,7 @@ class PromptCleaner(Cleaner):
             return {"prompt": asked["messages"], "tools": asked["tools"], "response": cells.get("response")}
         return cells
 
-    def _prefers_the_answers_column(self, layout: Layout, cells: dict[str, Any]) -> bool:
+    def _prefers_the_answers_column(self, layout: RowLayout, cells: dict[str, Any]) -> bool:
         """Whether a column beside a conversation is its expected answer. ms-swift's `solution` always is."""
         if is_empty(cells.get("response")):
             return False

@@ -7,7 +7,7 @@ from typing import Any
 from common.base.console import UserError, some
 from common.readers import left_out
 from common.readers.blanks import Blanks
-from common.readers.columns import Choice, Columns, Remembered, normalise
+from common.readers.columns import ColumnChoice, Columns, Remembered, normalise
 from common.readers.rows import BadRow
 from common.readers.shapes import documents, exchanges, exports, paths, pictures, proposals, ratings, written
 from common.readers.shapes.calls import clean_tools
@@ -26,10 +26,10 @@ _TITLES = {"prompt": "question", "response": "answer", "messages": "conversation
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """How rows with one set of columns are read."""
 
-    choices: dict[str, Choice]
+    choices: dict[str, ColumnChoice]
     others: list[str]  # the columns that play no part, and that the user has not said to ignore
     rules: list[ratings.Rule]  # for those of them that may rate a row
     of_pictures: list[str]  # those of them that are named for pictures, sounds or films
@@ -50,8 +50,8 @@ class Cleaner:
     def __init__(self, columns: Columns, system: str | None = None, tools: list[dict[str, Any]] | None = None) -> None:
         self.columns, self.system, self.tools = columns, system, tools
         self._unused: dict[str, None] = {}
-        self._layouts: dict[tuple[str, ...], Layout] = {}
-        self._used: dict[tuple[str, ...], Layout] = {}
+        self._layouts: dict[tuple[str, ...], RowLayout] = {}
+        self._used: dict[tuple[str, ...], RowLayout] = {}
         self._ratings: dict[str, None] = {}
         self._ratings_met: ratings.Met = {}
         self._advised: dict[tuple[str, ...], str] = {}
@@ -117,7 +117,7 @@ class Cleaner:
     def _opened(self, row: dict[str, Any]) -> dict[str, Any]:
         return paths.opened(row, self.columns.paths) if self.columns.paths else row
 
-    def _refuse_what_is_no_text(self, row: dict[str, Any], layout: Layout) -> None:
+    def _refuse_what_is_no_text(self, row: dict[str, Any], layout: RowLayout) -> None:
         """Raise `BadRow` for a row that brings a picture in any column, or has an object for its question."""
         is_a_document = "text" in layout.choices and self.columns.needs_answer and not self.columns.asks_each_line
         for name in layout.others:
@@ -139,7 +139,7 @@ class Cleaner:
                         f"whole with {self.columns.flag_with(**{part: f'json({name})'})}"
                     )
 
-    def _record(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any], notes: list[str]) -> Record:
+    def _record(self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any], notes: list[str]) -> Record:
         """Return the record of a row whose parts are in `cells`, and add to `notes`."""
         if "text" in cells:
             return self._text(row, layout, exchanges.text_cell(cells["text"], self.columns.ignored), notes)
@@ -163,7 +163,7 @@ class Cleaner:
             left_out.require_no_answer(row, layout.others)
         return record
 
-    def _layout_of(self, row: dict[str, Any]) -> Layout:
+    def _layout_of(self, row: dict[str, Any]) -> RowLayout:
         names = tuple(row)
         layout = self._layout(names)
         # In a table or a Parquet file of mixed schemas, a row has the other schemas' columns too, but empty.
@@ -188,16 +188,16 @@ class Cleaner:
             self._advised[names] = advise(row)
         return self._advised[names]
 
-    def _layout(self, names: tuple[str, ...]) -> Layout:
+    def _layout(self, names: tuple[str, ...]) -> RowLayout:
         if names not in self._layouts:
             choices = self.columns.choices(names)
             taken = {column for choice in choices.values() for column in choice.columns}
             others = [name for name in names if name not in taken and not paths.is_ignored(name, self.columns.ignored)]
             rules = ratings.rules_for(others, self.columns.named.get("rating"), self._ratings_met)
-            self._layouts[names] = Layout(choices, others, rules, list(filter(pictures.is_named_for_them, others)))
+            self._layouts[names] = RowLayout(choices, others, rules, list(filter(pictures.is_named_for_them, others)))
         return self._layouts[names]
 
-    def _judge(self, row: dict[str, Any], layout: Layout, notes: list[str]) -> None:
+    def _judge(self, row: dict[str, Any], layout: RowLayout, notes: list[str]) -> None:
         """Raise `BadRow` for a row that was rated as bad."""
         verdicts = {rule.column: rule.is_preferred(row[rule.column]) for rule in layout.rules}
         rated = [column for column, verdict in verdicts.items() if verdict is not None]
@@ -212,7 +212,7 @@ class Cleaner:
     def _note_unused(self, row: dict[str, Any], names: list[str]) -> None:
         self._unused.update({name: None for name in names if not is_empty(row[name])})
 
-    def _text(self, row: dict[str, Any], layout: Layout, text: str, notes: list[str]) -> Record:
+    def _text(self, row: dict[str, Any], layout: RowLayout, text: str, notes: list[str]) -> Record:
         if not text.strip():
             raise BadRow("the text is empty")
         is_named = "text" in self.columns.seen  # the user has said that it is text
@@ -229,7 +229,7 @@ class Cleaner:
             documents.require_document(layout.choices["text"].columns[0], text, others)
         return {"text": text}
 
-    def _question(self, row: dict[str, Any], layout: Layout, cells: dict[str, Any]) -> Record:
+    def _question(self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any]) -> Record:
         """Return a conversation that awaits an answer. If the row has a last answer already, that is left off."""
         left_out.require_nothing_lost(row, layout.choices, layout.others)
         conversation = Conversation(exchanges.turns_to_answer(cells, self.columns.ignored), self.columns.ignored)
@@ -279,7 +279,7 @@ class Cleaner:
         return {"messages": kept, "tools": tools} if tools else {"messages": kept}
 
 
-def _describe(choices: dict[str, Choice]) -> str:
+def _describe(choices: dict[str, ColumnChoice]) -> str:
     titles = _TITLES if "prompt" in choices else _TITLES | {"input": "question"}
     return ", ".join(f"{titles.get(part, part)}: {'+'.join(choice.columns)}" for part, choice in choices.items())
 

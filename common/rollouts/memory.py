@@ -10,13 +10,13 @@ from common.generation.key_cache import SPARE_TOKENS
 from common.recipe import Inputs
 from common.rollouts.options import RolloutOptions
 from common.rollouts.sampling import prompts_at_once
-from common.sizing.memory import Estimate, Job, Setup, Shape
-from common.sizing.workload import Pass, Workload
+from common.sizing.memory import Estimate, MemoryFormula, ModelShape, Setup
+from common.sizing.workload import PassSize, Workload
 
 _COPIES_OF_THE_LOGITS = 5  # in fp32, while a token is drawn
 
 
-def of_rollouts(inputs: Inputs) -> Callable[..., Job]:
+def of_rollouts(inputs: Inputs) -> Callable[..., MemoryFormula]:
     """Return what `recipe.start` takes as `memory`. Refuse DeepSpeed, whose weights the generator can't use."""
     flags, options = inputs.flags, pick(RolloutOptions, inputs.flags)
     if flags.deepspeed:
@@ -25,12 +25,12 @@ def of_rollouts(inputs: Inputs) -> Callable[..., Job]:
             "NPROC=N still uses several cards, and --quantize nf4 saves memory."
         )
 
-    def job(shape: Shape, prompts: Workload, *others: Any) -> Job:
+    def formula(shape: ModelShape, prompts: Workload, *others: Any) -> MemoryFormula:
         workload = _with_rollouts(prompts, inputs.data.longest_prompt, options)
         own: dict[str, Any] = {"generates": not flags.rollout_endpoint, "has_reference": bool(flags.beta)}
         return RolloutJob(shape, workload, *others, options=options, heldout=len(inputs.data.heldout), **own)
 
-    return job
+    return formula
 
 
 def _with_rollouts(prompts: Workload, longest_prompt: int, options: RolloutOptions) -> Workload:
@@ -38,12 +38,12 @@ def _with_rollouts(prompts: Workload, longest_prompt: int, options: RolloutOptio
     most, size, length = prompts.per_card_max, options.num_generations, options.max_new_tokens
     distinct, whole = (min(tokens, most.segments * longest_prompt) for tokens in (most.computed, most.keys))
     answers = most.segments * size * length
-    step = Pass(distinct + answers, size * whole + answers, answers, most.segments * size)
+    step = PassSize(distinct + answers, size * whole + answers, answers, most.segments * size)
     return Workload(longest_prompt + length, step, longest_prompt, longest_prompt, length)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutJob(Job):
+class RolloutJob(MemoryFormula):
     """A step generates, frees its cache, and then trains, so its peak is the larger of the two."""
 
     options: RolloutOptions = field(default_factory=RolloutOptions)
@@ -53,7 +53,7 @@ class RolloutJob(Job):
     takes_deepspeed = False
     other_remedies = "A lower --max_new_tokens or --num_generations also needs less."
 
-    def largest_pass(self, setup: Setup) -> Pass:
+    def largest_pass(self, setup: Setup) -> PassSize:
         return super().largest_pass(self._uncut(setup))
 
     def estimate(self, setup: Setup) -> Estimate:

@@ -66,7 +66,7 @@ fi"""
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     """What `serve.sh` depends on, merged or not."""
 
     name: str
@@ -77,7 +77,7 @@ class Served:
     yarn_factor: float | None = None
 
 
-def write_for_a_model(folder: Path, served: Served, is_bf16: bool) -> None:
+def write_for_a_model(folder: Path, served: ServedModel, is_bf16: bool) -> None:
     """Write `serve.sh` beside a whole model. Weights with more digits than bf16's are served in fp16."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     flags = [shlex.quote(f"--served-model-name={served.name}"), *_flags(folder, served, config)]
@@ -94,7 +94,7 @@ def write_for_a_model(folder: Path, served: Served, is_bf16: bool) -> None:
         (folder / "tools.json").write_text(text + "\n", encoding="utf-8")
 
 
-def write_for_an_adapter(folder: Path, served: Served, base: ModelSource) -> None:
+def write_for_an_adapter(folder: Path, served: ServedModel, base: ModelSource) -> None:
     """Write `serve.sh` beside an adapter. Where it can't be served unmerged, the script says what to do."""
     adapter = adapter_config.read(folder)
     if obstacle := limits.obstacle_to_serving_unmerged(adapter):
@@ -144,7 +144,7 @@ def _adapter_checks(rank: int) -> list[str]:
     return checks
 
 
-def _for_the_chip(served: Served, config: Any, is_bf16: bool) -> str:
+def _for_the_chip(served: ServedModel, config: Any, is_bf16: bool) -> str:
     """Return the shell that sets the number of cards, the precision and the first flags."""
     chip = chips.ASCEND.get(served.chip, chips.ASCEND["Ascend910B2"])
     a_310p = chip if chip.name.startswith("Ascend310P") else chips.ASCEND["Ascend310P3"]
@@ -164,7 +164,7 @@ def _cards_needed(chip: chips.Chip, weights: int, config: Any) -> int:
     return next((cards for cards in splits if 2 * weights / cards < 0.7 * chip.gib * 2**30), splits[-1])
 
 
-def _flags(folder: Path, served: Served, config: Any) -> list[str]:
+def _flags(folder: Path, served: ServedModel, config: Any) -> list[str]:
     """Return the flags that both kinds of script have, and write the template that they name."""
     config, chat_settings = config.get_text_config(), served.chat_settings
     stretched = f"  # with the run's YaRN factor, {served.yarn_factor:g}" if served.yarn_factor else ""

@@ -12,13 +12,13 @@ from common.fast import fast_path, loss, recompute
 from common.fast.attention import CPU_TAKES_GROUPED_HEADS
 from common.fast.families import FAMILIES, WITH_LEAN_LAYER, Family
 from common.options.zero_config import ZeroConfigs
-from common.sizing.workload import Pass, Workload
+from common.sizing.workload import PassSize, Workload
 
 _WIDTHS = {"nf4": 0.5 + 4 / 64, "int8": 1.0}  # bytes a weight; NF4 has an fp32 scale for each block of 64
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """A model's sizes, in numbers of weights or of features."""
 
     config: Any
@@ -36,7 +36,7 @@ class Shape:
     has_new_tokens: bool = False  # which are the only rows of the head that are trained
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "Shape":
+    def of(cls, model: PreTrainedModel) -> "ModelShape":
         """Measure a model. One without weights will do."""
         layers = recompute.layers(model) or [model]
         matrices = [m.weight for layer in layers for m in layer.modules() if isinstance(m, torch.nn.Linear)]
@@ -115,13 +115,13 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Job:
+class MemoryFormula:
     """Estimates the memory of one model on one workload and device.
 
     A recipe whose layers or passes are of another kind overrides `layer`, `largest_pass` or `score_bytes`.
     """
 
-    shape: Shape
+    shape: ModelShape
     workload: Workload
     device: Device
     optimizer: str = "adamw_torch_fused"
@@ -131,9 +131,9 @@ class Job:
     other_remedies: ClassVar[str] = ""  # a sentence on the recipe's own flags, for a run that does not fit
 
     def path(self, setup: Setup) -> fast_path.FastPath:
-        return fast_path.foresee(self.shape.config, min(self.workload.longest, setup.max_length), setup.plain)
+        return fast_path.predict_fast_path(self.shape.config, min(self.workload.longest, setup.max_length), setup.plain)
 
-    def largest_pass(self, setup: Setup) -> Pass:
+    def largest_pass(self, setup: Setup) -> PassSize:
         piece = setup.micro_batch_tokens if self.path(setup).packing else 0
         return self.workload.largest_pass(piece, setup.max_length)
 
@@ -183,24 +183,24 @@ class _State:
     while_sending: float = 0  # its copies
 
 
-def _state(job: Job, setup: Setup) -> _State:
+def _state(formula: MemoryFormula, setup: Setup) -> _State:
     """Return the bytes that do not depend on the tokens: weights, gradients, optimizer state and their buffers."""
-    shape, width = job.shape, job.device.dtype.itemsize
+    shape, width = formula.shape, formula.device.dtype.itemsize
     frozen, unpacked, trained = shape.frozen_bytes(width, setup.quantize), 0, shape.trained
     if setup.quantize != "none":
         # One matrix is unpacked at a time. An NPU's NF4 goes by way of int32 codes and fp32 values.
-        on_the_way = 6 if job.device.type == "npu" and setup.quantize == "nf4" else 0
+        on_the_way = 6 if formula.device.type == "npu" and setup.quantize == "nf4" else 0
         unpacked = shape.largest_matrix * (width + on_the_way)
         if on_the_way and setup.recompute and not setup.plain:  # a recomputed layer keeps its weights unpacked
             unpacked += width * (shape.quantizable // shape.layers - shape.largest_matrix)
-    moments = 0 if job.optimizer in ("sgd", "adafactor") else 2 if "8bit" in job.optimizer else 8
-    scratch = 4 if job.optimizer == "adamw_torch" else 0
+    moments = 0 if formula.optimizer in ("sgd", "adafactor") else 2 if "8bit" in formula.optimizer else 8
+    scratch = 4 if formula.optimizer == "adamw_torch" else 0
     if not setup.deepspeed:
         gradients = 4 * trained * (2 if setup.cards > 1 else 1)  # and DDP's buckets
         rounded = 2 * trained if width == 2 and not frozen else 0  # autocast's copy of fp32 weights
         return _State(frozen + 4 * trained, gradients, moments * trained, unpacked + rounded, scratch * trained)
 
-    config, share = job.zero_configs.sharding(setup.deepspeed, shape.config.hidden_size), trained / setup.cards
+    config, share = formula.zero_configs.sharding(setup.deepspeed, shape.config.hidden_size), trained / setup.cards
     masters = 0 if config.stage == 3 and width == 4 and not config.offloads_optimizer else 4
     state = _State(frozen + width * trained, width * share, (masters + moments) * share, unpacked)
     # Gradients that are yet to be sent. An adapter's wait for the end of the step.
@@ -227,40 +227,40 @@ def _state(job: Job, setup: Setup) -> _State:
     return state
 
 
-def _activations(job: Job, setup: Setup) -> tuple[float, float]:
+def _activations(formula: MemoryFormula, setup: Setup) -> tuple[float, float]:
     """Return the activations at the end of the forward pass, and at the worst moment of the backward one."""
-    layer, others = job.layer(setup), job.shape.layers - setup.recompute
+    layer, others = formula.layer(setup), formula.shape.layers - setup.recompute
     inputs = setup.recompute * layer.input
     kept = inputs + others * layer.kept - (layer.skipped if others else 0)
-    kept += kept * setup.held_tokens / job.largest_pass(setup).computed
-    return kept, max(kept, inputs + layer.kept) + max(layer.spare, _attending_to_a_trunk(job, setup))
+    kept += kept * setup.held_tokens / formula.largest_pass(setup).computed
+    return kept, max(kept, inputs + layer.kept) + max(layer.spare, _attending_to_a_trunk(formula, setup))
 
 
-def _stored(job: Job, setup: Setup) -> float:
+def _stored(formula: MemoryFormula, setup: Setup) -> float:
     """Return the bytes of a trunk's keys and values, of their gradients in fp32, and of a CPU's masks over them."""
-    work, width = job.largest_pass(setup), job.device.dtype.itemsize
+    work, width = formula.largest_pass(setup), formula.device.dtype.itemsize
     if not work.trunk:
         return 0
     path = work.trunk + work.computed
-    mask = work.computed * path * width if job.device.type == "cpu" and work.trunk > work.computed else 0
+    mask = work.computed * path * width if formula.device.type == "cpu" and work.trunk > work.computed else 0
     held = work.trunk + min(work.trunk, work.computed)
-    return job.shape.layers * job.shape.keys_and_values * (width * held + 4 * work.trunk) + mask
+    return formula.shape.layers * formula.shape.keys_and_values * (width * held + 4 * work.trunk) + mask
 
 
-def _attending_to_a_trunk(job: Job, setup: Setup) -> float:
+def _attending_to_a_trunk(formula: MemoryFormula, setup: Setup) -> float:
     """Return the bytes that attention's backward pass takes for one layer's stored keys and values."""
-    work, width = job.largest_pass(setup), job.device.dtype.itemsize
+    work, width = formula.largest_pass(setup), formula.device.dtype.itemsize
     copies = 3 if work.segments > 1 else 1  # their gradient; among segments, also a copy and its gradient
-    each = job.shape.keys_and_values * (copies * width + 4)  # and a workspace in fp32
-    if job.device.type == "cuda":
-        each += 2 * width * job.shape.widths[1]  # the gradients for every query head
+    each = formula.shape.keys_and_values * (copies * width + 4)  # and a workspace in fp32
+    if formula.device.type == "cuda":
+        each += 2 * width * formula.shape.widths[1]  # the gradients for every query head
     return work.trunk * each
 
 
-def _layer(job: Job, setup: Setup) -> Layer:
-    shape, work, width = job.shape, job.largest_pass(setup), job.device.dtype.itemsize
+def _layer(formula: MemoryFormula, setup: Setup) -> Layer:
+    shape, work, width = formula.shape, formula.largest_pass(setup), formula.device.dtype.itemsize
     hidden, query, key, inner = shape.widths
-    is_lean = job.path(setup).packing and shape.config.model_type in WITH_LEAN_LAYER
+    is_lean = formula.path(setup).packing and shape.config.model_type in WITH_LEAN_LAYER
     is_full, adapted = not shape.frozen, shape.adapted
     stream = 4 if is_full and not setup.deepspeed else width  # between layers, as wide as the weights
 
@@ -276,23 +276,25 @@ def _layer(job: Job, setup: Setup) -> Layer:
         is_cast = stream > width  # autocast then makes a copy of the input for each projection
         attention += width * if_trained(hidden, "q", "k", "v") * (3 if is_cast else 1)
         mlp += width * (if_trained(hidden, "gate", "up") * (2 if is_cast else 1) + if_trained(inner, "down"))
-    if is_lean and job.device.type == "cpu":
+    if is_lean and formula.device.type == "cpu":
         mlp += width * if_trained(query, "o")  # the segments, joined
     if not is_lean:  # stock norms keep fp32 copies, the MLP its activation, and each LoRA its own input
         attention += (4 if is_full else 4 - stream) * (2 * hidden + head_norms)
         mlp += width * (inner + sum(inputs for inputs, _ in adapted.values()))
-    mask = {"npu": 1 / 8, "cuda": 1, "cpu": 1 if is_lean else 4}[job.device.type] if shape.dropout else 0  # its bytes
+    mask = (
+        {"npu": 1 / 8, "cuda": 1, "cpu": 1 if is_lean else 4}[formula.device.type] if shape.dropout else 0
+    )  # its bytes
     mlp += sum(inputs * mask + rank * width for inputs, rank in adapted.values())
-    repeats_keys = _lacks_grouped_heads(job.device) and job.path(setup).packing  # for every query head
+    repeats_keys = _lacks_grouped_heads(formula.device) and formula.path(setup).packing  # for every query head
     keys = query * max(work.keys, work.trunk + work.computed) if repeats_keys else key * work.keys
     layer = work.computed * (attention + mlp) + 2 * width * keys
     spare = work.computed * (width * (3 * inner - if_trained(inner, "down") + query) + 2 * stream * hidden)
-    if job.device.type == "cuda" and job.path(setup).packing:
+    if formula.device.type == "cuda" and formula.path(setup).packing:
         # FlashAttention's backward sums the queries' gradient in fp32, with each segment padded to a tile, and makes
         # the gradients of keys and values for every query head. The MLP's spare tensors are gone by then.
         spare = max(spare, query * (4 * (work.computed + 128 * work.segments) + 2 * width * work.keys))
-    kept_scores, spare_scores = job.score_bytes(setup)
-    for_each_token, kept_weights, spare_weights = _dora(job, setup)
+    kept_scores, spare_scores = formula.score_bytes(setup)
+    for_each_token, kept_weights, spare_weights = _dora(formula, setup)
     mlp, layer = mlp + for_each_token, layer + work.computed * for_each_token + kept_weights
     spare += spare_weights
     # In the last layer, the output projection and the MLP run only at positions that predict a target.
@@ -301,13 +303,13 @@ def _layer(job: Job, setup: Setup) -> Layer:
     return Layer(work.computed * hidden * stream, layer + kept_scores, spare + spare_scores, skipped)
 
 
-def _dora(job: Job, setup: Setup) -> tuple[float, float, float]:
+def _dora(formula: MemoryFormula, setup: Setup) -> tuple[float, float, float]:
     """Return the bytes that DoRA adds to a layer: kept for each token, kept of weights, and of weights that pass."""
-    shape, width = job.shape, job.device.dtype.itemsize
+    shape, width = formula.shape, formula.device.dtype.itemsize
     if not shape.dora_outputs:
         return 0, 0, 0
     inputs = [inputs for inputs, _ in shape.adapted.values()]
-    if job.path(setup).chunked_loss:
+    if formula.path(setup).chunked_loss:
         return width * (shape.dora_outputs + (sum(inputs) if shape.dropout else 0)), 0, 4 * shape.largest_matrix
     # PEFT's own builds an identity matrix and the updated weight and, under dropout, keeps a copy of the weight.
     kept_weights = width * shape.in_a_layer if shape.dropout and (width < 4 or setup.quantize != "none") else 0
@@ -322,15 +324,15 @@ def _lacks_grouped_heads(device: Device) -> bool:
     return device.type == "cuda" and device.precision != "bf16"
 
 
-def _loss(job: Job, setup: Setup) -> float:
+def _loss(formula: MemoryFormula, setup: Setup) -> float:
     """Return the bytes of the logits and their gradients."""
-    shape, work, width = job.shape, job.largest_pass(setup), job.device.dtype.itemsize
+    shape, work, width = formula.shape, formula.largest_pass(setup), formula.device.dtype.itemsize
     vocabulary, hidden = shape.config.vocab_size, shape.config.hidden_size
-    if not job.path(setup).chunked_loss:
+    if not formula.path(setup).chunked_loss:
         copies = 3 * width * vocabulary * hidden if shape.has_new_tokens else 0  # PEFT's, and their gradients
         return copies + work.computed * (vocabulary * 12 + hidden * 8)  # log-probabilities and two gradients, in fp32
-    at_once = not shape.has_trained_head and job.device.precision != "fp16"
-    positions = loss.chunk_size(job.device.type, at_once)
+    at_once = not shape.has_trained_head and formula.device.precision != "fp16"
+    positions = loss.chunk_size(formula.device.type, at_once)
     rows, chunk = work.supervised * hidden * (2 * width + 4), min(positions, work.supervised) * vocabulary
     if at_once:
         return rows + chunk * (4 + width if width < 4 else 4)

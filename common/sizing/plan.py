@@ -12,11 +12,10 @@ import torch
 from transformers import TrainingArguments
 
 from common.base.console import UserError, count, size
-from common.base.renaming import renamed_members
 from common.devices import collectives
 from common.sizing.fitting import Fitter, Remedy
 from common.sizing.memory import Setup
-from common.sizing.workload import Pass
+from common.sizing.workload import PassSize
 
 FORMAT_VERSION = 1  # of plan.json
 _PARTS = {
@@ -30,22 +29,21 @@ _PARTS = {
 }
 
 
-@renamed_members(adopt="agree_across_ranks")
 @dataclass
 class Plan:
     fitter: Fitter
     setup: Setup  # with nothing left open
     remedies: list[Remedy]  # if it does not fit
     disk: dict[str, int]  # bytes, by what they hold
-    wish: Setup | None = None  # as the flags gave it, with what they left open
+    requested: Setup | None = None  # as the flags gave it, with what they left open
 
     @property
     def peak_bytes(self) -> int:
         return self.fitter.peak(self.setup)
 
     @property
-    def largest_pass(self) -> Pass:
-        return self.fitter.job.largest_pass(self.setup)
+    def largest_pass(self) -> PassSize:
+        return self.fitter.formula.largest_pass(self.setup)
 
     @property
     def least_bytes(self) -> int:
@@ -82,11 +80,11 @@ class Plan:
             "least_bytes": self.least_bytes,
             "available_bytes": fitter.available(setup),
             "reserve_bytes": fitter.reserve(setup),
-            "parts": fitter.job.estimate(setup).parts,
+            "parts": fitter.formula.estimate(setup).parts,
             "host_bytes": fitter.host_bytes(setup),
             "disk_bytes": self.disk,
-            "device_name": fitter.job.device.name,
-            "dtype": fitter.job.device.precision,
+            "device_name": fitter.formula.device.name,
+            "dtype": fitter.formula.device.precision,
             "settings": vars(setup),
             "largest_pass": vars(self.largest_pass),
             "advice": [
@@ -103,9 +101,9 @@ class Plan:
 
     def table(self) -> str:
         """Return the parts of the estimate, as `--plan` prints them."""
-        fitter, setup, job = self.fitter, self.setup, self.fitter.job
-        parts = job.estimate(setup).parts
-        experts = job.shape.experts / (job.shape.frozen + job.shape.trained)
+        fitter, setup, formula = self.fitter, self.setup, self.fitter.formula
+        parts = formula.estimate(setup).parts
+        experts = formula.shape.experts / (formula.shape.frozen + formula.shape.trained)
         notes = {}
         if experts:
             notes["weights"] = f"routed experts are {experts:.0%} of them; 4-bit loading leaves those unquantised"
@@ -117,7 +115,7 @@ class Plan:
         host = f" of {size(fitter.host)}" if fitter.host else ""
         disk = ", ".join(f"{name} {size(amount)}" for name, amount in self.disk.items())
         lines = [
-            f"Estimate for {self._where()}, in {job.device.precision}:",
+            f"Estimate for {self._where()}, in {formula.device.precision}:",
             *(f"  {title:<16}{size(amount):>11}  {note}".rstrip() for title, amount, note in rows),
             f"Host memory: {size(fitter.host_bytes(setup))}{host}, on each machine.",
             f"Disk: {size(sum(self.disk.values()))} ({disk}).",
@@ -128,7 +126,7 @@ class Plan:
     def verdict(self) -> str:
         """Say whether the run fits and, if not, what would."""
         fitter, setup = self.fitter, self.setup
-        is_rough = fitter.job.shape.config.model_type not in fitter.job.families
+        is_rough = fitter.formula.shape.config.model_type not in fitter.formula.families
         rough = " For this family of models, that is rough." if is_rough else ""
         use = f"about {size(self.peak_bytes)} of the {size(fitter.available(setup))} available"
         if fitter.fits(setup):
@@ -138,7 +136,7 @@ class Plan:
         ways = "".join(f"\n  {self._describe(remedy)}" for remedy in self.remedies[:5])
         remedy = f"Each of these would fit:{ways}" if ways else "Choose a smaller --model, or a larger machine."
         verdict = f"The run does not fit {self._where()}: it needs {use}.{rough} {remedy}"
-        return f"{verdict}\n{fitter.job.other_remedies}".rstrip()
+        return f"{verdict}\n{fitter.formula.other_remedies}".rstrip()
 
     def next_to_try(self) -> str:
         """Return flags that need less memory, for a run whose memory ran out regardless, or nothing."""
@@ -161,14 +159,14 @@ class Plan:
         return f" Run more slowly, it needs at least {size(self.least_bytes)} ({_flags(leanest)})."
 
     def _where(self) -> str:
-        device, cards = self.fitter.job.device, self.setup.cards
+        device, cards = self.fitter.formula.device, self.setup.cards
         if device.type == "cpu":
             return "this CPU" if cards == 1 else f"each of {cards} processes on this CPU"
         return f"one {device.name}" if cards == 1 else f"each of {cards} x {device.name}"
 
     def _choices(self) -> str:
-        setup, job = self.setup, self.fitter.job
-        recomputed = f"{setup.recompute} of {count(job.shape.layers, 'layer')} recomputed"
+        setup, formula = self.setup, self.fitter.formula
+        recomputed = f"{setup.recompute} of {count(formula.shape.layers, 'layer')} recomputed"
         work = self.largest_pass
         passes = f"up to {work.computed:,} tokens in a pass"
         if work.trunk > work.computed:
@@ -179,7 +177,7 @@ class Plan:
     def _describe(self, remedy: Remedy) -> str:
         setup, fitter = remedy.setup, self.fitter
         notes = [size(fitter.peak(setup))]
-        if fitter.job.estimate(setup).offloaded:
+        if fitter.formula.estimate(setup).offloaded:
             notes.append(f"{size(fitter.host_bytes(setup))} of the host")
         if setup.recompute and "recompute" not in remedy.changes:
             notes.append(f"{setup.recompute} layers recomputed")

@@ -20,7 +20,7 @@ from common.options import plan_flags
 from common.options.plan_flags import PlanOptions
 from common.sizing import workload
 from common.sizing.fitting import AUTO, Fitter
-from common.sizing.memory import Job, Setup, Shape
+from common.sizing.memory import MemoryFormula, ModelShape, Setup
 from common.sizing.plan import Plan
 from common.tokenized.data import Data
 
@@ -32,14 +32,14 @@ def make_plan(
     device: Device,
     data: Data,
     weightless: PreTrainedModel,
-    memory: Callable[..., Job] = Job,
+    memory: Callable[..., MemoryFormula] = MemoryFormula,
 ) -> Plan:
     """Choose what the flags leave open, and find the remedies if the run does not fit. It changes nothing.
 
     `weightless` is the model as it will be trained, adapter included. `memory` has the formulas for its layers.
     """
     is_open = options.recompute == "auto"
-    wish = Setup(
+    requested = Setup(
         cards=options.cards or plan_flags.cards(options.plan),
         deepspeed=options.deepspeed,
         quantize=options.quantize,
@@ -48,18 +48,18 @@ def make_plan(
         micro_batch_tokens=options.micro_batch_tokens or AUTO,
         recompute=AUTO if is_open else recompute.layer_count(weightless, options.recompute, device.type),
     )
-    shape, (optimizer, _) = Shape.of(weightless), optimizer_for(options.optim, device)
-    job = memory(shape, workload.survey(data, samples_in_a_step(options)), device, optimizer)
-    if wish.deepspeed and wish.deepspeed != "auto":
-        job.zero_configs.require_shardable(wish.deepspeed, wish.quantize)
-    fitter = _fitter(job, options)
-    setup = fitter.resolve(wish)
+    shape, (optimizer, _) = ModelShape.of(weightless), optimizer_for(options.optim, device)
+    formula = memory(shape, workload.survey(data, samples_in_a_step(options)), device, optimizer)
+    if requested.deepspeed and requested.deepspeed != "auto":
+        formula.zero_configs.require_shardable(requested.deepspeed, requested.quantize)
+    fitter = _fitter(formula, options)
+    setup = fitter.resolve(requested)
 
     use = disk.estimate(saving, shape.trained, device.precision != "fp32", bool(setup.deepspeed), bool(data.heldout))
     weights = 2 * (shape.frozen + shape.trained)
     download = weights if options.chip else model.bytes_to_fetch(weights)
     files = {"download": download, "checkpoints": use.checkpoint * use.at_once, "result": use.result}
-    return Plan(fitter, setup, [] if fitter.fits(setup) else fitter.remedies(wish), files, wish)
+    return Plan(fitter, setup, [] if fitter.fits(setup) else fitter.remedies(requested), files, requested)
 
 
 def require_fit(plan: Plan, goes_on_anyway: bool) -> None:
@@ -68,18 +68,18 @@ def require_fit(plan: Plan, goes_on_anyway: bool) -> None:
     if not plan.fits and not goes_on_anyway:
         raise UserError(f"{plan.verdict()}\n--plan shows the parts. It is an estimate: --ignore_plan goes on anyway.")
     say(plan.verdict() if plan.fits else f"{plan.verdict()}\nGoing on anyway, as --ignore_plan asks.")
-    setup, wish = plan.setup, plan.wish or plan.setup
-    if wish.deepspeed == "auto" and setup.deepspeed:
+    setup, requested = plan.setup, plan.requested or plan.setup
+    if requested.deepspeed == "auto" and setup.deepspeed:
         say(f"DeepSpeed: {setup.deepspeed}, the lightest that fits. --deepspeed chooses another.")
-    if wish.micro_batch_tokens == AUTO and setup.micro_batch_tokens > plan.fitter.default_piece(wish):
+    if requested.micro_batch_tokens == AUTO and setup.micro_batch_tokens > plan.fitter.default_piece(requested):
         say(f"The card has room for pieces of {setup.micro_batch_tokens:,} tokens (--micro_batch_tokens).")
-    if wish.micro_batch_tokens == AUTO and setup.micro_batch_tokens < plan.fitter.default_piece(wish):
+    if requested.micro_batch_tokens == AUTO and setup.micro_batch_tokens < plan.fitter.default_piece(requested):
         say(f"To fit, a step is cut into pieces of {setup.micro_batch_tokens:,} tokens (--micro_batch_tokens).")
 
 
 def require_whole_weights(plan: Plan, flag: str) -> None:
     """Refuse ZeRO-3 for a flag whose layers PEFT can set up under it only on CUDA."""
-    if plan.setup.deepspeed and plan.fitter.job.zero_configs.stage(plan.setup.deepspeed) == 3:
+    if plan.setup.deepspeed and plan.fitter.formula.zero_configs.stage(plan.setup.deepspeed) == 3:
         raise UserError(
             f"{flag} does not work under ZeRO-3. Pass --deepspeed none and, if the model then does not fit, "
             "--quantize nf4."
@@ -95,7 +95,7 @@ def show(plan: Plan, folder: Path, read_paths: list[Path], check: Callable[[], N
     if Ranks.current().rank:
         return
     print(f"\n{plan.table()}\n\n{plan.verdict()}", flush=True)
-    if plan.fitter.job.device.type == "cpu":
+    if plan.fitter.formula.device.type == "cpu":
         say("To plan for a card that you have yet to rent, add such as --chip Ascend910B2 --cards 2.")
     if (folder / "summary.json").exists():
         say(f"{folder} holds a finished run, which keeps its own plan.json.")
@@ -110,27 +110,27 @@ def show(plan: Plan, folder: Path, read_paths: list[Path], check: Callable[[], N
 
 
 def _warn_of_unquantised_experts(plan: Plan) -> None:
-    job, quantize = plan.fitter.job, plan.setup.quantize
-    if quantize != "none" and job.shape.experts:
+    formula, quantize = plan.fitter.formula, plan.setup.quantize
+    if quantize != "none" and formula.shape.experts:
         say(
             f"--quantize {quantize} leaves the routed experts unquantised: they are "
-            f"{job.shape.experts / job.shape.frozen:.0%} of the weights, and still take "
-            f"{size(job.shape.experts * job.device.dtype.itemsize)}. --quantize none --deepspeed zero3 spreads them "
+            f"{formula.shape.experts / formula.shape.frozen:.0%} of the weights, and still take "
+            f"{size(formula.shape.experts * formula.device.dtype.itemsize)}. --quantize none --deepspeed zero3 spreads them "
             "over the cards."
         )
 
 
-def _fitter(job: Job, options: PlanOptions) -> Fitter:
+def _fitter(formula: MemoryFormula, options: PlanOptions) -> Fitter:
     if options.chip:
         card_bytes, host_bytes = chips.ASCEND[options.chip].total_memory, None
-    elif job.device.type == "cpu":
+    elif formula.device.type == "cpu":
         card_bytes, host_bytes = host.host_memory(), None
     else:
-        card_bytes, host_bytes = _card_memory(job.device), host.host_memory()
+        card_bytes, host_bytes = _card_memory(formula.device), host.host_memory()
     ranks = Ranks.current()
     cards_here = ranks.local_world_size if ranks.is_launched else plan_flags.asked_for("NPROC")
     cards_in_a_machine = 8 if options.cards else cards_here
-    return Fitter(job, card_bytes, host_bytes, cards_in_a_machine, options.per_device_train_batch_size)
+    return Fitter(formula, card_bytes, host_bytes, cards_in_a_machine, options.per_device_train_batch_size)
 
 
 def _card_memory(device: Device) -> int:

@@ -6,7 +6,6 @@ from itertools import islice
 
 import numpy as np
 
-from common.base.renaming import renamed_members
 from common.batching.packing import KEYS_FOR_EACH_TOKEN, Sample
 from common.batching.sampler import StepSampler
 from common.batching.tree import Tree
@@ -17,7 +16,7 @@ _SURVEYED_TOKENS = 2**22  # or long samples would keep the user waiting
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassSize:
     """One forward pass, in tokens."""
 
     computed: int
@@ -27,18 +26,17 @@ class Pass:
     trunk: int = 0  # tokens before it whose keys, values and their gradients are stored
 
     @classmethod
-    def of(cls, samples: list[Sample]) -> "Pass":
+    def of(cls, samples: list[Sample]) -> "PassSize":
         """Return the sizes of one piece that holds all these samples."""
         sequences = [sequence for sample in samples for sequence in sample]
         keys = sum(len(sequence) - 1 for sequence in sequences)
         return cls(Tree(sequences).tokens, keys, sum(sequence.supervised for sequence in sequences), len(sequences))
 
 
-@renamed_members(hand="per_card_max")
 @dataclass(frozen=True)
 class Workload:
     longest: int  # tokens of the longest sequence
-    per_card_max: Pass  # the largest counts of tokens, keys and targets that one card gets in a step
+    per_card_max: PassSize  # the largest counts of tokens, keys and targets that one card gets in a step
     longest_shared: int = 0  # prefix of two sequences of a step
     longest_prompt: int = 0  # tokens before a sample's first target
     longest_answer: int = 0  # the most targets of one sequence
@@ -46,33 +44,33 @@ class Workload:
     @classmethod
     def of(cls, steps: list[list[Sample]], longest: int) -> "Workload":
         """Measure some steps of one card."""
-        passes = [Pass.of(step) for step in steps]
+        passes = [PassSize.of(step) for step in steps]
         most = {name: max(getattr(one, name) for one in passes) for name in vars(passes[0])}
         trees = [Tree(sequence for sample in step for sequence in sample) for step in steps]
         return cls(
             longest,
-            Pass(**most),
+            PassSize(**most),
             longest_shared=max(max(tree.shared) for tree in trees),
             longest_prompt=max(min(sample[0].target_offsets(), default=0) for step in steps for sample in step),
             longest_answer=max(sequence.supervised for tree in trees for sequence in tree.sequences),
         )
 
-    def largest_pass(self, piece: int, max_length: int) -> Pass:
+    def largest_pass(self, piece: int, max_length: int) -> PassSize:
         """Return the largest pass under that piece size. With a `piece` of 0, sequences run one at a time."""
         most, alone = self.per_card_max, min(self.longest, max_length)
         if not piece:
-            return Pass(alone, alone, int(most.supervised * alone / most.computed))
+            return PassSize(alone, alone, int(most.supervised * alone / most.computed))
         if most.computed <= piece:
             computed = max(most.computed, min(alone, piece))
             keys = max(computed, min(most.keys, KEYS_FOR_EACH_TOKEN * piece))
-            return Pass(computed, keys, most.supervised, most.segments)
+            return PassSize(computed, keys, most.supervised, most.segments)
         shared = min(self.longest_shared, alone - 1)
         share = min(1.0, piece / max(1, most.computed - shared))  # of a step's leaves, in one piece
         keys = max(piece, min(int(most.keys * share), KEYS_FOR_EACH_TOKEN * piece))
         if shared > KEYS_FOR_EACH_TOKEN * piece:  # attention then keeps no copy of a path
             keys = piece
         supervised = max(int(most.supervised * share), min(piece, self.longest_answer))
-        return Pass(piece, keys, supervised, math.ceil(most.segments * share), max(shared, alone - 1 - piece))
+        return PassSize(piece, keys, supervised, math.ceil(most.segments * share), max(shared, alone - 1 - piece))
 
 
 def survey(data: Data, samples_for_each_card: int) -> Workload:

@@ -15,7 +15,6 @@ from transformers import PreTrainedTokenizerBase
 
 from common.base import private
 from common.base.console import UserError, count, say, some
-from common.base.renaming import renamed_members
 from common.readers import reading, sources
 from common.readers.read_options import PROMPTS, ReadOptions
 from common.readers.reading import Entry
@@ -27,7 +26,6 @@ from common.tokenized.template import split_reasoning
 VERSION = 2  # of how rows are split and masked, which a checkpoint records. One that names none has version 1
 
 
-@renamed_members(traits="describe_training_rows")
 @dataclass(frozen=True)
 class Data:
     """A run's training samples, its held-out samples, and the rows that were skipped."""

@@ -13,7 +13,7 @@ from common.readers.preferences import SAME_ANSWERS, conversations
 from common.readers.prompts import COLUMNS
 from common.readers.records import Record, trained_turns
 from common.readers.rows import BadRow
-from common.tokenized.prompts import NeedsWholeHistory, Prompts
+from common.tokenized.prompts import NeedsWholeHistory, PromptHistory
 from common.tokenized.template import Template, split_reasoning
 from common.tokenized.tokens import Tokens, stop_tokens
 
@@ -142,11 +142,15 @@ class Encoder:
     def _conversation(self, record: Record, opens_reasoning: bool = False) -> Encoded:
         """With `opens_reasoning`, the first trained answer gets the prompt of one that reasons."""
         try:
-            return self._turns(record, Prompts(self.template, self._tokens, record, use_window=True), opens_reasoning)
+            return self._turns(
+                record, PromptHistory(self.template, self._tokens, record, use_window=True), opens_reasoning
+            )
         except NeedsWholeHistory:
-            return self._turns(record, Prompts(self.template, self._tokens, record, use_window=False), opens_reasoning)
+            return self._turns(
+                record, PromptHistory(self.template, self._tokens, record, use_window=False), opens_reasoning
+            )
 
-    def _turns(self, record: Record, prompts: Prompts, opens_reasoning: bool) -> Encoded:
+    def _turns(self, record: Record, prompts: PromptHistory, opens_reasoning: bool) -> Encoded:
         messages = record["messages"]
         answers = trained_turns(messages)
         opening = messages[: answers[0]] if answers else messages

@@ -146,7 +146,7 @@ def open_folder(folder: Path) -> Prepared:
     return Prepared(folder, manifest, table)
 
 
-def require_same_fill(prepared: Prepared, options: ReadOptions) -> None:
+def require_same_system_and_tools(prepared: Prepared, options: ReadOptions) -> None:
     """Refuse a `--system` or `--tools` that differs from the one that the folder was prepared with."""
     for name in ("system", "tools"):
         if getattr(options, name) not in (None, prepared.manifest["settings"][name]):
@@ -168,7 +168,7 @@ def _require_match(prepared: Prepared, options: ReadOptions, tokenizer: PreTrain
             f"{prepared.folder} was prepared as {prepared.reads}, and {options.reads} are needed here. Give the data's "
             f"own files, or prepare them again {flag}."
         )
-    require_same_fill(prepared, options)
+    require_same_system_and_tools(prepared, options)
     length = manifest["settings"]["max_length"]
     if options.longest_allowed:  # no length was given, so the folder's stands
         return

@@ -21,7 +21,7 @@ class NeedsWholeHistory(Exception):
     """The template looks further back than a window does, so the prompts made so far can't be used."""
 
 
-class Prompts:
+class PromptHistory:
     """Holds the ids of the prompt for one answer after another. With `use_window` off, each is rendered whole."""
 
     def __init__(self, template: Template, tokens: Tokens, record: Record, use_window: bool) -> None:

@@ -21,7 +21,7 @@ from common.batching.sampler import samples_in_a_step
 from common.devices import zero
 from common.devices.hardware import Device
 from common.devices.optimizer import optimizer_for
-from common.devices.selfcheck import proves_itself
+from common.devices.selfcheck import passes_self_check
 from common.fast.cards import npu
 from common.options.zero_config import ZeroConfigs
 from common.tokenized.data import Data
@@ -110,11 +110,11 @@ def check_fused_optimizer(args: TrainingArguments, device: Device, adapter: list
     """
     if device.type != "npu" or args.optim != "adamw_torch_fused":
         return
-    if not proves_itself("fused_adamw", [npu.FUSED_ADAMW], device.own, torch.float32):
+    if not passes_self_check("fused_adamw", [npu.FUSED_ADAMW], device.own, torch.float32):
         args.optim = OptimizerNames.ADAMW_TORCH
     elif adapter and not args.deepspeed:  # which flattens them
-        race = npu.adamw_race([tuple(shape) for shape in adapter])
-        if not device.choices.is_faster("fused_adamw", race, device.own, torch.float32):
+        benchmark = npu.adamw_benchmark([tuple(shape) for shape in adapter])
+        if not device.choices.is_faster("fused_adamw", benchmark, device.own, torch.float32):
             say("fused_adamw is switched off, because it is slower on this card. Plain PyTorch takes its place.")
             args.optim = OptimizerNames.ADAMW_TORCH
 

@@ -19,7 +19,7 @@ from common.devices import collectives
 from common.folder.progress import Progress, bar
 from common.folder.rewards import CollapseWarning
 from common.judging.ranking import Ranking
-from common.objectives import Answers, Preference
+from common.objectives import AnswerLogprobs, Preference
 from common.tokenized import preferences
 from common.tokenized.data import Data
 from common.training import reference
@@ -99,7 +99,7 @@ class PreferenceTrainer(PackedTrainer):
         logprobs = self._logprobs_of_all(part, "Evaluating")
         tokens = torch.tensor([[_targets(sample, side) for side in Side] for sample in part])
         now, start = torch.from_numpy(logprobs), torch.from_numpy(part.logprobs)
-        sides = [Answers(*(table[tokens[:, side] > 0, side] for table in (now, tokens, start))) for side in Side]
+        sides = [AnswerLogprobs(*(table[tokens[:, side] > 0, side] for table in (now, tokens, start))) for side in Side]
         objective = self._objective
         if objective.needs_baseline:
             objective = replace(objective, baseline=sides[Side.MISMATCHED].gain.mean())

@@ -10,7 +10,7 @@ from torch import Tensor
 from common.batching.targets import Targets
 from common.devices import collectives
 from common.fast.loss import logprobs_of_logits
-from common.objectives import NextToken, Objective, Scored
+from common.objectives import NextToken, Objective, ScoredTargets
 
 # Runs one forward pass on its inputs. Returns that pass's share of the summed loss, over its number of targets.
 PassLoss = Callable[[Any, dict[str, Any]], Tensor]
@@ -53,7 +53,7 @@ class Scorer:
         return losses
 
     @torch.no_grad()
-    def score_without_gradients(self, model: Any, passes: Passes) -> Scored | None:
+    def score_without_gradients(self, model: Any, passes: Passes) -> ScoredTargets | None:
         """Run all passes, and return their targets as one, or None if all are fillers."""
         logprobs, parts = [], []
         for inputs, targets in passes:
@@ -62,9 +62,9 @@ class Scorer:
                 parts.append(targets)
             else:
                 model(**inputs)  # under ZeRO-3, the other ranks wait for this one's share of the weights
-        return Scored(torch.cat(logprobs), Targets.joined(parts)) if parts else None
+        return ScoredTargets(torch.cat(logprobs), Targets.joined(parts)) if parts else None
 
-    def loss_sum(self, scored: Scored) -> Tensor:
+    def loss_sum(self, scored: ScoredTargets) -> Tensor:
         result = self.objective.loss_sum(scored)
         for name in self.objective.metrics:
             self._sums[name] = result.metrics[name].detach().float() + self._sums.get(name, 0)
@@ -82,7 +82,7 @@ class Scorer:
     def _loss_of_one_pass(self, targets: Targets, model: Any, inputs: dict[str, Any]) -> Tensor:
         if "labels" in inputs and type(self.objective) is NextToken:
             return own_loss(model, inputs)  # off the fast path, the stock loss is the reference
-        scored = Scored(self._logprobs(model, inputs, targets), targets)
+        scored = ScoredTargets(self._logprobs(model, inputs, targets), targets)
         return self.loss_sum(scored) / len(scored.logprobs)
 
     def _replay(self, targets: Targets, weights: Tensor, mean: Tensor, model: Any, inputs: dict[str, Any]) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from common.base.renaming import renamed_arguments
 from common.batching import schedule, tree
 from common.batching.assignment import filler_for, split_step
 from common.batching.packing import KEYS_FOR_EACH_TOKEN, Piece, Sample, Sequence, pack
@@ -56,7 +55,6 @@ class StepBuilder:
             "denominator": self.objective.denominator(samples),
         }
 
-    @renamed_arguments(hand="sequences")
     def passes(self, sequences: list[Sequence]) -> list[Any]:
         """Cut one rank's sequences into forward passes: pieces or, for the stock loss, the sequences as they are."""
         if not self.fast.chunked_loss:
@@ -98,7 +96,6 @@ class TreeSteps(StepBuilder):
         pieces = [(one.inputs, one.supervised) for one in listed]
         return step | {"walk": walk, "pieces": pieces, "targets": [one.targets for one in listed]}
 
-    @renamed_arguments(hand="sequences")
     def passes(self, sequences: list[Sequence]) -> list[Any]:
         if not self.fast.packing:
             return super().passes(sequences)

@@ -27,7 +27,7 @@ import common
 from common.base.console import UserError, say
 from common.batching.packing import Sequence
 from common.devices import choices, hardware, quantize
-from common.devices.choices import Choices
+from common.devices.choices import OperatorChoices
 from common.devices.selfcheck import first_fault, why_not_offered
 from common.fast import fast_path
 from common.fast.cards import npu
@@ -113,7 +113,7 @@ def _trial_in_a_process(level: str, arguments: list[str]) -> dict[str, Any] | No
 
 def _trial(folder: str, precision: str, quantization: str) -> dict[str, Any]:
     """Run every self-check, and then time a LoRA step on two layers of the model's shape, with random weights."""
-    device = hardware.choose_device(precision).with_choices(Choices(takes_all=True))
+    device = hardware.choose_device(precision).with_choices(OperatorChoices(takes_all=True))
     quantize.choose_kernels(quantization, device.own, device.dtype)
     if not why_not_offered("fused_adamw", device.own):
         first_fault("fused_adamw", [npu.FUSED_ADAMW], device.own, torch.float32)

@@ -21,7 +21,7 @@ from common.folder import best_model
 from common.folder.bad_steps import require_finite
 from common.folder.progress import Progress, bar
 from common.judging.generated_scores import GeneratedScores
-from common.objectives import NextToken, Objective, Scored
+from common.objectives import NextToken, Objective, ScoredTargets
 from common.training import edits
 from common.training.safe_trainer import SafeTrainer
 from common.training.scoring import PassLoss, Scorer, own_loss
@@ -193,7 +193,7 @@ class PackedTrainer(SafeTrainer):
         return self.deepspeed or self.model
 
     @torch.no_grad()
-    def _score(self, samples: list[Sample], is_training: bool) -> Scored | None:
+    def _score(self, samples: list[Sample], is_training: bool) -> ScoredTargets | None:
         """Score this rank's share of the samples, without gradients or dropout. Training passes are counted."""
         model, step = self._model_without_ddp(), self.builder(samples)
         model.eval()

@@ -14,21 +14,23 @@ from common.fast.trunk import TrunkStore
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     inputs: dict[str, Any]  # the model's keywords
     supervised: int = 0  # its number of targets
     targets: Targets | None = None  # None if it has none, or if its loss is the model's own
 
 
-def passes_of(step: dict[str, Any]) -> list[Pass]:
+def passes_of(step: dict[str, Any]) -> list[ForwardPass]:
     """Return the passes that a builder has listed. One that was written for release 0.1 may give no `targets`."""
     targets = step.get("targets", [None] * len(step["pieces"]))
-    return [Pass(inputs, supervised, own) for (inputs, supervised), own in zip(step["pieces"], targets, strict=True)]
+    return [
+        ForwardPass(inputs, supervised, own) for (inputs, supervised), own in zip(step["pieces"], targets, strict=True)
+    ]
 
 
 @dataclass
 class Walk:
-    passes: list[Pass]  # each piece once, after those that it continues: the order of a pass without gradients
+    passes: list[ForwardPass]  # each piece once, after those that it continues: the order of a pass without gradients
     visits: list[Visit]  # the order of training
     filler: dict[str, Any] = field(default_factory=dict)
     store: TrunkStore | None = None
@@ -43,14 +45,14 @@ class Walk:
         passes = passes_of(step)
         return cls(passes, [Visit(Action.TRAIN, number) for number in range(len(passes))])
 
-    def pass_for(self, visit: Visit) -> Pass:
+    def pass_for(self, visit: Visit) -> ForwardPass:
         if visit.piece is None:
-            return Pass(self.filler)
+            return ForwardPass(self.filler)
         one = self.passes[visit.piece]
         if visit.action is Action.TRAIN:
             return one
         fewer = {} if self.scores_trunks_twice else {name: one.inputs[name][:1] for name in ("sources", "targets")}
-        return Pass(one.inputs | fewer | {"runs_again": True})
+        return ForwardPass(one.inputs | fewer | {"runs_again": True})
 
     def on(self, device: torch.device) -> "Walk":
         """Return the walk with its token ids and indices on the device.

@@ -1,10 +1,10 @@
 """The activations of a layer with experts, for the plan. A token passes through only those that it is routed to."""
 
 from common.fast.families import WITH_EXPERTS
-from common.sizing.memory import Job, Layer, Setup
+from common.sizing.memory import Layer, MemoryFormula, Setup
 
 
-class ExpertJob(Job):
+class ExpertJob(MemoryFormula):
     families = WITH_EXPERTS
 
     def layer(self, setup: Setup) -> Layer:

@@ -9,7 +9,7 @@ import torch
 from common.base.parser import pick
 from common.batching.packing import Sequence
 from common.fetching.model_files import sample_of_an_adapter
-from common.objectives import LossSum, PolicyGradient, Scored
+from common.objectives import LossSum, PolicyGradient, ScoredTargets
 from common.options.recipe_flags import Flags
 from common.rollouts.trainer import MISMATCH
 
@@ -51,7 +51,7 @@ class GRPO(PolicyGradient):
     def has_gradient(self, sequence: Sequence) -> bool:
         return self.needs_reference or sequence.extras["advantage"] != 0
 
-    def loss_sum(self, scored: Scored) -> LossSum:
+    def loss_sum(self, scored: ScoredTargets) -> LossSum:
         logprobs = scored.logprobs
         # The ratio to the policy that sampled. With one update for each batch, that is this one: the ratio is 1 and
         # needs no clipping, and its gradient is that of the log-probability.

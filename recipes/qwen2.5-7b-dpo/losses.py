@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from common.objectives import Answers, LossSum, Preference
+from common.objectives import AnswerLogprobs, LossSum, Preference
 
 _OF_BOTH_SIDES = ("rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected")
 
@@ -32,16 +32,16 @@ class OnPairs(Method):
     metrics: tuple[str, ...] = (*_OF_BOTH_SIDES, "rewards/margins", "rewards/accuracies", "preference_loss", "nll_loss")
 
     @abc.abstractmethod
-    def loss(self, chosen: Answers, rejected: Answers) -> Tensor:
+    def loss(self, chosen: AnswerLogprobs, rejected: AnswerLogprobs) -> Tensor:
         """Return each pair's loss, without the supervised term."""
 
-    def reward(self, answers: Answers) -> Tensor:
+    def reward(self, answers: AnswerLogprobs) -> Tensor:
         return self.beta * (answers.gain if self.needs_reference else answers.mean_logprob)
 
-    def further_metrics(self, chosen: Answers, rejected: Answers) -> dict[str, Tensor]:
+    def further_metrics(self, chosen: AnswerLogprobs, rejected: AnswerLogprobs) -> dict[str, Tensor]:
         return {}
 
-    def compare(self, preferred: Answers, dispreferred: Answers) -> LossSum:
+    def compare(self, preferred: AnswerLogprobs, dispreferred: AnswerLogprobs) -> LossSum:
         losses, supervised = self.loss(preferred, dispreferred), -preferred.mean_logprob
         margins = self.reward(preferred) - self.reward(dispreferred)
         metrics = {"rewards/margins": margins, "rewards/accuracies": (margins > 0).float()}
@@ -62,10 +62,10 @@ class DPO(OnPairs):
     metrics = (*OnPairs.metrics, "ref_logps/chosen")
     sft_weight: float = 1.0
 
-    def loss(self, chosen: Answers, rejected: Answers) -> Tensor:
+    def loss(self, chosen: AnswerLogprobs, rejected: AnswerLogprobs) -> Tensor:
         return -logsigmoid(self.beta * (chosen.gain - rejected.gain))
 
-    def further_metrics(self, chosen: Answers, rejected: Answers) -> dict[str, Tensor]:
+    def further_metrics(self, chosen: AnswerLogprobs, rejected: AnswerLogprobs) -> dict[str, Tensor]:
         return {"ref_logps/chosen": chosen.reference}
 
 
@@ -78,7 +78,7 @@ class SimPO(OnPairs):
     sft_weight: float = 1.0
     simpo_gamma: float = 1.0
 
-    def loss(self, chosen: Answers, rejected: Answers) -> Tensor:
+    def loss(self, chosen: AnswerLogprobs, rejected: AnswerLogprobs) -> Tensor:
         return -logsigmoid(self.beta * (chosen.mean_logprob - rejected.mean_logprob) - self.simpo_gamma)
 
 
@@ -88,15 +88,15 @@ class ORPO(OnPairs):
     name = "orpo"
     metrics = (*OnPairs.metrics, "log_odds_ratio", "log_odds_chosen")
 
-    def loss(self, chosen: Answers, rejected: Answers) -> Tensor:
+    def loss(self, chosen: AnswerLogprobs, rejected: AnswerLogprobs) -> Tensor:
         return -chosen.mean_logprob - self.beta * logsigmoid(_log_odds(chosen) - _log_odds(rejected))
 
-    def further_metrics(self, chosen: Answers, rejected: Answers) -> dict[str, Tensor]:
+    def further_metrics(self, chosen: AnswerLogprobs, rejected: AnswerLogprobs) -> dict[str, Tensor]:
         difference = _log_odds(chosen) - _log_odds(rejected)
         return {"log_odds_ratio": logsigmoid(difference), "log_odds_chosen": difference}
 
 
-def _log_odds(answers: Answers) -> Tensor:
+def _log_odds(answers: AnswerLogprobs) -> Tensor:
     logprob = answers.mean_logprob.clamp(max=-1e-7)  # an answer that is certain would have infinite odds
     return logprob - torch.log(-torch.expm1(logprob))
 
@@ -111,7 +111,7 @@ class KTO(Method):
     desirable_weight: float = 1.0
     undesirable_weight: float = 1.0
 
-    def compare(self, preferred: Answers, dispreferred: Answers) -> LossSum:
+    def compare(self, preferred: AnswerLogprobs, dispreferred: AnswerLogprobs) -> LossSum:
         good, bad = preferred, dispreferred
         kl = torch.as_tensor(self.baseline).clamp(min=0)
         of_good = self.desirable_weight * (1 - torch.sigmoid(self.beta * (good.gain - kl)))

@@ -9,11 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 from common.devices.hardware import Device
 from common.fast import attention, fast_path
-from common.fast.attention import Layout
+from common.fast.attention import SegmentLayout
 from common.fast.cards import attention_check, npu
 from common.fast.cards.operators import Operator
 from common.fast.families import WITH_LEAN_LAYER
-from common.sizing.memory import Job, Setup
+from common.sizing.memory import MemoryFormula, Setup
 
 BLOCK = 256  # queries; with 28 heads and 8,192 keys, 224 MiB for each fp32 copy of the scores
 NAME = "attention_in_blocks"
@@ -28,7 +28,7 @@ def enable(model: PeftModel, longest: int, plain: bool, device: Device) -> fast_
     return fast_path.enable(model, longest, plain, device, own)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: SegmentLayout, scale: float) -> Tensor:
     """Compute attention over a piece. Each tensor is [tokens, heads, size]."""
     keys, values = (layout.paths(tensor).split(layout.key_lengths) for tensor in (key, value))
     results = []
@@ -54,7 +54,7 @@ def _block(query: Tensor, key: Tensor, value: Tensor, end: int) -> Tensor:
     return (weights.view(groups, -1, end) @ value[:end].transpose(0, 1)).view(heads, tokens, -1).transpose(0, 1)
 
 
-class BlockJob(Job):
+class BlockJob(MemoryFormula):
     takes_deepspeed = False
 
     def score_bytes(self, setup: Setup) -> tuple[float, float]:

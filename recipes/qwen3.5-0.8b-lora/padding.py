@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from common.batching.packing import IGNORE, Piece, Sequence
-from common.sizing.memory import Job, Layer, Setup
-from common.sizing.workload import Pass
+from common.sizing.memory import Layer, MemoryFormula, Setup
+from common.sizing.workload import PassSize
 from common.training.steps import StepBuilder
 
 _MOST_PADDING = 0.25  # of a piece; a second pass costs less than more
@@ -56,14 +56,14 @@ def _padded(rows: list[Sequence]) -> Piece:
     return piece
 
 
-class PaddedJob(Job):
+class PaddedJob(MemoryFormula):
     families = ("qwen3_5_text",)
 
-    def largest_pass(self, setup: Setup) -> Pass:
+    def largest_pass(self, setup: Setup) -> PassSize:
         most, alone = self.workload.per_card_max, min(self.workload.longest, setup.max_length)
         piece = 0 if setup.plain else setup.micro_batch_tokens
         computed = max(alone, min(piece, int(most.keys / (1 - _MOST_PADDING))))
-        return Pass(computed, computed, min(most.supervised, most.supervised * computed // most.keys))
+        return PassSize(computed, computed, min(most.supervised, most.supervised * computed // most.keys))
 
     def layer(self, setup: Setup) -> Layer:
         """Return the mean of both kinds of layer. The delta rule works in fp32, with a state for each 64 tokens."""

@@ -103,7 +103,7 @@ def without_products():
 
 def count(contender, config, samples, dropout):
     """Of the whole model, from its first two and three layers: each further one adds the same."""
-    device = CARD.with_choices(choices.Choices())
+    device = CARD.with_choices(choices.OperatorChoices())
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         args = TrainingArguments(folder, report_to="none")
         two, three = (contender(build(config, layers, dropout), samples, args, device) for layers in (2, 3))

@@ -100,8 +100,8 @@ def test_a_timing_on_a_full_card_is_not_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(torch.cpu, "get_device_name", lambda _: "card", raising=False)
     monkeypatch.setattr(choices, "milliseconds", mock.Mock(side_effect=[RuntimeError("out of memory"), 2, 1, 2]))
-    race, cpu = Check(torch.neg, torch.neg, [(1,)]), torch.device("cpu")
-    runs = [choices.Choices().is_faster("operator", race, cpu, torch.float32) for _ in range(3)]
+    benchmark, cpu = Check(torch.neg, torch.neg, [(1,)]), torch.device("cpu")
+    runs = [choices.OperatorChoices().is_faster("operator", benchmark, cpu, torch.float32) for _ in range(3)]
     assert runs == [False, True, True]
 
 

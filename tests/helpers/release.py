@@ -69,7 +69,7 @@ COMMANDS = {
 
 def copy_stored(folder):
     """Copies what the release left, with blanks of the listed size for the files that are not kept here."""
-    shutil.copytree(STORED, folder, ignore=shutil.ignore_patterns("recipes"))
+    shutil.copytree(STORED, folder)
     for marker in folder.rglob("complete.json"):
         for name, size in json.loads(marker.read_text())["files"].items():
             if name in _NOT_OURS:
@@ -109,26 +109,10 @@ def _save_models(folder):
         tokenizer.save_pretrained(folder / name)
 
 
-def _copy_recipes(checkout, folder):
-    """As `ascend-recipes copy` writes them, less the READMEs, samples and configs, which are no programs."""
-    program = "import sys; from common import cli; sys.executable = 'python3'; cli.main()"
-    for recipe in sorted(checkout.glob("recipes/*")):
-        copy = folder / recipe.name
-        subprocess.run([sys.executable, "-c", program, "copy", recipe.name, copy], cwd=checkout, check=True)
-        for path in copy.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path)
-            elif path.suffix not in (".py", ".sh"):
-                path.unlink()
-
-
 def record(checkout, folder):
-    _copy_recipes(checkout, folder / "recipes")
     _save_models(folder / "models")
     support.write_jsonl(folder / "rows.jsonl", support.conversations(10))
     (folder / "with_floats.json").write_text('{"zero_optimization": {"stage": 2, "reduce_bucket_size": 5e3}}\n')
-    surface = subprocess.check_output([sys.executable, Path(__file__).with_name("surface.py"), checkout])
-    (folder / "surface.json").write_bytes(surface)
     preview = [checkout / "tools/preview.py", "rows.jsonl", "--model", "models/qwen2", "--save", "prepared"]
     subprocess.run([sys.executable, *preview], cwd=folder, check=True)
     losses = {}

@@ -18,7 +18,7 @@ from common.batching.schedule import Action
 from common.devices import quantize
 from common.devices.hardware import Device
 from common.fast import fast_path, products, recompute
-from common.sizing.memory import Job, Setup, Shape
+from common.sizing.memory import MemoryFormula, ModelShape, Setup
 from common.sizing.workload import Workload
 from common.training.steps import TreeSteps
 from common.training.walk import Walk
@@ -105,7 +105,7 @@ class Case:
     plain: bool = False
     piece: int = 10**6
     # For a recipe with a fast path of its own.
-    job: type = Job
+    job: type = MemoryFormula
     builder: type = TreeSteps
     enable: object = fast_path.enable
     routed: object = None
@@ -130,10 +130,10 @@ class Case:
             return get_peft_model(model, lora) if self.targets else model
 
     def frozen_bytes(self):
-        return Shape.of(self._outline()).frozen * self.device.dtype.itemsize
+        return ModelShape.of(self._outline()).frozen * self.device.dtype.itemsize
 
     def planned(self):
-        shape, longest = Shape.of(self._outline()), max(map(len, self.sequences))
+        shape, longest = ModelShape.of(self._outline()), max(map(len, self.sequences))
         job = self.job(shape, Workload.of([[self.sequences]], longest), self.device)
         return job.estimate(Setup(1, None, self.quantize, self.plain, longest, self.piece, self.recomputed)).peak
 

@@ -10,7 +10,7 @@ import pytest
 from common.base.console import UserError
 from common.readers import files
 from common.readers.documents.pdf import document, fonts
-from common.readers.documents.pdf.drawing import Box, Glyph, Style
+from common.readers.documents.pdf.drawing import Box, Glyph, TextStyle
 from tests.helpers import support
 from tests.readers import pdfs
 from tests.readers.pdfs import box, drawn, pdf, table
@@ -466,7 +466,7 @@ def test_an_entry_of_the_contents_that_a_page_cuts_goes_with_them(tmp_path):
     ("ink", "expected"), [(Box(50.6, 93, 51.7, 95), "’"), (Box(50.4, 93, 52.5, 100), ""), (Box(50, 100, 53, 100), " ")]
 )
 def test_a_space_that_has_ink_is_a_sign(ink, expected):
-    style = Style(None, (), 0, False, size=10, font=b"Segoe", is_embedded=True)
+    style = TextStyle(None, (), 0, False, size=10, font=b"Segoe", is_embedded=True)
     assert fonts.as_shown_if_inked(Glyph(" ", 50, 100, Box(50, 92, 53, 102), ink, style, False)) == expected
 
 
@@ -593,7 +593,7 @@ def test_nothing_comes_between_a_heading_and_its_text(tmp_path):
     [("R", 7.8, 7.6, "☑"), ("£", 7.2, 7.2, "☐"), ("£", 5.8, 5.8, "≤"), ("m", 4.8, 6.5, "μ"), ("R", 7.1, 7, "")],
 )
 def test_a_font_that_stands_in_for_signs_gives_no_letters(code, width, height, expected):
-    style = Style(None, (), 0, False, size=10, font=b"GAAAAA+OpenSymbol", is_embedded=True)
+    style = TextStyle(None, (), 0, False, size=10, font=b"GAAAAA+OpenSymbol", is_embedded=True)
     ink = Box(50, 100 - height, 50 + width, 100)
     assert fonts.as_shown(Glyph(code, 50, 100, ink, ink, style, False), None, None) == expected
 

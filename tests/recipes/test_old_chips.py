@@ -10,7 +10,7 @@ from common.base import chips
 from common.devices import selfcheck
 from common.devices.hardware import Device
 from common.fast import attention, fast_path
-from common.fast.attention import Layout
+from common.fast.attention import SegmentLayout
 from common.sizing.fitting import Fitter
 from common.sizing.memory import Setup
 from tests.helpers import ascend, proof, support, tiny
@@ -60,7 +60,7 @@ def test_blocks_of_any_size_give_the_same_attention(seed, monkeypatch):
 
 
 def whole(tokens):
-    return Layout([tokens], [tokens], torch.arange(tokens))
+    return SegmentLayout([tokens], [tokens], torch.arange(tokens))
 
 
 def test_no_square_matrix_is_made_or_kept():

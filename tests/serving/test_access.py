@@ -21,7 +21,7 @@ from tests.helpers import serving, support, tiny
 def folder(tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     tiny.model().config.save_pretrained(folder)
-    script.write_for_a_model(folder, script.Served("a", tokenizer, ChatSettings(), 1), is_bf16=True)
+    script.write_for_a_model(folder, script.ServedModel("a", tokenizer, ChatSettings(), 1), is_bf16=True)
     return folder
 
 

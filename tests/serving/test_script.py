@@ -73,7 +73,9 @@ def test_the_merges_precision_is_kept(merged_in, served_in, runs, tmp_path):
 )
 def test_parsers_fit_the_template_and_the_vocabulary(source, reasons, tool_parser, reasoning_parser, tmp_path):
     tiny.model().config.save_pretrained(tmp_path / "out")
-    served = script.Served("a", tiny.tokenizer(source), ChatSettings(has_reasoning=reasons, mostly_reasons=reasons), 1)
+    served = script.ServedModel(
+        "a", tiny.tokenizer(source), ChatSettings(has_reasoning=reasons, mostly_reasons=reasons), 1
+    )
     script.write_for_a_model(tmp_path / "out", served, is_bf16=True)
     given = dict(pairwise(serving.command(tmp_path / "out")))
     assert (given["--tool-call-parser"], given.get("--reasoning-parser")) == (tool_parser, reasoning_parser)
@@ -96,7 +98,7 @@ def test_an_adapter_that_vllm_would_refuse_says_to_merge(tmp_path):
 )
 def test_the_310ps_settings_follow_the_machine_that_serves(trained_on, built_for, cards, dtype, tokenizer, tmp_path):
     tiny.model().config.save_pretrained(tmp_path)
-    script.write_for_a_model(tmp_path, script.Served("a", tokenizer, ChatSettings(), 20 * 10**9, trained_on), True)
+    script.write_for_a_model(tmp_path, script.ServedModel("a", tokenizer, ChatSettings(), 20 * 10**9, trained_on), True)
     given = dict(pairwise(serving.command(tmp_path, built_for=built_for)))
     assert (given["--tensor-parallel-size"], given["--dtype"]) == (cards, dtype)
     of_a_310p = '{"ascend_compilation_config": {"enable_npugraph_ex": false}}'
@@ -144,6 +146,6 @@ def test_qwen3_5_without_its_tower_needs_a_newer_vllm(architecture, version, is_
     config = tiny.model().config
     config.architectures = [architecture]
     config.save_pretrained(tmp_path)
-    script.write_for_a_model(tmp_path, script.Served("a", tokenizer, ChatSettings(), 1), is_bf16=True)
+    script.write_for_a_model(tmp_path, script.ServedModel("a", tokenizer, ChatSettings(), 1), is_bf16=True)
     ended = serving.start(tmp_path, vllm=version)
     assert (ended.returncode, "Install vLLM 0.27 or later" in ended.stderr) == (is_refused, is_refused)

@@ -56,7 +56,7 @@ def test_stock_transformers_cannot_decode_a_padded_batch_before_cann_9_1(cann, p
 
 @pytest.mark.parametrize("name", OLD_CHIPS)
 def test_an_older_chip_drops_grouped_heads_with_cann_8_3(name, play):
-    lone, layout = [[50, 51, 52]], attention.Layout([3], [3], torch.arange(3).to(CARD))
+    lone, layout = [[50, 51, 52]], attention.SegmentLayout([3], [3], torch.arange(3).to(CARD))
     piece = selfcheck.draw([(3, 12, 8), (3, 2, 8), (3, 2, 8)], CARD, torch.float32)
     play(name, "8.5")
     assert stock_generate(lone, CARD) == stock_generate(lone, "cpu")
@@ -66,7 +66,7 @@ def test_an_older_chip_drops_grouped_heads_with_cann_8_3(name, play):
             call()
         assert_explained(error, "grouped")
     hardware.choose_device("fp32")
-    want = attention.by_segments(*(t.cpu() for t in piece), attention.Layout([3], [3], torch.arange(3)), 1.0)
+    want = attention.by_segments(*(t.cpu() for t in piece), attention.SegmentLayout([3], [3], torch.arange(3)), 1.0)
     torch.testing.assert_close(attention.by_segments(*piece, layout, 1.0).cpu(), want)
 
 

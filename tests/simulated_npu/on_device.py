@@ -154,7 +154,7 @@ def test_the_doctors_training_step_sees_samples_that_leak_into_each_other(monkey
     monkeypatch.setenv("SKIP_OPERATORS", "npu_fusion_attention")
 
     def across_the_piece(module, query, key, value, _):
-        everything = attention.Layout([len(query)], [len(query)], torch.arange(1).to(query.device))
+        everything = attention.SegmentLayout([len(query)], [len(query)], torch.arange(1).to(query.device))
         return attention.attend(module, query, key, value, everything)
 
     monkeypatch.setattr("common.fast.layers.attend", across_the_piece)

@@ -23,9 +23,9 @@ from common.fetching import model_files
 from common.folder.bad_steps import Skips
 from common.sizing import flops
 from common.sizing.fitting import AUTO, GIB, Fitter
-from common.sizing.memory import Job, Setup, Shape
+from common.sizing.memory import MemoryFormula, ModelShape, Setup
 from common.sizing.plan import Plan
-from common.sizing.workload import Pass, Workload
+from common.sizing.workload import PassSize, Workload
 from common.tokenized import data
 from common.training import adapters
 from common.training.steps import StepBuilder
@@ -137,12 +137,12 @@ def test_on_cuda_the_plan_counts_what_each_attention_kernel_keeps():
     def job(precision, hand):
         return replace(fitter(80).job, workload=Workload(2048, hand), device=Device("cuda", "", precision))
 
-    setup, one_row = wish(max_length=2048, micro_batch_tokens=8192, recompute=0), Pass(2048, 2048, 2048)
+    setup, one_row = requested(max_length=2048, micro_batch_tokens=8192, recompute=0), PassSize(2048, 2048, 2048)
     with_flash, without = job("bf16", one_row), job("fp16", one_row)
     assert without.layer(setup).kept - with_flash.layer(setup).kept == 2048 * 2 * (28 - 4) * 128 * 2  # repeated heads
     plain = replace(setup, plain=True)
     assert (with_flash.score_bytes(plain)[0], without.score_bytes(plain)[0]) == (0, 28 * 2048**2 * 4)
-    behind_a_prefix = job("bf16", Pass(4096, 32768, 2048, segments=16))
+    behind_a_prefix = job("bf16", PassSize(4096, 32768, 2048, segments=16))
     assert behind_a_prefix.layer(setup).spare >= 3584 * ((4096 + 128 * 16) * 4 + 32768 * 2 * 2)
 
 
@@ -181,15 +181,15 @@ def test_each_piece_of_advice_fits_when_it_is_pasted(recipe, flags, first, plan)
 def shape_of_7b(lora):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(Qwen2Config(**SEVEN_B))
-        return Shape.of(with_lora(model) if lora else model)
+        return ModelShape.of(with_lora(model) if lora else model)
 
 
 def fitter(gib, longest=2048, host=None, lora=True):
-    job = Job(shape_of_7b(lora), Workload(longest, Pass(*[8 * longest] * 3)), Device("npu", "", "bf16"))
+    job = MemoryFormula(shape_of_7b(lora), Workload(longest, PassSize(*[8 * longest] * 3)), Device("npu", "", "bf16"))
     return Fitter(job, gib * GIB, host and host * GIB)
 
 
-def wish(**changes):
+def requested(**changes):
     return replace(Setup(1, None, "none", False, 8192, AUTO, AUTO), **changes)
 
 
@@ -197,7 +197,7 @@ def test_auto_recomputes_no_more_layers_than_the_card_needs():
     counts = []
     for gib in (28, 40, 52, 96):
         chooser = fitter(gib, 8192)
-        chosen = chooser.resolve(wish())
+        chosen = chooser.resolve(requested())
         assert chooser.fits(chosen)
         assert not chosen.recompute or not chooser.fits(replace(chosen, recompute=chosen.recompute - 1))
         counts.append(chosen.recompute)
@@ -206,7 +206,7 @@ def test_auto_recomputes_no_more_layers_than_the_card_needs():
 
 def test_a_trunk_is_held_only_by_one_process_with_room_to_spare():
     def held(gib, **changes):
-        return fitter(gib, 3000).resolve(wish(micro_batch_tokens=2048, **changes)).held_tokens
+        return fitter(gib, 3000).resolve(requested(micro_batch_tokens=2048, **changes)).held_tokens
 
     assert held(64) == 3000 - 1 - 2048
     assert [held(36), held(64, cards=2), held(64, recompute=1), held(64, deepspeed="zero2")] == [0] * 4
@@ -214,7 +214,7 @@ def test_a_trunk_is_held_only_by_one_process_with_room_to_spare():
 
 def test_the_piece_grows_only_into_spare_room_and_only_if_it_was_left_open():
     def piece(gib, **changes):
-        return fitter(gib).resolve(wish(max_length=2048, **changes)).micro_batch_tokens
+        return fitter(gib).resolve(requested(max_length=2048, **changes)).micro_batch_tokens
 
     assert [piece(gib) for gib in (24, 32, 64, 200)] == [2048, 2048, 4096, 8192]
     assert (piece(200, micro_batch_tokens=300), piece(200, recompute=28), piece(200, plain=True)) == (300, 2048, 2048)
@@ -234,7 +234,7 @@ def test_the_piece_grows_only_into_spare_room_and_only_if_it_was_left_open():
 )
 def test_full_tuning_takes_the_lightest_config_that_fits(cards, card_gib, host_gib, chosen):
     chooser = fitter(card_gib, host=host_gib, lora=False)
-    setup = chooser.resolve(wish(cards=cards, deepspeed="auto", max_length=2048))
+    setup = chooser.resolve(requested(cards=cards, deepspeed="auto", max_length=2048))
     assert (setup.deepspeed if chooser.fits(setup) else None) == chosen
 
 
@@ -454,7 +454,7 @@ def test_host_memory_is_for_the_cards_of_one_machine(each, machines, plan, monke
 def test_the_next_setting_keeps_the_checkpoints_of_a_zero_run_or_says_that_it_cannot():
     def advice(cards, **changes):
         chooser = fitter(64, lora=False)
-        setup = chooser.resolve(wish(cards=cards, deepspeed="auto", **changes))
+        setup = chooser.resolve(requested(cards=cards, deepspeed="auto", **changes))
         assert setup.deepspeed == "zero2"
         return Plan(chooser, setup, [], {}).next_to_try()
 

@@ -16,7 +16,7 @@ _SEND = "Attach the output of `{}` to a bug report, and the layout can be added.
 
 
 @dataclass(frozen=True)
-class Chip:
+class ChipReading:
     """One reading of one chip. A figure that the tool does not give is None."""
 
     index: int  # on an NPU machine, the place in the table
@@ -29,7 +29,7 @@ class Chip:
     health: str | None = None
 
 
-def read() -> list[Chip]:
+def read() -> list[ChipReading]:
     """Return a reading of every chip, from npu-smi or else nvidia-smi."""
     if shutil.which("npu-smi"):
         return parse_npu(_output(["npu-smi", "info"]))
@@ -41,7 +41,7 @@ def read() -> list[Chip]:
     )
 
 
-def parse_npu(table: str) -> list[Chip]:
+def parse_npu(table: str) -> list[ChipReading]:
     """Return the chips in the table that `npu-smi info` prints.
 
     Each chip takes two rows. Its memory is the last `used / total` pair: HBM, where the chip has it.
@@ -63,17 +63,17 @@ def parse_npu(table: str) -> list[Chip]:
             power, temperature = heat.split()[:2]
             used, total = re.findall(r"([^\s/]+)\s*/\s*([^\s/]+)", load)[-1]
             figures = (_whole(used), _whole(total), _whole(load.split()[0]), _whole(temperature))
-            chips.append(Chip(index, card.split(None, 1)[1], *figures, _number(power), health))
+            chips.append(ChipReading(index, card.split(None, 1)[1], *figures, _number(power), health))
     except (ValueError, IndexError):
         raise UserError(f"npu-smi printed a layout that is not known here. {_SEND.format('npu-smi info')}") from None
     return chips
 
 
-def parse_nvidia(lines: str) -> list[Chip]:
+def parse_nvidia(lines: str) -> list[ChipReading]:
     """Return the chips in the CSV that nvidia-smi prints."""
     try:
         return [
-            Chip(int(index), name, _whole(used), _whole(total), _whole(load), _whole(heat), _number(power))
+            ChipReading(int(index), name, _whole(used), _whole(total), _whole(load), _whole(heat), _number(power))
             for index, name, used, total, load, heat, power in csv.reader(
                 lines.strip().splitlines(), skipinitialspace=True
             )

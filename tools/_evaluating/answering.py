@@ -36,7 +36,7 @@ from common.training.walk import Walk
 
 from _evaluating.before import Before
 from _evaluating.summary import FORMAT_VERSION
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 from _shared.run_models import Models
 
 _MOST_KEPT = 100  # files of answers in the cache
@@ -45,7 +45,9 @@ _MOST_KEPT = 100  # files of answers in the cache
 class Answering:
     """Has the models answer one set of rows."""
 
-    def __init__(self, run: Run, before: Before, eval_set: EvalSet, options: Namespace, max_new_tokens: int) -> None:
+    def __init__(
+        self, run: FinishedRun, before: Before, eval_set: EvalSet, options: Namespace, max_new_tokens: int
+    ) -> None:
         self._run, self._before, self._eval_set = run, before, eval_set
         self._options, self.max_new_tokens = options, max_new_tokens
         self._asked = {
@@ -107,7 +109,7 @@ class Answering:
     def _device(self) -> hardware.Device:
         return hardware.choose_device(self._options.dtype, self._options.use_cpu)
 
-    def _models(self, run: Run) -> Models:
+    def _models(self, run: FinishedRun) -> Models:
         return Models(run, self._options, int(self._eval_set.samples.column("length").max()), self._device)
 
     def _of_the_base(self, models: Models) -> Results:
@@ -141,7 +143,7 @@ class Answering:
             ids = encoder.prompt({"messages": request.messages, "tools": request.tools}, bool(request.thinking))
             yield dataclasses.replace(request, ids=ids + longer.ids[len(request.ids) :])
 
-    def _of_another_run(self, other: Run) -> Results:
+    def _of_another_run(self, other: FinishedRun) -> Results:
         """Return another run's results. If its prompts or tokens differ, so would its loss, which is then left out."""
         models = self._models(other)
         if self._is_asked_alike(other):
@@ -153,7 +155,7 @@ class Answering:
         without_its_tokens = [dataclasses.replace(answer, ids=[]) for answer in answers]
         return Results([], without_its_tokens, models.precision)
 
-    def _is_asked_alike(self, other: Run) -> bool:
+    def _is_asked_alike(self, other: FinishedRun) -> bool:
         """Whether another run was trained behind the very tokens that this one's prompts have."""
         tokenizer = self._run.tokenizer()
         if other.prompt != self._run.prompt or tokens.fingerprint(other.tokenizer()) != tokens.fingerprint(tokenizer):
@@ -163,7 +165,7 @@ class Answering:
         ours, theirs = (Template(tokenizer, run.closes_reasoning) for run in (self._run, other))
         return ours.thinking_switch(False) == theirs.thinking_switch(False)
 
-    def _as_asked_of(self, other: Run) -> Iterator[Request]:
+    def _as_asked_of(self, other: FinishedRun) -> Iterator[Request]:
         """Yield the questions in another run's tokens, with its system prompt and tools in place of this run's."""
         encoder = Encoder(other.tokenizer(), sys.maxsize, closes_reasoning=other.closes_reasoning)
         ours, theirs = self._run.prompt, other.prompt
@@ -212,7 +214,7 @@ def results_from(fields: dict[str, Any]) -> Results:
     return Results(fields["losses"], answers, fields["precision"], fields.get("dispreferred_losses", []))
 
 
-def _weights_of(run: Run) -> str:
+def _weights_of(run: FinishedRun) -> str:
     return model_files.sample_of_weights(run.weights, "*model*.safetensors")
 
 

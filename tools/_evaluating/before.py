@@ -8,18 +8,18 @@ from common.base.console import UserError
 from common.fetching import model_files
 
 from _shared import finished_run
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 
 @dataclass(frozen=True)
 class Before:
     kind: str  # base, start, other or none
     name: str = ""
-    run: Run | None = None  # whose tuned model it is, for `start` and `other`
+    run: FinishedRun | None = None  # whose tuned model it is, for `start` and `other`
     lost_start: str = ""  # the adapter that would have been it, if that is gone or may have changed
 
 
-def choose(run: Run, options: Namespace) -> Before:
+def choose(run: FinishedRun, options: Namespace) -> Before:
     """Return what --against names or, without it, where the run started."""
     base = Before("base", Path(run.base).name)
     if options.against in ("base", "none"):

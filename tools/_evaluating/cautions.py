@@ -12,12 +12,12 @@ from common.judging.task import LABELS
 
 from _evaluating.before import Before
 from _evaluating.rows import Rows
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 Caution = tuple[str, dict[str, Any]]  # a sentence's key in `wording`, and what fills it
 
 
-def on_the_rows(run: Run, rows: Rows) -> Iterator[Caution]:
+def on_the_rows(run: FinishedRun, rows: Rows) -> Iterator[Caution]:
     if rows.were_trained:
         yield "trained on these", {}
     elif rows.are_rewordings:
@@ -31,7 +31,7 @@ def on_the_rows(run: Run, rows: Rows) -> Iterator[Caution]:
         yield "chosen on these", {"checkpoint": run.chosen_checkpoint}
 
 
-def on_the_reward(run: Run, rewards: Rewards) -> Iterator[Caution]:
+def on_the_reward(run: FinishedRun, rewards: Rewards) -> Iterator[Caution]:
     if steps := run.summary.get("reward_changed_at"):
         yield "reward changed in training", {"step": steps[-1]}
     first_versions = {name: 1 for name in run.settings.get("reward") or () if name in reward_functions.SCORES}

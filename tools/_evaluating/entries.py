@@ -17,7 +17,7 @@ from _shared import cells
 
 
 @dataclass
-class Entry:
+class ReportEntry:
     """One question or one plain text. Each dict is by model."""
 
     origin: dict[str, Any]  # as `reading.Entry.origin` gives it
@@ -37,14 +37,14 @@ class Entry:
         return sum((new[name] - old[name]) / (100 if name == "chrf" else 1) for name in both)
 
 
-def collect(eval_set: EvalSet, scores: dict[str, Scores], origins: list[dict[str, Any]]) -> list[Entry]:
+def collect(eval_set: EvalSet, scores: dict[str, Scores], origins: list[dict[str, Any]]) -> list[ReportEntry]:
     """Return an entry for each answer and each plain text, in the order of the data."""
 
     def losses(row: int) -> dict[str, float]:
         sums = {name: one.results.losses for name, one in scores.items()}
         return {name: of_rows[row] / eval_set.tokens[row] for name, of_rows in sums.items() if of_rows}
 
-    found = [(row, Entry(origins[row], text, losses(row))) for row, text in eval_set.texts.items()]
+    found = [(row, ReportEntry(origins[row], text, losses(row))) for row, text in eval_set.texts.items()]
     for number, question in enumerate(eval_set.questions):
         turns = [(m["role"], str(Answer.of(m)) if m["role"] == "assistant" else m["content"]) for m in question.history]
         row, answers = question.row, {"expected": question.expected}
@@ -54,11 +54,11 @@ def collect(eval_set: EvalSet, scores: dict[str, Scores], origins: list[dict[str
             for name, one in scores.items():
                 metrics[name] |= {OF_PREFERENCES: float(one.ranking.wins[row])} if one.ranking else {}
         answers |= {name: one.results.answers[number] for name, one in scores.items()}
-        found.append((row, Entry(origins[row], turns[-1][1], losses(row), turns[:-1], answers, metrics)))
+        found.append((row, ReportEntry(origins[row], turns[-1][1], losses(row), turns[:-1], answers, metrics)))
     return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
 
-def write_table(path: Path, summary: Summary, entries: list[Entry]) -> None:
+def write_table(path: Path, summary: Summary, entries: list[ReportEntry]) -> None:
     """Write `rows.csv`, with a line for every entry."""
     models, after = summary.models, summary.figures["after"]
     has_pairs = any("rejected" in entry.answers for entry in entries)
@@ -78,7 +78,7 @@ def write_table(path: Path, summary: Summary, entries: list[Entry]) -> None:
         table.writerows(_line(entry, others) for entry in entries)
 
 
-def _line(entry: Entry, others: dict[str, str]) -> dict[str, Any]:
+def _line(entry: ReportEntry, others: dict[str, str]) -> dict[str, Any]:
     origin, after = entry.origin, entry.answers.get("after")
     texts = {"question": entry.question, **entry.answers, "file": origin["file"], "sheet": origin["sheet"]}
     texts |= {others[name]: text for name, text in origin["columns"].items()}

@@ -71,7 +71,11 @@ def evaluate(options: Namespace) -> None:
 
 
 def _answering(
-    run: finished_run.Run, against: before.Before, eval_set: EvalSet, options: Namespace, earlier: dict[str, Any]
+    run: finished_run.FinishedRun,
+    against: before.Before,
+    eval_set: EvalSet,
+    options: Namespace,
+    earlier: dict[str, Any],
 ) -> Answering:
     """Without --max_new_tokens, keep an earlier evaluation's limit if that lets its answers be used again."""
     limit = options.max_new_tokens or earlier.get("max_new_tokens", 0)

@@ -11,20 +11,20 @@ from common.base.console import printable
 from common.base.score_names import shown
 
 from _evaluating import preferences
-from _evaluating.entries import Entry
+from _evaluating.entries import ReportEntry
 from _evaluating.summary import Summary
 from _evaluating.wording import Words
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 _ON_THE_PAGE = 200  # answers
 _MIX_UPS = 10
 
 
-def write(path: Path, run: Run, summary: Summary, entries: list[Entry], words: Words) -> None:
+def write(path: Path, run: FinishedRun, summary: Summary, entries: list[ReportEntry], words: Words) -> None:
     """Write the page. Wrong answers come first, and then those that changed most for the worse."""
     scores = summary.in_words(words)
 
-    def rank(entry: Entry) -> tuple[bool, float, float]:
+    def rank(entry: ReportEntry) -> tuple[bool, float, float]:
         tuning = entry.gain("before", "after", scores["judged_by"])
         serving = entry.gain("after", "endpoint", scores["judged_by"])
         fall_in_loss = entry.losses.get("before", 0) - entry.losses.get("after", 0)
@@ -54,11 +54,11 @@ def write(path: Path, run: Run, summary: Summary, entries: list[Entry], words: W
         out.write(printable(page.replace("\r\n", "\n")))
 
 
-def _is_wrong(entry: Entry) -> bool:
+def _is_wrong(entry: ReportEntry) -> bool:
     return entry.is_right("after") is False or entry.is_right("endpoint") is False
 
 
-def _file_names(entries: list[Entry]) -> str:
+def _file_names(entries: list[ReportEntry]) -> str:
     names = list(dict.fromkeys(Path(entry.origin["file"]).name for entry in entries))
     return ", ".join(names[:5] + ["..."] * bool(names[5:]))
 

@@ -17,7 +17,7 @@ from common.tokenized.data import Samples, usable
 from common.tokenized.questions import Questions
 from common.tokenized.row_files import EarlierRun
 
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 _OF_MAKE_PAIRS = {"source", "quote"}  # the columns that it writes beside a question and its answer
 
@@ -38,7 +38,7 @@ class Rows:
         return 2 * sum(origin["columns"].keys() >= _OF_MAKE_PAIRS for origin in self.origins) > len(self.origins)
 
 
-def read(run: Run, other: Run | None, options: Namespace) -> Rows:
+def read(run: FinishedRun, other: FinishedRun | None, options: Namespace) -> Rows:
     """Return the rows that neither the run nor the `other` one was trained on or, if there are none, all of them."""
     files, are_heldout = _files_of(run, options), not options.data
     runs = [run, other] if other else [run]
@@ -61,7 +61,7 @@ def read(run: Run, other: Run | None, options: Namespace) -> Rows:
     return Rows(samples, files, _origins(run, samples, options), are_heldout, left_out, were_trained, without_a_list)
 
 
-def _files_of(run: Run, options: Namespace) -> list[str]:
+def _files_of(run: FinishedRun, options: Namespace) -> list[str]:
     """Return --data, or else the path of the run's held-out rows. Refuse a run that has none."""
     heldout = run.folder / row_files.HELDOUT
     if not options.data and not (heldout.is_file() and heldout.stat().st_size):
@@ -71,7 +71,7 @@ def _files_of(run: Run, options: Namespace) -> list[str]:
     return files
 
 
-def _read_options(runs: list[Run], files: list[str], options: Namespace) -> ReadOptions:
+def _read_options(runs: list[FinishedRun], files: list[str], options: Namespace) -> ReadOptions:
     """Return how the first of the runs read its own rows. Those of --data may be as long as the models can read."""
     run = runs[0]
     reading = run.read_options(options, is_its_own=not options.data)
@@ -95,7 +95,7 @@ def _hold_preferences(files: list[str], options: ReadOptions) -> bool:
     return any(not entry.reason for entry in rows)
 
 
-def _is_trained(samples: Samples, runs: list[Run], are_heldout: bool) -> np.ndarray:
+def _is_trained(samples: Samples, runs: list[FinishedRun], are_heldout: bool) -> np.ndarray:
     """Return whether each sample asks what a run or its base was trained on. A run's list includes its start's."""
     places = [place for run in runs for place in (str(run.folder), run.base)]
     trained = np.concatenate([EarlierRun.at(place).questions for place in places])
@@ -103,19 +103,19 @@ def _is_trained(samples: Samples, runs: list[Run], are_heldout: bool) -> np.ndar
     return samples.are_among(trained) if are_heldout else samples.begin_among(trained)
 
 
-def _heldout_questions(run: Run) -> np.ndarray:
+def _heldout_questions(run: FinishedRun) -> np.ndarray:
     heldout = run.folder / row_files.HELDOUT
     lines = heldout.read_bytes().splitlines() if heldout.is_file() else []
     return Questions.of(line.decode() for line in lines).whole
 
 
-def _shows_trained_rows(run: Run, samples: Samples, files: list[str]) -> bool:
+def _shows_trained_rows(run: FinishedRun, samples: Samples, files: list[str]) -> bool:
     """Whether a run that kept no list of its questions was trained on some of these rows, as far as it shows."""
     some_trained = np.frombuffer(bytes.fromhex(run.training_rows_fact("lowest_keys", "")), "<i8")
     return bool(np.isin(some_trained, samples.column("key")).any() or set(files) & set(run.settings["data"]))
 
 
-def _origins(run: Run, samples: Samples, options: Namespace) -> list[dict[str, Any]]:
+def _origins(run: FinishedRun, samples: Samples, options: Namespace) -> list[dict[str, Any]]:
     """Return where each row is: a held-out one, in the training data. An older run may have kept ignored columns."""
     origins = [entry.origin() for entry in samples.source.entries(samples.rows().lines)]
     if not options.data and (kept := row_files.read_origins(run.folder)):

@@ -12,10 +12,10 @@ from common.judging.reward_functions import RewardFunction
 from common.judging.rewards import Rewards
 from common.tokenized.data import Samples
 
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 
-def load(run: Run, options: Namespace) -> list[RewardFunction]:
+def load(run: FinishedRun, options: Namespace) -> list[RewardFunction]:
     """Return the rewards of --reward, or else those that the run learnt from, if it did."""
     if options.reward:
         return reward_functions.load(options.reward, options.reward_weights)
@@ -50,7 +50,7 @@ def _why_not_to_run(flag: str) -> str:
     return f"{cause} Evaluating would run its code. Read it and, if you trust it, add:"
 
 
-def try_on(samples: Samples, functions: list[RewardFunction], run: Run) -> Rewards:
+def try_on(samples: Samples, functions: list[RewardFunction], run: FinishedRun) -> Rewards:
     """Return the rewards, which are called as at the run's last step."""
     steps = run.summary.get("steps", 1)
     state = TrainerState(global_step=steps, max_steps=steps)

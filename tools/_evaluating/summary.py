@@ -19,7 +19,7 @@ from _evaluating import cautions, comparing, preferences
 from _evaluating.before import Before
 from _evaluating.rows import Rows
 from _evaluating.wording import ENGLISH, Words
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 FORMAT_VERSION = 1  # of scores.json and answers.json
 _CONFIDENCES = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -31,7 +31,7 @@ class Summary:
 
     def __init__(
         self,
-        run: Run,
+        run: FinishedRun,
         before: Before,
         eval_set: EvalSet,
         scores: dict[str, Scores],

@@ -7,12 +7,12 @@ from typing import Any
 
 from common.base.console import say, some
 
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 _FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def write(run: Run, folder: Path) -> None:
+def write(run: FinishedRun, folder: Path) -> None:
     own = run.base_tokenizer().added_tokens_decoder
     added = {i: token for i, token in run.tokenizer().added_tokens_decoder.items() if i not in own}
     if not added:

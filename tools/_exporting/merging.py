@@ -21,7 +21,7 @@ from common.tokenized.tokens import stop_ids
 from _exporting import added_tokens, parity, weight_files
 from _exporting.tuned import TunedWeights
 from _shared import finished_run, result_folder
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 # Copied, never saved anew: transformers 5 would write them in a form that version 4, and so many servers, misread.
 _CARRIED = """config.json generation_config.json tokenizer* vocab.* merges.txt special_tokens_map.json added_tokens.json
@@ -40,7 +40,7 @@ def merge(options: Namespace) -> None:
         _write_and_check(run, weights, draft)
         stock_files.carry_the_run(draft, tokenizer, run.chat_settings)
         chip = run.summary.get("device_name", "")
-        served = script.Served(out.name, tokenizer, run.chat_settings, weights.count, chip, run.yarn_factor)
+        served = script.ServedModel(out.name, tokenizer, run.chat_settings, weights.count, chip, run.yarn_factor)
         script.write_for_a_model(draft, served, is_bf16=weights.dtype == torch.bfloat16)
         stock_files.write(draft / finished_run.MERGED_SUMMARY, run.summary_once_merged())
         if (questions := row_files.read_questions(run.folder)) is not None:
@@ -57,7 +57,7 @@ def _bytes_of(weights: TunedWeights) -> int:
     return weights.count * weights.dtype.itemsize + 2**25
 
 
-def _write_and_check(run: Run, weights: TunedWeights, out: Path) -> None:
+def _write_and_check(run: FinishedRun, weights: TunedWeights, out: Path) -> None:
     """Write the model and compare it with the run. Unless its dtype was named, add digits until the update is kept."""
     is_named, reference = bool(weights.rounds_to), None
     while True:
@@ -96,7 +96,7 @@ def _fits_fp16(weights: TunedWeights) -> bool:
     return all(files[name].abs().max() < torch.finfo(torch.float16).max for name in files.dtypes)
 
 
-def _carry_over(run: Run, weights: TunedWeights, out: Path) -> None:
+def _carry_over(run: FinishedRun, weights: TunedWeights, out: Path) -> None:
     """Copy the base's config and tokenizer files into `out`, and update the settings that tuning changed."""
     base = weights.base
     for path in (path for pattern in _CARRIED.split() for path in base.glob(pattern) if path.is_file()):

@@ -50,7 +50,7 @@ def export(options: Namespace) -> None:
     weightless = models.without_weights(str(folder), adapter.base_tokenizer() if adapter else tokenizer, 1, yarn_factor)
     config, dtype = weightless.config, hardware.Device("cpu", "", options.dtype).dtype
     max_length = min(options.max_length, getattr(config, "max_position_embeddings", options.max_length))
-    if config.model_type not in WITH_LEAN_LAYER or not fast_path.foresee(config, max_length).packing:
+    if config.model_type not in WITH_LEAN_LAYER or not fast_path.predict_fast_path(config, max_length).packing:
         raise UserError(f"The export covers dense {', '.join(WITH_LEAN_LAYER)} models with full attention. {_SERVE}")
     chip = _chip(options.soc_version, run)
     cache = len(onnx_graph.cache_names(config)) * math.prod(onnx_graph.cache_shape(config, 1, max_length))
@@ -82,7 +82,7 @@ def export(options: Namespace) -> None:
     _compile(out)
 
 
-def _require_the_update_in_fp16(run: finished_run.Run, scratch: Path) -> None:
+def _require_the_update_in_fp16(run: finished_run.FinishedRun, scratch: Path) -> None:
     """Refuse a run whose update is lost when its weights are rounded to fp16."""
     weights = TunedWeights(run)
     if run.is_adapter or weights.dtype.itemsize > 2:
@@ -91,7 +91,7 @@ def _require_the_update_in_fp16(run: finished_run.Run, scratch: Path) -> None:
             raise found.refusal("fp16", "Use --dtype fp32.")
 
 
-def _chip(given: str | None, run: finished_run.Run | None) -> str:
+def _chip(given: str | None, run: finished_run.FinishedRun | None) -> str:
     """Return the chip to compile for: the given one, or else the run's, or else Ascend910B2."""
     if given is None:
         trained_on = run.summary.get("device_name") if run else None

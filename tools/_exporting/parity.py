@@ -18,7 +18,7 @@ from common.training import models
 
 from _exporting import streamed
 from _exporting.weight_files import EMBEDDING, HEAD, Weights
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 if TYPE_CHECKING:
     from _exporting.tuned import TunedWeights
@@ -70,7 +70,7 @@ class Reference:
     """What the run itself computes for a few tokens. Results are compared with that."""
 
     @torch.no_grad()
-    def __init__(self, run: Run, weights: "TunedWeights", scratch: Path, is_rounded: bool) -> None:
+    def __init__(self, run: FinishedRun, weights: "TunedWeights", scratch: Path, is_rounded: bool) -> None:
         """Of a whole model, the base is run too only if the result `is_rounded`. `scratch` is a folder to write in."""
         self._run, self._weights, self._scratch, self._ids = run, weights, scratch, compared_tokens(run)
         untuned = None
@@ -113,7 +113,7 @@ class Reference:
             return model(self._ids, use_cache=False).logits[0]
 
 
-def _base_on_this_machine(run: Run) -> Path | None:
+def _base_on_this_machine(run: FinishedRun) -> Path | None:
     """Return the folder of the weights that a whole model was trained from, if that takes no download."""
     folder = model_files.on_this_machine(run.base) if run.base_weights else None
     return folder if folder and model_files.sample_of_weights(folder) == run.base_weights else None
@@ -138,7 +138,7 @@ def _divergence(want: Tensor, got: Tensor) -> float:
     return abs(float(torch.nn.functional.kl_div(got, want, reduction="batchmean", log_target=True)))
 
 
-def compared_tokens(run: Run) -> Tensor:
+def compared_tokens(run: FinishedRun) -> Tensor:
     """Return the tokens to compare on: the end of a held-out row, where the adapter matters most, or a fixed text."""
     heldout, lines = run.folder / "heldout.jsonl", []
     if heldout.is_file():

@@ -15,13 +15,13 @@ from common.training import models
 
 from _exporting import parity, updates
 from _exporting.weight_files import EMBEDDING, HEAD, Weights, with_mean_rows
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 
 class TunedWeights:
     """`names` are those of the files, and the head's if it can no longer share the embedding's weight."""
 
-    def __init__(self, run: Run, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, run: FinishedRun, dtype: torch.dtype | None = None) -> None:
         """`dtype` becomes `rounds_to`, which may be changed. While that is None, a weight keeps its file's dtype."""
         self.rounds_to, self.base = dtype, _checked_base(run)
         self.files = Weights(self.base if run.is_adapter else Path(model_files.fetch(str(run.weights))))
@@ -72,7 +72,7 @@ class TunedWeights:
         return self.update.merged(self._targets[name], weight) if self.update and name in self._targets else weight
 
 
-def _checked_base(run: Run) -> Path:
+def _checked_base(run: FinishedRun) -> Path:
     """Return the folder that has the maker's config: the base's, with its weights if they are needed."""
     if run.is_merged:
         return run.folder
@@ -86,9 +86,9 @@ def _checked_base(run: Run) -> Path:
     return run.base_folder(weights=run.is_adapter)
 
 
-def _update_of(run: Run, base: Weights) -> updates.Update:
+def _update_of(run: FinishedRun, base: Weights) -> updates.Update:
     config = adapter_config.read(run.weights)
     adapter_config.require_the_original_base(config)
     if updates.is_known(config):
-        return updates.Adapter(run.weights, base)
+        return updates.SavedAdapter(run.weights, base)
     return updates.MergedByPeft(run, base, parity.compared_tokens(run))

@@ -18,7 +18,7 @@ from common.training import adapters, models
 
 from _exporting.weight_files import EMBEDDING, HEAD, Weights
 from _shared import run_models
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 _NEW_ROWS = ".token_adapter.trainable_tokens_delta"  # which replace the base's, whatever the name says
 
@@ -32,7 +32,7 @@ class Update(Protocol):
 
 
 def is_known(config: dict[str, Any]) -> bool:
-    """Whether `Adapter` can merge an adapter with this config."""
+    """Whether `SavedAdapter` can merge an adapter with this config."""
     extras = adapter_config.extras(config).keys()
     targets = config.get("target_modules") or ()
     is_on_linear_layers = not (
@@ -41,7 +41,7 @@ def is_known(config: dict[str, Any]) -> bool:
     return extras <= {"use_rslora", "trainable_token_indices", *(["use_dora"] if is_on_linear_layers else [])}
 
 
-class Adapter:
+class SavedAdapter:
     """LoRA, rsLoRA or DoRA, and the rows of new tokens. It needs only the weight that it changes in memory."""
 
     def __init__(self, folder: Path, base: Weights) -> None:
@@ -105,7 +105,7 @@ class MergedByPeft:
     `logits` are those of `ids` before the merge, with the adapter and without.
     """
 
-    def __init__(self, run: Run, base: Weights, ids: Tensor) -> None:
+    def __init__(self, run: FinishedRun, base: Weights, ids: Tensor) -> None:
         dtype = torch.float32  # in fewer digits, the update could be lost before it is checked
         extras = ", ".join(adapter_config.extras(adapter_config.read(run.weights)))
         needed = sum(base.sizes.values()) * dtype.itemsize

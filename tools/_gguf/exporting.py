@@ -14,7 +14,7 @@ from _exporting import parity
 from _exporting.tuned import TunedWeights
 from _gguf import architecture, modelfile, tensors, vocabulary
 from _shared import finished_run, result_folder
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 _MAY_BE_NOISE = 0.5  # of the update's effect, in 8 bits. Those disturb the base's own weights too, as the user expects
 
@@ -50,7 +50,7 @@ def _bytes_of(planned: list[tensors.Planned]) -> int:
     return sum(one.bytes for one in planned) + 2**25
 
 
-def _keeping_the_update(run: Run, weights: TunedWeights, dtype: str, is_named: bool, scratch: Path) -> str:
+def _keeping_the_update(run: FinishedRun, weights: TunedWeights, dtype: str, is_named: bool, scratch: Path) -> str:
     """Return `dtype`, or f32 if it would lose the run's update. One that the user named is then refused."""
     is_exact = dtype == "f32" or (dtype == "f16" and not run.is_adapter and weights.dtype.itemsize == 2)
     if is_exact or not (run.is_adapter or run.base_weights):

@@ -47,7 +47,7 @@ def make(options: Namespace) -> None:
         total = _list_items(job, listing, options.limit)
         say(f"This takes {count(total, 'request')} to {teacher.where(options)}: one for each {job.unit}.")
         endpoint = servers.connect(options, with_confidence=False)
-        model = teacher.Served(endpoint) if endpoint else teacher.Local(options)
+        model = teacher.ServedTeacher(endpoint) if endpoint else teacher.Local(options)
         replies = Journal(kept_answers.path_for(scratch, model.identity()), total, job.max_new_tokens)
         _take_over_version_1(replies, job, listing, model.name)
         answer = functools.partial(model.answer, max_new_tokens=job.max_new_tokens)

@@ -5,7 +5,7 @@ import re
 from common.judging import numbers, numerals
 from common.judging.final_number import LIST_MARK
 from common.judging.notation import plain
-from common.judging.numbers import Number, Value
+from common.judging.numbers import NumberInText, Value
 
 
 def mentioned(text: str) -> set[Value]:
@@ -30,11 +30,11 @@ def has_a_new_one(answer: str, passage: str) -> bool:
     return False
 
 
-def _readings(number: Number) -> set[Value]:
+def _readings(number: NumberInText) -> set[Value]:
     return {number.value} if number.bare is None else {number.value, number.bare}
 
 
-def _parts(number: Number) -> set[Value]:
+def _parts(number: NumberInText) -> set[Value]:
     """Return each run of digits by itself, such as the 1.5 of 1.5万 and the 10 of 10:30."""
     runs = re.findall(r"\d+" if number.is_series else numerals.DIGITS, number.written, re.ASCII)
     return {part.value for run in runs for part in numbers.find(run)}

@@ -36,7 +36,7 @@ def where(options: Namespace) -> str:
     return f"{options.model}, on this machine"
 
 
-class Served:
+class ServedTeacher:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint, self.name = endpoint, endpoint.model
 
@@ -70,7 +70,7 @@ class Local:
             self._run = finished_run.open_result(options.model, options, moved_base=False)
         else:
             folder = Path(model_files.fetch(options.model, True, options.hub))
-            self._run = finished_run.Run(folder, folder, {"settings": {}}, str(folder), False, options.hub)
+            self._run = finished_run.FinishedRun(folder, folder, {"settings": {}}, str(folder), False, options.hub)
         tokenizer = self._run.tokenizer()
         self._encoder = Encoder(tokenizer, sys.maxsize)
         # Where the template opens the reasoning and has no switch, we close it for the teacher.

@@ -13,9 +13,9 @@ from common.base.console import UserError, some
 from common.readers.rows import Role
 
 from _predicting import values, workbook_copy
-from _predicting.questions import Questions, Sheet
+from _predicting.questions import AskedRows, InputSheet
 from _predicting.sheet_extension import NewCells, NewColumns
-from _predicting.table import MOST_FIELDS, Line, Table
+from _predicting.table import MOST_FIELDS, InputRow, OutputTable
 from _predicting.workbook_parts import LAST_COLUMN, Package
 from _shared import cells, workbooks
 
@@ -23,7 +23,7 @@ ROWS_IN_A_SHEET = 1_048_576
 _MOST_ADDED = MOST_FIELDS + len(["prediction", "confidence", "reason", "row"])
 
 
-def require_room(questions: Questions, suffix: str) -> None:
+def require_room(questions: AskedRows, suffix: str) -> None:
     """Refuse an input that a workbook could not hold with its answers, before any is asked for."""
     for sheet in questions.sheets.values() if suffix == ".xlsx" else ():
         if sheet.rows + (0 if sheet.header_row else 1) > ROWS_IN_A_SHEET:
@@ -31,7 +31,7 @@ def require_room(questions: Questions, suffix: str) -> None:
         _require_columns(sheet, len(sheet.columns) + _MOST_ADDED)
 
 
-def _require_columns(sheet: Sheet, needed: int) -> None:
+def _require_columns(sheet: InputSheet, needed: int) -> None:
     if needed > LAST_COLUMN:
         raise UserError(
             f"{sheet.name} has cells so far to the right that no columns are left for the answers. Clear those cells, "
@@ -39,7 +39,7 @@ def _require_columns(sheet: Sheet, needed: int) -> None:
         )
 
 
-def _write_jsonl(path: Path, table: Table) -> None:
+def _write_jsonl(path: Path, table: OutputTable) -> None:
     table.add_links()
     with path.open("w", encoding="utf-8", errors="backslashreplace") as out:  # half an emoji stays an escape
         for line in table.lines():
@@ -49,7 +49,7 @@ def _write_jsonl(path: Path, table: Table) -> None:
                 out.write(values.as_json(row) + "\n")
 
 
-def _with_every_column(line: Line) -> dict[str, Any]:
+def _with_every_column(line: InputRow) -> dict[str, Any]:
     """Return a row's own cells. In a table it has all columns, and a workbook's empty cell has no value."""
     if not line.sheet.header_row:
         return line.own
@@ -57,7 +57,7 @@ def _with_every_column(line: Line) -> dict[str, Any]:
     return {name: cell if values.as_text(cell) else None for name, cell in texts.items()} if line.sheet.title else texts
 
 
-def _write_csv(path: Path, table: Table) -> None:
+def _write_csv(path: Path, table: OutputTable) -> None:
     table.add_links()
     # Without a BOM, Excel guesses a local code page.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as out:
@@ -69,7 +69,7 @@ def _write_csv(path: Path, table: Table) -> None:
     table.notes.append("Excel would drop the leading zeros of ids in a CSV file. For Excel, write .xlsx.")
 
 
-def _write_workbook(path: Path, table: Table) -> None:
+def _write_workbook(path: Path, table: OutputTable) -> None:
     """Write a copy of the input if that is one .xlsx file, and otherwise a new workbook."""
     first, *others = table.questions.copy.paths
     if not others and (package := table.questions.package(first)):
@@ -82,7 +82,7 @@ def _write_workbook(path: Path, table: Table) -> None:
         _write_new_workbook(path, table)
 
 
-def _extensions(table: Table, package: Package) -> Iterator[tuple[str, NewColumns, Iterator[NewCells]]]:
+def _extensions(table: OutputTable, package: Package) -> Iterator[tuple[str, NewColumns, Iterator[NewCells]]]:
     added = _added_to_a_sheet(table)
     for sheet, lines in groupby(table.lines(), lambda line: line.sheet):
         first = package.first_free_column(sheet.title, sheet.header_row)
@@ -97,7 +97,7 @@ def _extensions(table: Table, package: Package) -> Iterator[tuple[str, NewColumn
         table.notes.append(f"The sheets that were not asked are copied as they are, even if hidden: {some(others)}.")
 
 
-def _write_new_workbook(path: Path, table: Table) -> None:
+def _write_new_workbook(path: Path, table: OutputTable) -> None:
     """Write a sheet for each of the input's files or sheets."""
     table.add_links()
     with workbooks.new(path) as book:
@@ -110,7 +110,7 @@ def _write_new_workbook(path: Path, table: Table) -> None:
                 page.append([values.as_cell(page, value) for value in (*own, *added)])
 
 
-WRITERS: dict[str, Callable[[Path, Table], None]] = {
+WRITERS: dict[str, Callable[[Path, OutputTable], None]] = {
     ".xlsx": _write_workbook,
     ".csv": _write_csv,
     ".jsonl": _write_jsonl,
@@ -118,8 +118,8 @@ WRITERS: dict[str, Callable[[Path, Table], None]] = {
 
 
 def _grid(
-    sheets: list[Sheet], lines: Iterable[Line], own_columns: list[str], added: dict[str, str]
-) -> Iterator[tuple[Sheet | None, list[Any], list[Any]]]:
+    sheets: list[InputSheet], lines: Iterable[InputRow], own_columns: list[str], added: dict[str, str]
+) -> Iterator[tuple[InputSheet | None, list[Any], list[Any]]]:
     """Yield the rows of one table: the sheet that each is from, the user's cells, and ours.
 
     A single table keeps its header where it is. Several, or rows that have none, get one at the top.
@@ -132,13 +132,13 @@ def _grid(
             yield line.sheet, [line.own.get(name) for name in own_columns], _added_cells(line, added)
 
 
-def _added_cells(line: Line, added: dict[str, str]) -> list[Any]:
+def _added_cells(line: InputRow, added: dict[str, str]) -> list[Any]:
     """Return our cells of a row. In a header of several rows, our names stand in the last."""
     if line.role is Role.HEADER and line.number == line.sheet.header_row:
         return list(added.values())
     return [line.added.get(name) for name in added]
 
 
-def _added_to_a_sheet(table: Table) -> dict[str, str]:
+def _added_to_a_sheet(table: OutputTable) -> dict[str, str]:
     """Return the added columns without `source`, which a sheet's title tells."""
     return {name: shown for name, shown in table.added.items() if name != "source"}

@@ -17,10 +17,10 @@ from common.generation.local import Batching
 from common.readers import sources
 
 from _predicting import input_copy, output
-from _predicting.questions import Questions
-from _predicting.table import Table
+from _predicting.questions import AskedRows
+from _predicting.table import OutputTable
 from _shared import cards, finished_run, kept_answers, servers
-from _shared.finished_run import Run, say_how_to_ship
+from _shared.finished_run import FinishedRun, say_how_to_ship
 from _shared.output_file import OutputFile
 
 _WITHOUT_A_HINT = 1024  # tokens of an answer, where the run does not tell how long its own were
@@ -45,14 +45,14 @@ def predict(options: Namespace) -> None:
         return answerer.answer(requests, max_new_tokens)
 
     with kept_answers.scratch_beside(out.path) as scratch, input_copy.taken(paths, scratch) as copy:
-        questions = Questions(copy, run.read_options(options), run, positions)
+        questions = AskedRows(copy, run.read_options(options), run, positions)
         output.require_room(questions, out.suffix)
         conditions = _conditions(run, options, endpoint)
         kept = Journal(kept_answers.path_for(scratch, conditions), questions.count, max_new_tokens)
         _take_over_version_1(kept, conditions, questions, max_new_tokens)
         requests = questions.requests(lambda number, why: kept.keep(number, Answer.none(why)))
         kept_answers.answer_the_rest(kept, requests, answer)
-        table, draft = Table(questions, kept), scratch / "draft"
+        table, draft = OutputTable(questions, kept), scratch / "draft"
         output.WRITERS[out.suffix](draft, table)
         written = out.deliver(draft)
         _say_result(written, questions.count, table)
@@ -69,7 +69,7 @@ def _output_beside(data: str) -> Path:
     return path.with_name(f"{path.stem}-answered.xlsx") if path.exists() else Path("answered.xlsx")
 
 
-def _conditions(run: Run, options: Namespace, endpoint: Endpoint | None) -> dict[str, Any]:
+def _conditions(run: FinishedRun, options: Namespace, endpoint: Endpoint | None) -> dict[str, Any]:
     """Return what the answers depend on, beside their requests."""
     return {
         "weights": model_files.sample_of_weights(run.weights, "*model*.safetensors"),
@@ -78,7 +78,7 @@ def _conditions(run: Run, options: Namespace, endpoint: Endpoint | None) -> dict
     }
 
 
-def _take_over_version_1(kept: Journal, conditions: dict[str, Any], questions: Questions, max_new_tokens: int) -> None:
+def _take_over_version_1(kept: Journal, conditions: dict[str, Any], questions: AskedRows, max_new_tokens: int) -> None:
     """Use the answers that were kept in format 1, whose file is also named after the input."""
     server = conditions["server"]
     if server and server["body"]:
@@ -89,7 +89,7 @@ def _take_over_version_1(kept: Journal, conditions: dict[str, Any], questions: Q
         kept.take_over_version_1(path, questions.requests(lambda number, why: None))
 
 
-def _enough_tokens(run: Run) -> int:
+def _enough_tokens(run: FinishedRun) -> int:
     if limit := run.settings.get("max_new_tokens"):  # it wrote its own answers as it trained
         return limit
     if not (longest := run.training_rows_fact("longest_answer", 0)):
@@ -97,7 +97,7 @@ def _enough_tokens(run: Run) -> int:
     return longest + 8 if run.chat_settings.answers_with_a_label else max(64, int(1.5 * longest))
 
 
-def _say_result(out: Path, rows: int, table: Table) -> None:
+def _say_result(out: Path, rows: int, table: OutputTable) -> None:
     say(f"\nWrote {count(rows, 'row')} to {out}.")
     if changed := table.questions.copy.changed():
         say(f"{some(changed)} changed while this command ran. The output has the rows as they were at the start.")

@@ -17,13 +17,13 @@ from common.tokenized.encoder import Encoder
 
 from _predicting.input_copy import InputCopy
 from _predicting.workbook_parts import Package
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 UNREAD = "unread"  # the column for the text of a row that has no columns, such as a broken line of JSON
 
 
 @dataclass(eq=False)
-class Sheet:
+class InputSheet:
     """One sheet of a workbook, or the whole of any other file."""
 
     path: Path
@@ -48,22 +48,22 @@ class Sheet:
             self.header_row = row.number
 
 
-class Questions:
+class AskedRows:
     """The rows of some files, as a run's model is asked them. `positions` is the most tokens that it reads."""
 
-    def __init__(self, copy: InputCopy, options: ReadOptions, run: Run, positions: int) -> None:
+    def __init__(self, copy: InputCopy, options: ReadOptions, run: FinishedRun, positions: int) -> None:
         """Read the files once, to say how they are read, and to refuse them before any model is loaded."""
         self.copy, self._options, self._positions = copy, options, positions
         tokenizer = run.tokenizer()
         self._encoder = Encoder(tokenizer, sys.maxsize, closes_reasoning=run.chat_settings.closes_reasoning)
         self._reasons = run.reasons
         self._continues_text = not (tokenizer.chat_template and run.training_rows_fact("has_chats", True))
-        self.sheets: dict[tuple[Path, str], Sheet] = {}
+        self.sheets: dict[tuple[Path, str], InputSheet] = {}
         self._has_a_row_without_text = False
         self._passed_over = 0  # the rows that are no data, and not blank either
         self.count = self._survey()
 
-    def numbered_rows(self) -> Iterator[tuple[Sheet, int, Row]]:
+    def numbered_rows(self) -> Iterator[tuple[InputSheet, int, Row]]:
         """Yield every row, also those that are no data, with its sheet and the number by which its owner knows it."""
         for path in self.copy.paths:
             for position, row in enumerate(self._rows_of(path, self._cleaner(), _be_silent), 1):
@@ -124,7 +124,7 @@ class Questions:
         for path in self.copy.paths:
             for row in self._rows_of(path, cleaner, say):
                 if (path, row.sheet) not in self.sheets:
-                    self.sheets[path, row.sheet] = Sheet(path, row.sheet, Path(row.file).name)
+                    self.sheets[path, row.sheet] = InputSheet(path, row.sheet, Path(row.file).name)
                 self.sheets[path, row.sheet].take_in(row)
                 if row.role is Role.NO_DATA and any(cell.strip() for cell in cells_of(row).values()):
                     self._passed_over += 1

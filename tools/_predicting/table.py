@@ -10,7 +10,7 @@ from common.judging.task import fields_of, parse_json
 from common.readers import json_rows
 from common.readers.rows import BadRow, Role
 
-from _predicting.questions import Questions, Sheet, cells_of
+from _predicting.questions import AskedRows, InputSheet, cells_of
 from _shared import cells
 
 CUT = "the answer was cut at --max_new_tokens"
@@ -19,20 +19,20 @@ MOST_FIELDS = 100  # where the keys of JSON answers are data themselves, there i
 
 
 @dataclass(frozen=True)
-class Line:
+class InputRow:
     """One row of the input."""
 
-    sheet: Sheet
+    sheet: InputSheet
     number: int  # as a spreadsheet or an editor shows it
     role: Role
     own: dict[str, Any]  # the user's cells, by column
-    added: dict[str, Any]  # ours, by the names in `Table.added`. A row that is no data has no answer
+    added: dict[str, Any]  # ours, by the names in `OutputTable.added`. A row that is no data has no answer
 
 
-class Table:
+class OutputTable:
     """The input with the added columns: `prediction`, `confidence`, those that some answer calls for, and `row`."""
 
-    def __init__(self, questions: Questions, answers: Iterable[Answer]) -> None:
+    def __init__(self, questions: AskedRows, answers: Iterable[Answer]) -> None:
         self.questions, self._answers = questions, answers
         self.sheets = list(questions.sheets.values())
         self.own_columns = list(dict.fromkeys(name for sheet in self.sheets for name in sheet.columns))
@@ -51,7 +51,7 @@ class Table:
         if len(self.sheets) > 1:
             self._add("source")
         self._add("row")
-        self._links: dict[tuple[Sheet, int], dict[str, str]] = {}  # by a row's number, and then by column
+        self._links: dict[tuple[InputSheet, int], dict[str, str]] = {}  # by a row's number, and then by column
 
     def add_links(self) -> None:
         """Give the addresses of a workbook's hyperlinks columns of their own, for an output that is not its copy."""
@@ -65,14 +65,14 @@ class Table:
                     self._add(name)
                     self._links.setdefault((sheet, row), {})[name] = address
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self) -> Iterator[InputRow]:
         """Yield every row of the input, in its order. One is held at a time."""
         answers = iter(self._answers)
         for sheet, number, row in self.questions.numbered_rows():
             added: dict[str, Any] = dict(self._links.get((sheet, number), {}))
             if row.role is Role.DATA:
                 added |= _cells_of_answer(next(answers)) | {"source": sheet.name, "row": number}
-            yield Line(sheet, number, row.role, cells_of(row), added)
+            yield InputRow(sheet, number, row.role, cells_of(row), added)
 
     def _add(self, *names: str) -> None:
         for name in names:

@@ -9,7 +9,7 @@ from typing import Any
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.cell.cell import ERROR_CODES
 
-from common.readers.json_rows import Number
+from common.readers.json_rows import JsonNumber
 from common.readers.rows import Shown
 from common.readers.shapes.values import json_text
 from common.readers.tables.marks import Struck
@@ -68,7 +68,7 @@ def as_cell(sheet: Any, value: Any) -> Any:
         cell.number_format = number_format
     elif isinstance(value, int) and abs(value) >= _SHOWN_IN_FULL:
         cell.number_format = "0"
-    elif isinstance(value, Number | Decimal) and (typed := re.fullmatch(r"-?\d+\.(\d*0)", str(value))):
+    elif isinstance(value, JsonNumber | Decimal) and (typed := re.fullmatch(r"-?\d+\.(\d*0)", str(value))):
         cell.number_format = "0." + "0" * len(typed[1])  # 1.50 keeps its zero
     return cell
 

@@ -20,7 +20,7 @@ from common.base.ranks import Ranks
 from common.generation.answers import Answer, Answerer, Request
 from common.generation.local import Batching, LocalModel
 
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 from _shared.run_models import Models
 
 
@@ -36,12 +36,12 @@ def wanted() -> int:
     return int(text)
 
 
-def positions_of(run: Run) -> int:
+def positions_of(run: FinishedRun) -> int:
     """Return the most tokens that the model reads. Only its config is fetched for that."""
     return getattr(run.config().get_text_config(), "max_position_embeddings", sys.maxsize)
 
 
-def answerer(run: Run, options: Namespace, batching: Batching) -> Answerer:
+def answerer(run: FinishedRun, options: Namespace, batching: Batching) -> Answerer:
     """Return the run's model, in this process or on as many cards as are wanted."""
     if (cards := wanted()) == 1:
         return load(run, options, batching)
@@ -50,7 +50,7 @@ def answerer(run: Run, options: Namespace, batching: Batching) -> Answerer:
     return SeveralCards(cards, run, options, batching, positions_of(run))
 
 
-def load(run: Run, options: Namespace, batching: Batching) -> LocalModel:
+def load(run: FinishedRun, options: Namespace, batching: Batching) -> LocalModel:
     models = Models(run, options)
     models.use(tuned=True)
     return models.answerer(batching)
@@ -61,7 +61,7 @@ class SeveralCards:
     """An `Answerer`. This process only deals out the batches, and never touches a card."""
 
     cards: int
-    run: Run
+    run: FinishedRun
     options: Namespace
     batching: Batching
     positions: int

@@ -26,7 +26,7 @@ _GIVE = "Give the --output_dir of a finished run, or one of its checkpoint-N fol
 
 
 @dataclass(frozen=True)
-class Run:
+class FinishedRun:
     """A finished run: its folder, its trained weights, its summary and its base model."""
 
     folder: Path
@@ -186,7 +186,7 @@ class Run:
         return folder
 
 
-def say_how_to_ship(run: Run, name: str) -> None:
+def say_how_to_ship(run: FinishedRun, name: str) -> None:
     """Name the commands that put a run to use. `name` is the run as the user typed it."""
     if not run.is_merged:
         say(f"To serve it with vLLM: {tool('merge', quoted(name), 'my-model')}")
@@ -195,26 +195,26 @@ def say_how_to_ship(run: Run, name: str) -> None:
     say(f"To run it in Ollama: {tool('export_gguf', quoted(name), 'my-gguf')}")
 
 
-def open_run(options: Namespace) -> Run:
+def open_run(options: Namespace) -> FinishedRun:
     """Return the run that the RUN argument names. Refuse one that is unfinished, damaged or no run at all."""
     return _open_run(options.run, options.model, options.hub)
 
 
-def open_result(name: str, options: Namespace, moved_base: bool = True, or_any_model: bool = False) -> Run:
+def open_result(name: str, options: Namespace, moved_base: bool = True, or_any_model: bool = False) -> FinishedRun:
     """Return the run, checkpoint or merged folder of that name. With `moved_base`, --model says where its base is."""
     folder, model = Path(name).expanduser().resolve(), options.model if moved_base else None
     _refuse_named_kernels(folder)
     if (folder / MERGED_SUMMARY).is_file():
         summary, base = _read_summary(folder / MERGED_SUMMARY)
-        return Run(folder, folder, summary, model or base, bool(model), options.hub)
+        return FinishedRun(folder, folder, summary, model or base, bool(model), options.hub)
     is_of_a_run = _is_checkpoint(folder) or any((folder / file).exists() for file in (RUN_MARKER, "summary.json"))
     if or_any_model and (folder / "config.json").is_file() and not is_of_a_run:
         say(f"{folder} does not tell how it was trained. If that was with --system or --tools, give them again.")
-        return Run(folder, folder, {"settings": {}}, str(folder), False, options.hub)
+        return FinishedRun(folder, folder, {"settings": {}}, str(folder), False, options.hub)
     return _open_run(name, model, options.hub)
 
 
-def _open_run(name: str, model: str | None, hub: str | None) -> Run:
+def _open_run(name: str, model: str | None, hub: str | None) -> FinishedRun:
     weights = Path(name).expanduser().resolve()
     if not weights.is_dir():
         raise UserError(f"{name} is not a folder. {_GIVE}")
@@ -233,7 +233,7 @@ def _open_run(name: str, model: str | None, hub: str | None) -> Run:
     if weights != folder and not (weights / MARKER).is_file():
         raise UserError(f"{weights} is only half written. {_GIVE}")
     summary, base = _read_summary(folder / "summary.json")
-    run = Run(folder, weights, summary, model or base, bool(model), hub)
+    run = FinishedRun(folder, weights, summary, model or base, bool(model), hub)
     if not any(weights.glob("adapter_model.safetensors" if run.is_adapter else "model*.safetensors")):
         raise UserError(f"{weights} lacks the trained weights or their config. Copy the whole folder again.")
     if model and _is_another_result(Path(model).expanduser(), run):
@@ -272,7 +272,7 @@ def _read_summary(path: Path) -> tuple[dict[str, Any], str]:
         raise UserError(f"{folder} is no run, or its summary is damaged ({first_line(error)}). {_GIVE}") from None
 
 
-def _is_another_result(folder: Path, run: Run) -> bool:
+def _is_another_result(folder: Path, run: FinishedRun) -> bool:
     """Whether a folder holds an adapter, or a run's whole model other than the one that `run` was trained on."""
     if (folder / "adapter_config.json").is_file():
         return True

@@ -18,11 +18,11 @@ from common.fetching import model_files
 from common.generation.decoding import Decoder, NotANumber, require_finite
 from common.generation.local import Batching, LocalModel
 from common.options import adapter_config
-from common.sizing.memory import Shape
+from common.sizing.memory import ModelShape
 from common.tokenized.tokens import stop_ids
 from common.training import adapters, models, new_tokens
 
-from _shared.finished_run import Run
+from _shared.finished_run import FinishedRun
 
 
 def with_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
@@ -49,7 +49,7 @@ def _changes_the_base_itself(folder: Path) -> bool:
 
 def require_room(weightless: PreTrainedModel, device: hardware.Device, quantization: str) -> None:
     """Refuse a model whose weights would take over 90% of the device's memory."""
-    kind, shape = device.type, Shape.of(weightless.requires_grad_(False))
+    kind, shape = device.type, ModelShape.of(weightless.requires_grad_(False))
     needed = shape.frozen_bytes(device.dtype.itemsize, quantization)
     total = host.host_memory() if kind == "cpu" else getattr(torch, kind).get_device_properties(0).total_memory
     if needed > 0.9 * total:
@@ -72,7 +72,9 @@ class Models:
     An adapter is switched on and off. Two whole models are loaded in turn, so that only one has to fit.
     """
 
-    def __init__(self, run: Run, options: Namespace, longest: int = 1, device: hardware.Device | None = None) -> None:
+    def __init__(
+        self, run: FinishedRun, options: Namespace, longest: int = 1, device: hardware.Device | None = None
+    ) -> None:
         self._run, self._plain, self._longest = run, options.plain, longest
         self._quantize = options.quantize or run.settings.get("quantize") or "none"
         self._device = device or hardware.choose_device(options.dtype, options.use_cpu)

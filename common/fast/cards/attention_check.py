@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from common.devices.selfcheck import Check
 from common.fast import attention
-from common.fast.attention import Layout
+from common.fast.attention import SegmentLayout
 
 _Pair = tuple[int, int]
 
@@ -31,13 +31,15 @@ def checks(kernel: Callable[..., Tensor], model: PreTrainedModel) -> list[Check]
     ]
 
 
-def race(kernel: Callable[..., Tensor], model: PreTrainedModel, tokens: int) -> Check:
+def benchmark(kernel: Callable[..., Tensor], model: PreTrainedModel, tokens: int) -> Check:
     """Return the kernel beside SDPA, on a piece of four samples that share an eighth of its tokens."""
     (heads, key_heads), (size, value_size) = _heads_and_size(model)
     shared, own = tokens // 8, tokens // 4
     paths = [range(own), *([*range(shared), *range(start, start + own)] for start in range(own, tokens, own))]
     index = torch.tensor([token for path in paths for token in path])
-    layout_on = functools.cache(lambda device: Layout([own] * 4, [len(path) for path in paths], index.to(device)))
+    layout_on = functools.cache(
+        lambda device: SegmentLayout([own] * 4, [len(path) for path in paths], index.to(device))
+    )
 
     def with_layout(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda query, key, value: function(query, key, value, layout_on(query.device), size**-0.5)
@@ -57,7 +59,7 @@ def _check(kernel: Any, lengths: list[int], paths: list, heads: _Pair, size: _Pa
 
     def fast(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         index = torch.tensor([token for path in paths for token in path], device=query.device)
-        return kernel(query, key, value, Layout(lengths, [len(path) for path in paths], index), scale)
+        return kernel(query, key, value, SegmentLayout(lengths, [len(path) for path in paths], index), scale)
 
     def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # Not SDPA, which on a card is the very kernel that is being checked.

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from common.base.console import UserError
 from common.devices.hardware import same_random_numbers
-from common.devices.selfcheck import Check, draw, first_fault, proves_itself
+from common.devices.selfcheck import Check, draw, first_fault, passes_self_check
 from common.fast import kernels, lora, loss
 from common.fast.products import add_product
 
@@ -19,7 +19,7 @@ _TOKENS, _OUTPUTS, _RANK = 77, 96, 16
 _SCALING = 2.0
 
 
-def adding_race(model: PreTrainedModel, tokens: int) -> Check:
+def adding_benchmark(model: PreTrainedModel, tokens: int) -> Check:
     """Return LoRA's update added inside its product, beside a product and then a sum."""
 
     def adding(in_the_product: bool) -> Callable[..., Tensor]:
@@ -36,7 +36,7 @@ def lora_is_sound(model: PreTrainedModel, device: torch.device, dtype: torch.dty
         return False
     rate = max(getattr(module, "p", 0) for layer in layers for module in layer.lora_dropout.values())
     check = lora_check(layers[0].in_features, rate, dtype, kernels.of(model).adds_in_products)
-    if proves_itself(LORA, [check], device, dtype):
+    if passes_self_check(LORA, [check], device, dtype):
         return True
     # PEFT's layers take over, and their dropout may run on the very kernel that is at fault.
     if rate and (fault := first_fault("dropout", [_dropout_check(rate, dtype)], device, dtype)):
@@ -48,7 +48,7 @@ def loss_is_sound(model: PreTrainedModel, device: torch.device, dtype: torch.dty
     """Whether the model's head can use the loss's own backward, and that passes its check on every rank."""
     if not loss.has_own_backward(model.lm_head, dtype):
         return False
-    return proves_itself(LOSS, [loss_check(model.config.vocab_size, dtype)], device, dtype)
+    return passes_self_check(LOSS, [loss_check(model.config.vocab_size, dtype)], device, dtype)
 
 
 def lora_check(width: int, rate: float, dtype: torch.dtype, adds_in_products: bool = True) -> Check:

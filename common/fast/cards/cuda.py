@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from common.fast import attention
-from common.fast.attention import Layout
+from common.fast.attention import SegmentLayout
 from common.fast.cards import attention_check
 from common.fast.cards.operators import Operator
 
@@ -14,12 +14,12 @@ from common.fast.cards.operators import Operator
 def operators_for(dtype: torch.dtype) -> dict[str, Operator]:
     """Return the operators to try. The kernel needs 16 bits; on a card older than Ampere it fails its check."""
     checks = functools.partial(attention_check.checks, _attention)
-    race = functools.partial(attention_check.race, _attention)
-    operator = Operator(checks, lambda model: attention.use_kernel(model, _attention), race)
+    benchmark = functools.partial(attention_check.benchmark, _attention)
+    operator = Operator(checks, lambda model: attention.use_kernel(model, _attention), benchmark)
     return {"flash_attention": operator} if dtype.itemsize == 2 else {}
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+def _attention(query: Tensor, key: Tensor, value: Tensor, layout: SegmentLayout, scale: float) -> Tensor:
     """Call the operator behind `torch.nn.attention.varlen`, which torch 2.9 lacks: causal from the bottom right."""
     tensors = (
         tensor.contiguous() for tensor in (query, layout.paths(key), layout.paths(attention.as_wide_as(key, value)))

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from common.devices.selfcheck import Check
 from common.fast import attention, functions, kernels, lora
-from common.fast.attention import Layout
+from common.fast.attention import SegmentLayout
 from common.fast.cards import attention_check
 from common.fast.cards.operators import TOKENS, Operator
 from common.fast.families import WITH_LEAN_LAYER
@@ -35,7 +35,7 @@ def _causal_mask(device: torch.device) -> Tensor:
     return torch.ones(2048, 2048, dtype=torch.bool).triu(1).to(device)
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+def _attention(query: Tensor, key: Tensor, value: Tensor, layout: SegmentLayout, scale: float) -> Tensor:
     """Attend over all segments in one call. Each tensor is [tokens, heads, size]."""
     return _torch_npu().npu_fusion_attention(
         query.contiguous(),
@@ -67,7 +67,7 @@ def _rms_norm_checks(model: PreTrainedModel) -> list[Check]:
     return [Check(functools.partial(rms_norm, epsilon=epsilon), plain, [shape, shape[-1:]]) for shape in shapes]
 
 
-def _rms_norm_race(model: PreTrainedModel, tokens: int) -> Check:
+def _rms_norm_benchmark(model: PreTrainedModel, tokens: int) -> Check:
     def with_a_frozen_weight(norm: kernels.Kernel) -> kernels.Kernel:
         return lambda x: norm(x, x.detach()[0], model.config.rms_norm_eps)
 
@@ -100,7 +100,7 @@ def _rotary_checks(model: PreTrainedModel) -> list[Check]:
     return [Check(way, plain, [(1, TOKENS, count, size)]) for way in (fast, fast_with_tokens_first) for count in heads]
 
 
-def _rotary_race(model: PreTrainedModel, tokens: int) -> Check:
+def _rotary_benchmark(model: PreTrainedModel, tokens: int) -> Check:
     def with_kernel(kernel: kernels.Kernel | None) -> kernels.Kernel:
         def rotate(x: Tensor) -> Tensor:
             angles = x.new_ones(tokens, 1, x.shape[-1])
@@ -146,7 +146,7 @@ class _SideBySide(torch.autograd.Function):
         return tuple(half.contiguous() for half in gradient.chunk(2, -1))
 
 
-def _swiglu_race(model: PreTrainedModel, tokens: int) -> Check:
+def _swiglu_benchmark(model: PreTrainedModel, tokens: int) -> Check:
     mlp, width = model.model.layers[0].mlp, model.config.intermediate_size
     if hasattr(mlp, "gate_proj") and lora.are_joined(mlp.gate_proj, mlp.up_proj):
         return Check(_joined_swiglu, functions.plain_joined_swiglu, [(tokens, 2 * width)])
@@ -171,7 +171,7 @@ def _adamw_update(weight: Tensor, *gradients: Tensor, fused: bool) -> Tensor:
     return trained - weight
 
 
-def adamw_race(shapes: list[tuple[int, ...]]) -> Check:
+def adamw_benchmark(shapes: list[tuple[int, ...]]) -> Check:
     """Return the fused update of weights of these shapes, beside torch's usual one."""
 
     def update(*weights: Tensor, fused: bool) -> Tensor:
@@ -191,11 +191,13 @@ OPERATORS = {
     "npu_fusion_attention": Operator(
         functools.partial(attention_check.checks, _attention),
         lambda model: attention.use_kernel(model, _attention),
-        functools.partial(attention_check.race, _attention),
+        functools.partial(attention_check.benchmark, _attention),
     ),
-    "npu_rms_norm": Operator(_rms_norm_checks, lambda model: kernels.use_rms_norm(model, rms_norm), _rms_norm_race),
-    "npu_rotary_mul": Operator(_rotary_checks, _install_rotary, _rotary_race),
-    "npu_swiglu": Operator(_swiglu_checks, _install_swiglu, _swiglu_race),
+    "npu_rms_norm": Operator(
+        _rms_norm_checks, lambda model: kernels.use_rms_norm(model, rms_norm), _rms_norm_benchmark
+    ),
+    "npu_rotary_mul": Operator(_rotary_checks, _install_rotary, _rotary_benchmark),
+    "npu_swiglu": Operator(_swiglu_checks, _install_swiglu, _swiglu_benchmark),
 }
 FUSED_ADAMW = Check(  # in fp32, as trained weights are
     functools.partial(_adamw_update, fused=True),

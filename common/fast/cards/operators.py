@@ -7,8 +7,8 @@ import torch
 from transformers import PreTrainedModel
 
 from common.base.console import say
-from common.devices.choices import Choices
-from common.devices.selfcheck import Check, proves_itself, why_not_offered
+from common.devices.choices import OperatorChoices
+from common.devices.selfcheck import Check, passes_self_check, why_not_offered
 
 TOKENS = 77  # in a check; odd, so that no tile of a kernel divides it
 
@@ -18,7 +18,7 @@ class Operator:
     checks: Callable[[PreTrainedModel], list[Check]]  # at the model's own sizes; none if it has no use for it
     install: Callable[[PreTrainedModel], None]
     # For that many tokens: the operator, and what would run in its place. Without it, being right is enough.
-    race: Callable[[PreTrainedModel, int], Check] | None = None
+    benchmark: Callable[[PreTrainedModel, int], Check] | None = None
 
 
 def install_checked(
@@ -26,11 +26,11 @@ def install_checked(
     device: torch.device,
     dtype: torch.dtype,
     operators: Mapping[str, Operator],
-    choices: Choices | None = None,
+    choices: OperatorChoices | None = None,
 ) -> tuple[str, ...]:
     """Install each operator that passes its checks on every rank, and return their names. All ranks must call this.
 
-    With `choices`, an operator must also win its race.
+    With `choices`, an operator must also be the faster in its benchmark.
     """
     installed = []
     for name, operator in operators.items():
@@ -40,10 +40,10 @@ def install_checked(
         if reason := why_not_offered(name, device):
             say(f"{name} is switched off, because {reason}. Plain PyTorch takes its place.")
             continue
-        if not proves_itself(name, checks, device, dtype):
+        if not passes_self_check(name, checks, device, dtype):
             continue
-        race = operator.race(model, choices.tokens) if choices and operator.race else None
-        if choices and race and not choices.is_faster(name, race, device, dtype):
+        benchmark = operator.benchmark(model, choices.tokens) if choices and operator.benchmark else None
+        if choices and benchmark and not choices.is_faster(name, benchmark, device, dtype):
             say(f"{name} is switched off, because it is slower on this card. Plain PyTorch takes its place.")
             continue
         operator.install(model)

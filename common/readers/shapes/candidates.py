@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from common.readers.columns import Choice, candidate_label, normalise
+from common.readers.columns import ColumnChoice, candidate_label, normalise
 from common.readers.rows import BadRow
 from common.readers.shapes.values import NO_PREFERENCE, Unclear, is_empty, structure_in, text_of
 
@@ -16,14 +16,14 @@ _POSITIONS = {"left": 0, "first": 0, "左": 0, "right": 1, "second": 1, "右": 1
 
 
 @dataclass(frozen=True)
-class Ranking:
+class RankedAnswers:
     best: Any
     worst: Any  # None if all are as good
     columns: tuple[str, ...] = ()  # that gave the order, beside those of the answers
     count: int = 0  # of the answers in a list
 
 
-def in_a_row(row: dict[str, Any], choices: dict[str, Choice]) -> Ranking | None:
+def in_a_row(row: dict[str, Any], choices: dict[str, ColumnChoice]) -> RankedAnswers | None:
     """Return the ranking of a row's answers, or None if it has no several answers with an order."""
     if "winner" in choices:
         return _by_winner(row, choices["candidates"].columns, choices["winner"].columns[0])
@@ -35,13 +35,13 @@ def in_a_row(row: dict[str, Any], choices: dict[str, Choice]) -> Ranking | None:
     cell = row[choice.columns[0]]
     answers = structure_in(cell) if "candidates" in choices else cell
     if not isinstance(answers, list) or not answers:
-        return Ranking(cell, None) if "candidates" in choices else None
+        return RankedAnswers(cell, None) if "candidates" in choices else None
     lists_answers = "candidates" in choices or normalise(choice.columns[0]) == "answers"  # and no entities with scores
     ranking = _by_a_list_beside(answers, row) or (_of_objects(answers) if lists_answers else None)
     if ranking or "candidates" not in choices:
         return ranking or (of_texts(answers) if has_candidates(answers) else None)
     if len(answers) == 1 and isinstance(answers[0], str):
-        return Ranking(answers[0], None)
+        return RankedAnswers(answers[0], None)
     raise Unclear(
         f'"{choice.columns[0]}" lists several answers, and nothing tells the best. Add a list of their "scores".',
         (
@@ -51,7 +51,7 @@ def in_a_row(row: dict[str, Any], choices: dict[str, Choice]) -> Ranking | None:
     )
 
 
-def of_texts(candidates: list[list[str]], scores: Any = None) -> Ranking:
+def of_texts(candidates: list[list[str]], scores: Any = None) -> RankedAnswers:
     """Rank Qianfan's candidate answers, `[["one"], ["another"]]`. Without `scores`, they stand best first."""
     texts = [candidate[0] for candidate in candidates]
     return _ranked(texts, list(range(len(texts), 0, -1)) if is_empty(scores) else scores)
@@ -73,7 +73,7 @@ def is_scored_text(item: Any) -> bool:
     return isinstance(item, dict) and item.keys() - {"lm_loss_mask"} == {"text", "score"}
 
 
-def _ranked(answers: list[Any], scores: Any, are_ranks: bool = False, columns: tuple[str, ...] = ()) -> Ranking:
+def _ranked(answers: list[Any], scores: Any, are_ranks: bool = False, columns: tuple[str, ...] = ()) -> RankedAnswers:
     if not (isinstance(scores, list) and len(scores) == len(answers)):
         raise BadRow("the candidate answers do not have one score each")
     try:
@@ -81,10 +81,10 @@ def _ranked(answers: list[Any], scores: Any, are_ranks: bool = False, columns: t
     except (TypeError, ValueError, OverflowError):
         raise BadRow("the candidate answers do not have one score each") from None
     worst = answers[merits.index(min(merits))] if min(merits) < max(merits) else None
-    return Ranking(answers[merits.index(max(merits))], worst, columns, len(answers))
+    return RankedAnswers(answers[merits.index(max(merits))], worst, columns, len(answers))
 
 
-def _by_a_list_beside(answers: list[Any], row: dict[str, Any]) -> Ranking | None:
+def _by_a_list_beside(answers: list[Any], row: dict[str, Any]) -> RankedAnswers | None:
     """Rank a list of texts by another column's list of as many scores or ranks."""
     texts = [one[0] for one in answers] if has_candidates(answers) else answers
     if not all(isinstance(text, str) for text in texts):
@@ -97,7 +97,7 @@ def _by_a_list_beside(answers: list[Any], row: dict[str, Any]) -> Ranking | None
     return None
 
 
-def _of_objects(answers: list[Any]) -> Ranking | None:
+def _of_objects(answers: list[Any]) -> RankedAnswers | None:
     """Rank a list such as `[{"answer": "one", "rank": 1}, ...]`."""
     if not all(isinstance(answer, dict) for answer in answers):
         return None
@@ -108,7 +108,7 @@ def _of_objects(answers: list[Any]) -> Ranking | None:
     return _ranked([one.get(text) for one in answers], [one.get(order) for one in answers], normalise(order) in _RANKS)
 
 
-def _by_winner(row: dict[str, Any], columns: tuple[str, ...], winner: str) -> Ranking:
+def _by_winner(row: dict[str, Any], columns: tuple[str, ...], winner: str) -> RankedAnswers:
     """Rank two answers by a column that gives the better one's name, number, letter or side."""
     if len(columns) != 2:
         raise Unclear(f'"{winner}" can choose between two answers. Name both, as in --columns candidates=NAME+NAME.')
@@ -128,4 +128,4 @@ def _by_winner(row: dict[str, Any], columns: tuple[str, ...], winner: str) -> Ra
             f'"{winner}" holds {shown[:40]}, and it is not clear whether that is "{columns[0]}" or "{columns[1]}". '
             "Write the better answer's column name in it, or tie."
         )
-    return Ranking(row[columns[position]], row[columns[1 - position]])
+    return RankedAnswers(row[columns[position]], row[columns[1 - position]])

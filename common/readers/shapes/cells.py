@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from common.readers.columns import Choice, normalise
+from common.readers.columns import ColumnChoice, normalise
 from common.readers.shapes import candidates, written
 from common.readers.shapes.messages import is_conversation, only_item
 from common.readers.shapes.values import Unclear, is_empty, json_text, structure_in, text_of
@@ -34,7 +34,7 @@ class Parts:
     notes: list[str]
 
 
-def parts_of(row: dict[str, Any], choices: dict[str, Choice], blanks: Sequence[str]) -> Parts:
+def parts_of(row: dict[str, Any], choices: dict[str, ColumnChoice], blanks: Sequence[str]) -> Parts:
     """Return a row's parts. In an answer of several fields, a field that is one of the `blanks` is empty."""
     cells = {part: _cell(row, part, choice, blanks) for part, choice in choices.items() if part not in _OF_A_RANKING}
     notes = []
@@ -57,14 +57,14 @@ def parts_of(row: dict[str, Any], choices: dict[str, Choice], blanks: Sequence[s
     return Parts(cells, (), notes)
 
 
-def _may_be_an_empty_list(cells: dict[str, Any], choice: Choice) -> bool:
+def _may_be_an_empty_list(cells: dict[str, Any], choice: ColumnChoice) -> bool:
     """Whether an empty list says that there is nothing to find. A list of messages or of answers is only empty."""
     has_another_answer = not (is_empty(cells.get("chosen")) and is_empty(cells.get("messages")))
     lists_answers = choice.function == "first" or normalise(choice.columns[0]) == "answers"
     return not (has_another_answer or lists_answers or is_conversation(cells.get("prompt")))
 
 
-def _cell(row: dict[str, Any], part: str, choice: Choice, blanks: Sequence[str]) -> Any:
+def _cell(row: dict[str, Any], part: str, choice: ColumnChoice, blanks: Sequence[str]) -> Any:
     """Return the value of one part of a row. Several columns make a prompt of named lines, or an answer in JSON."""
     value = row[choice.columns[0]]
     if choice.is_unopened:

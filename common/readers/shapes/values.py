@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from common.readers.columns import normalise
-from common.readers.json_rows import Number, check_limits, loads
+from common.readers.json_rows import JsonNumber, check_limits, loads
 from common.readers.rows import BadRow
 
 NOT_PREFERRED = "rated as bad or marked as not for training"  # such a row is sound, and is left out on purpose
@@ -117,4 +117,4 @@ def json_text(value: Any) -> str:
         return "[" + ", ".join(map(json_text, value)) + "]"
     if isinstance(value, bytes):
         raise BadRow("a picture or another file stands where text belongs")
-    return str(value) if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
+    return str(value) if isinstance(value, JsonNumber) else json.dumps(value, ensure_ascii=False, default=str)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from common.readers.columns import Choice
+from common.readers.columns import ColumnChoice
 from common.readers.rows import BadRow
 from common.readers.shapes.messages import is_conversation, is_message, role_of
 from common.readers.shapes.values import Unclear, structure_in
@@ -39,7 +39,7 @@ def transcript(text: Any, speaker: re.Pattern[str] | None = None) -> list[dict[s
     return turns if end == len(text) else []
 
 
-def as_turns(cells: dict[str, Any], choices: dict[str, Choice]) -> dict[str, Any]:
+def as_turns(cells: dict[str, Any], choices: dict[str, ColumnChoice]) -> dict[str, Any]:
     """Return those of a row's cells that hold a conversation as text, as its turns. `json(NAME)` keeps one as text."""
     if not any(map(_may_be_written, cells.values())):  # as in nearly all rows
         return {}
@@ -68,7 +68,7 @@ def _may_be_written(cell: Any) -> bool:
     return isinstance(cell, list)
 
 
-def _prompt_turns(prompt: Any, part: str, choices: dict[str, Choice]) -> list[dict[str, str]]:
+def _prompt_turns(prompt: Any, part: str, choices: dict[str, ColumnChoice]) -> list[dict[str, str]]:
     """Return the turns of a prompt that a chat template has written, up to where it cues the answer."""
     if is_conversation(prompt) and len(prompt) == 1:
         prompt = prompt[0].get("content")

@@ -8,23 +8,23 @@ from common.base.console import count, printable, some
 _PLACES_SHOWN = 5
 
 
-class Kind(NamedTuple):
+class Omission(NamedTuple):
     noun: str
     notice: str  # with {} for the count
 
 
-TITLE = Kind("row", "left out {} above the header")
-EXPLANATION = Kind("row", "left out {} that explains the header")
-HEADING = Kind("heading", "left out {} merged across the table")
-TOTAL = Kind("row", "left out {} of totals or signatures")
-HIDDEN_ROW = Kind("hidden row", "left out {}. To have them read, unhide them or clear the filter")
-HIDDEN_COLUMN = Kind("hidden column", "left out {}. To have one read, unhide it or name it in --columns")
-STRUCK_ROW = Kind("struck-through row", "left out {}")
-STRUCK_TEXT = Kind("cell", "left out the struck-through text of {}")
-BLANKED = Kind("cell", "read {} as empty, since the number format shows nothing")
-UNFORMATTED = Kind("cell", "read {} as the plain number or date, since we can't show the number format")
-PICTURE = Kind("picture", "left out {} outside the rows of data")
-DRAWING = Kind("drawing", "left out {}, such as a chart or a text box")
+TITLE = Omission("row", "left out {} above the header")
+EXPLANATION = Omission("row", "left out {} that explains the header")
+HEADING = Omission("heading", "left out {} merged across the table")
+TOTAL = Omission("row", "left out {} of totals or signatures")
+HIDDEN_ROW = Omission("hidden row", "left out {}. To have them read, unhide them or clear the filter")
+HIDDEN_COLUMN = Omission("hidden column", "left out {}. To have one read, unhide it or name it in --columns")
+STRUCK_ROW = Omission("struck-through row", "left out {}")
+STRUCK_TEXT = Omission("cell", "left out the struck-through text of {}")
+BLANKED = Omission("cell", "read {} as empty, since the number format shows nothing")
+UNFORMATTED = Omission("cell", "read {} as the plain number or date, since we can't show the number format")
+PICTURE = Omission("picture", "left out {} outside the rows of data")
+DRAWING = Omission("drawing", "left out {}, such as a chart or a text box")
 
 
 class Omissions:
@@ -33,10 +33,10 @@ class Omissions:
     def __init__(self, file: str) -> None:
         self.file = file
         self.sheet = ""  # the one that is being read, if the file has several
-        self._counts = Counter[Kind]()
-        self._places = defaultdict[Kind, list[str]](list)
+        self._counts = Counter[Omission]()
+        self._places = defaultdict[Omission, list[str]](list)
 
-    def add(self, kind: Kind, place: object) -> None:
+    def add(self, kind: Omission, place: object) -> None:
         """Count one thing. Its place is a row's number, a cell or a column's name."""
         self._counts[kind] += 1
         if len(self._places[kind]) <= _PLACES_SHOWN:

@@ -11,7 +11,7 @@ from common.readers.tables import csv_guards, header_rows, headers, omissions, u
 from common.readers.tables.cell_values import CellReader, by_column
 from common.readers.tables.header_rows import Header
 from common.readers.tables.marks import Marks
-from common.readers.tables.omissions import Kind, Omissions
+from common.readers.tables.omissions import Omission, Omissions
 from common.readers.tables.splitting import Line, trimmed
 from common.readers.tables.totals import Totals, Verdict
 
@@ -134,7 +134,7 @@ class Table:
         value = " | ".join(raw) if is_unread else self._cells.by_name(row.line, cells)
         return Row(self._file, row.line, value, fault, number=row.number, stored=row.stored)
 
-    def _no_data(self, row: Row, kind: Kind) -> Row:
+    def _no_data(self, row: Row, kind: Omission) -> Row:
         """Count a row that is left out. One that is written back is not left out."""
         if not self._keeps_every_row:
             self._left_out.add(kind, row.line)

@@ -20,7 +20,7 @@ from common.readers.tables.marks import Merge, Place
 from common.readers.workbooks import drawings, number_formats, shown
 from common.readers.workbooks.drawings import EMU_IN_A_POINT, Sizes
 from common.readers.workbooks.grid import Grid, Sheet, Texts
-from common.readers.workbooks.shown import Run, Style
+from common.readers.workbooks.shown import CellStyle, StyledText
 
 _STRING, _TEXT, _RUN, _FONT, _STRIKE, _POSITION = (
     f"{{{SHEET_MAIN_NS}}}{tag}" for tag in ("si", "t", "r", "rPr", "strike", "vertAlign")
@@ -56,13 +56,13 @@ class _Workbook(ExcelReader):
                     element.clear()
 
     @functools.cached_property
-    def styles(self) -> dict[int, Style]:
+    def styles(self) -> dict[int, CellStyle]:
         book, styles = self.wb, {}
         formats = BUILTIN_FORMATS | number_formats.BUILT_IN
         formats.update(enumerate(book._number_formats, BUILTIN_FORMATS_MAX_SIZE))
         struck = {number for number, font in enumerate(book._fonts) if font.strike}
         for number, style in enumerate(book._cell_styles):
-            styles[number] = Style(formats.get(style.numFmtId) or number_formats.GENERAL, style.fontId in struck)
+            styles[number] = CellStyle(formats.get(style.numFmtId) or number_formats.GENERAL, style.fontId in struck)
         return styles
 
     @functools.cached_property
@@ -72,19 +72,19 @@ class _Workbook(ExcelReader):
         return any(re.search(rb't="_(local|web)Image', self.archive.read(name)) for name in kinds)
 
 
-def _content(element: Any) -> str | list[Run]:
+def _content(element: Any) -> str | list[StyledText]:
     """Return a stored text, or its runs if it has several fonts."""
     if element.find(_RUN) is None:
         return _unescaped(element.findtext(_TEXT))
-    runs = [Run(_unescaped(element.findtext(_TEXT)))]
+    runs = [StyledText(_unescaped(element.findtext(_TEXT)))]
     for run in element.findall(_RUN):
         text, font = _unescaped(run.findtext(_TEXT)), run.find(_FONT)
         if font is None:
-            runs.append(Run(text))
+            runs.append(StyledText(text))
             continue
         strike, position = font.find(_STRIKE), font.find(_POSITION)
         is_struck = strike is not None and strike.get("val", "1") in _TRUE
-        runs.append(Run(text, is_struck, "" if position is None else position.get("val", "")))
+        runs.append(StyledText(text, is_struck, "" if position is None else position.get("val", "")))
     return runs
 
 
@@ -177,7 +177,7 @@ class _Parser(WorkSheetParser):
             return column, None
         if element.get("t") == "str":
             value = _unescaped(value)
-        return column, self._shown(value, cell["data_type"], self._workbook.styles.get(cell["style_id"], Style()))
+        return column, self._shown(value, cell["data_type"], self._workbook.styles.get(cell["style_id"], CellStyle()))
 
     def _is_a_picture(self, element: Any, formula: Any, value: Any) -> bool:
         """Whether a cell holds one of Excel's pictures, which are stored as the error #VALUE!, or one of WPS's."""
@@ -188,7 +188,7 @@ class _Parser(WorkSheetParser):
         has_no_text = value in (None, 0) or element.get("t") == "e"
         return formula is not None and has_no_text and bool(_PICTURE_FORMULA.search(formula.text or ""))
 
-    def _shown(self, value: Any, data_type: str, style: Style) -> str:
+    def _shown(self, value: Any, data_type: str, style: CellStyle) -> str:
         if data_type == "e" and value.startswith("#"):
             return shown.without_text(value)
         if isinstance(value, str | list):

@@ -13,7 +13,7 @@ from common.readers.tables.cell_values import WPS_PICTURE
 from common.readers.tables.marks import Merge, Place
 from common.readers.workbooks import number_formats, shown
 from common.readers.workbooks.grid import Grid, Sheet, Texts, index_of_a_drawing
-from common.readers.workbooks.shown import Run, Style
+from common.readers.workbooks.shown import CellStyle, StyledText
 
 _BEGIN, _END, _DRAWING, _CONTINUE, _OBJECT = 0x809, 0x0A, 0xEC, 0x3C, 0x5D  # types of record
 _ANCHOR = re.compile(rb"\x00\x00\x10\xf0\x12\x00\x00\x00..(.{16})", re.DOTALL)  # in a drawing's record
@@ -56,15 +56,15 @@ def sheets(data: bytes) -> Iterator[Sheet]:
         yield Sheet(sheet.name, bool(sheet.visibility), grid)
 
 
-def _style(book: Any, style: Any) -> Style:
+def _style(book: Any, style: Any) -> CellStyle:
     stored = book.format_map.get(style.format_key)
     pattern = (stored and stored.format_str) or number_formats.GENERAL
     if style.format_key != 44:  # a workbook spells that one out, with its own currency
         pattern = number_formats.BUILT_IN.get(style.format_key, pattern)
-    return Style(pattern, any(font.struck_out for font in book.font_list[style.font_index : style.font_index + 1]))
+    return CellStyle(pattern, any(font.struck_out for font in book.font_list[style.font_index : style.font_index + 1]))
 
 
-def _texts(sheet: Any, styles: list[Style], grid: Grid) -> Iterator[Texts]:
+def _texts(sheet: Any, styles: list[CellStyle], grid: Grid) -> Iterator[Texts]:
     epoch = MAC_EPOCH if sheet.book.datemode else WINDOWS_EPOCH
     for row in range(sheet.nrows):
         texts: dict[int, str] = {}
@@ -88,7 +88,7 @@ def _texts(sheet: Any, styles: list[Style], grid: Grid) -> Iterator[Texts]:
         yield row + 1, texts
 
 
-def _runs(book: Any, text: str, fonts: list[tuple[int, int]]) -> list[Run]:
+def _runs(book: Any, text: str, fonts: list[tuple[int, int]]) -> list[StyledText]:
     """Cut a text where its font changes. `fonts` has each font's number, after its start in UTF-16 units."""
     encoded = text.encode("utf-16-le", "surrogatepass")
     starts = [0, *(2 * start for start, _ in fonts)]
@@ -96,10 +96,10 @@ def _runs(book: Any, text: str, fonts: list[tuple[int, int]]) -> list[Run]:
     first, *others = (
         encoded[start:end].decode("utf-16-le", "surrogatepass") for start, end in zip(starts, ends, strict=True)
     )
-    runs = [Run(first)]
+    runs = [StyledText(first)]
     for piece, (_, number) in zip(others, fonts, strict=True):
         font = book.font_list[number]
-        runs.append(Run(piece, bool(font.struck_out), _POSITIONS.get(font.escapement, "")))
+        runs.append(StyledText(piece, bool(font.struck_out), _POSITIONS.get(font.escapement, "")))
     return runs
 
 

@@ -12,12 +12,12 @@ from common.readers.workbooks.number_formats import GENERAL
 _SHIFTS = {"superscript": notation.RAISED, "subscript": notation.LOWERED}
 
 
-class Style(NamedTuple):
+class CellStyle(NamedTuple):
     number_format: str = GENERAL
     is_struck: bool = False
 
 
-class Run(NamedTuple):
+class StyledText(NamedTuple):
     """A part of a cell's text that has its own font."""
 
     text: str
@@ -30,7 +30,7 @@ def without_text(value: str | float) -> Shown:
     return Shown.of("", value, GENERAL)
 
 
-def text(content: str | list[Run], style: Style) -> str:
+def text(content: str | list[StyledText], style: CellStyle) -> str:
     """Return what a cell of text shows, less what is struck through."""
     if isinstance(content, str):
         whole = content.replace("\r\n", "\n")
@@ -44,11 +44,11 @@ def text(content: str | list[Run], style: Style) -> str:
     return Blanked.of("", whole, GENERAL) if whole and not formatted else formatted
 
 
-def truth(value: bool, style: Style) -> str:
+def truth(value: bool, style: CellStyle) -> str:
     return _unless_struck(Shown.of(str(value).upper(), value, GENERAL), style)
 
 
-def number(value: float, style: Style, epoch: datetime.datetime) -> str:
+def number(value: float, style: CellStyle, epoch: datetime.datetime) -> str:
     """Return what a number shows, which its format may make a date. `epoch` is the workbook's day 0."""
     try:
         typed, formatted = number_formats.parse(style.number_format).number(value, epoch)
@@ -59,11 +59,11 @@ def number(value: float, style: Style, epoch: datetime.datetime) -> str:
     return _unless_struck((Shown if formatted else Blanked).of(formatted, typed, style.number_format), style)
 
 
-def _unless_struck(cell: Shown, style: Style) -> Shown:
+def _unless_struck(cell: Shown, style: CellStyle) -> Shown:
     return Struck.of("", cell.value, cell.number_format) if style.is_struck else cell
 
 
-def _joined(runs: list[Run]) -> str:
-    return notation.joined(notation.Piece(run.text, _SHIFTS.get(run.position, "")) for run in runs).replace(
+def _joined(runs: list[StyledText]) -> str:
+    return notation.joined(notation.LinePart(run.text, _SHIFTS.get(run.position, "")) for run in runs).replace(
         "\r\n", "\n"
     )

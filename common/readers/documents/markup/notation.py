@@ -69,7 +69,7 @@ _WEB_GROUPS = {"math", "mrow", "mstyle", "mpadded", "mspace", "semantics"}
 _WORD_SEPARATORS = {"oMathPara": "; ", "eqArr": "; ", "m": "; ", "mr": ", "}
 
 
-class Piece(NamedTuple):
+class LinePart(NamedTuple):
     """Part of a line."""
 
     text: str
@@ -77,7 +77,7 @@ class Piece(NamedTuple):
     is_bold: bool = False
 
 
-def joined(pieces: Iterable[Piece]) -> str:
+def joined(pieces: Iterable[LinePart]) -> str:
     """Return a line's text, in which nothing that is raised or lowered joins its neighbours: 10^6, x^(2)y, CO₂."""
     groups = [(shift, "".join(piece.text for piece in same)) for shift, same in groupby(pieces, lambda p: p.shift)]
     parts = []
@@ -97,7 +97,7 @@ def joined(pieces: Iterable[Piece]) -> str:
     return "".join(parts)
 
 
-def all_bold(pieces: Iterable[Piece]) -> bool:
+def all_bold(pieces: Iterable[LinePart]) -> bool:
     return all(piece.is_bold or not piece.text.strip() for piece in pieces)
 
 

@@ -10,7 +10,7 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode
 from common.readers.documents import text
 from common.readers.documents.markup import blocks, notation, numbering, web_styles
 from common.readers.documents.markup.blocks import Block, Cell
-from common.readers.documents.markup.notation import Piece
+from common.readers.documents.markup.notation import LinePart
 from common.readers.documents.markup.web_context import Context
 from common.readers.documents.markup.web_counters import Counters
 from common.readers.documents.markup.web_styles import Node, Style
@@ -55,9 +55,9 @@ class _Reader:
         self.blocks: list[Block] = []
         self.main: list[Block] = []
         self._left_out = left_out
-        self.styles = web_styles.Styles(page)
+        self.styles = web_styles.PageStyles(page)
         self._counters = Counters(left_out)
-        self._pieces: list[Piece] = []
+        self._pieces: list[LinePart] = []
         self._label = ""  # of an item whose text is still to come
         self._awaits_a_heading = False  # one that is never closed holds the paragraphs after it too
         self._rows: list[list[Cell]] = []
@@ -211,7 +211,7 @@ class _Reader:
         elif words:
             words = notation.in_font(words, context.font, self._left_out)
             shown = words.replace("\n", _BREAK) if context.keeps_breaks else words
-            self._pieces.append(Piece(shown, context.shift, context.is_bold))
+            self._pieces.append(LinePart(shown, context.shift, context.is_bold))
 
     def end_block(self, context: Context) -> None:
         """Make a block of the text since the last one."""

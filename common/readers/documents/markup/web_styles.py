@@ -94,7 +94,7 @@ def _is_a_group_that_holds(rule: Any) -> bool:
     return bool(is_a_group) and _holds_on_a_wide_screen(tinycss2.serialize(rule.prelude))
 
 
-class Styles:
+class PageStyles:
     """Gives each element's style, and tells whether a person can get to see it."""
 
     def __init__(self, page: Element) -> None:

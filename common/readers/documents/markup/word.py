@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 from common.readers.documents.markup import blocks, notation, numbering, word_fields, word_parts
 from common.readers.documents.markup.blocks import Block, Cell
-from common.readers.documents.markup.notation import Piece
+from common.readers.documents.markup.notation import LinePart
 from common.readers.documents.markup.numbering import integer, value_of
 from common.readers.documents.markup.word_parts import Settings
 
@@ -22,7 +22,7 @@ _NOTE_STYLES = {"footnote": "decimal", "endnote": "lowerRoman"}
 
 def read(data: bytes, left_out: Counter[str]) -> list[Block]:
     """Return a Word file's blocks, and count what they leave out."""
-    parts = word_parts.Parts(data)
+    parts = word_parts.WordParts(data)
     document = parts.first("document")
     left_out["unfilled form field"] += _empty_the_placeholders(document)
     found = _Reader(parts, left_out).blocks(document, on_paper=True)
@@ -71,7 +71,7 @@ class _Paragraph:
 
     settings: Settings
     on_paper: bool  # nothing can be behind it but the white page
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[LinePart] = field(default_factory=list)
     omitted: list[str] = field(default_factory=list)  # the kind of each passage that was left out
     omitted_at: int = -1
     baseline: int = 0  # in half points
@@ -93,9 +93,9 @@ class _Paragraph:
 
 
 class _Reader:
-    def __init__(self, parts: word_parts.Parts, left_out: Counter[str]) -> None:
+    def __init__(self, parts: word_parts.WordParts, left_out: Counter[str]) -> None:
         self._left_out = left_out
-        self._styles = word_parts.Styles(parts.first("styles"))
+        self._styles = word_parts.WordStyles(parts.first("styles"))
         self._lists = numbering.WordLists(parts.first("numbering"), left_out)
         self._notes = {(note.tag, note.get("id")): note for kind in _NOTE_STYLES for note in parts.first(f"{kind}s")}
         self._note_counts: Counter[str] = Counter()
@@ -105,7 +105,7 @@ class _Reader:
     def blocks(self, parent: Element, on_paper: bool = False) -> list[Block]:
         on_paper = on_paper and parent.find("background") is None
         found: list[Block] = []
-        carried: list[Piece] = []
+        carried: list[LinePart] = []
         for element in _within(parent, "p", "tbl", "altChunk"):
             if element.tag == "p":
                 paragraph = _Paragraph(self._styles.of_paragraph(element), on_paper, carried)
@@ -172,7 +172,7 @@ class _Reader:
             if child.tag == "r":
                 self._read_run(child, paragraph)
             elif child.tag in ("oMath", "oMathPara"):
-                paragraph.pieces.append(Piece(notation.formula(child, self._left_out)))
+                paragraph.pieces.append(LinePart(notation.formula(child, self._left_out)))
             elif child.tag in ("del", "moveFrom"):
                 paragraph.omit(blocks.STRUCK)
             elif child.tag == "sdt" and (box := child.find("sdtPr/checkbox")) is not None:
@@ -186,7 +186,7 @@ class _Reader:
         if reason := _why_left_out(settings, paragraph):
             paragraph.omit(reason)
         else:
-            paragraph.pieces.append(Piece(notation.TICKED if is_ticked else notation.UNTICKED))
+            paragraph.pieces.append(LinePart(notation.TICKED if is_ticked else notation.UNTICKED))
 
     def _read_run(self, run: Element, paragraph: _Paragraph) -> None:
         settings = self._styles.of_run(run.find("rPr"), paragraph.settings["pStyle"])
@@ -200,12 +200,12 @@ class _Reader:
                 if (content.text or "").strip() or len(content):
                     paragraph.omit(reason)
                 elif is_only_white and content.tag == "t":
-                    paragraph.pieces.append(Piece(" "))
+                    paragraph.pieces.append(LinePart(" "))
             elif content.tag.endswith("noteReference"):
-                paragraph.pieces.append(Piece(self._cite(content), is_bold=True))
+                paragraph.pieces.append(LinePart(self._cite(content), is_bold=True))
             elif words := self._text(content, settings.get("font", ""), paragraph):
                 paragraph.pieces.append(
-                    Piece(words, "" if content.tag in _DRAWINGS else shift, bool(settings.get("b")))
+                    LinePart(words, "" if content.tag in _DRAWINGS else shift, bool(settings.get("b")))
                 )
 
     def _text(self, content: Element, font: str, paragraph: _Paragraph) -> str:

@@ -15,7 +15,7 @@ _SWITCHES = ("vanish", "strike", "dstrike", "b")
 _LONGEST_CHAIN = 50  # of styles that are based on each other
 
 
-class Parts:
+class WordParts:
     """A Word file's XML, with tags and attributes under their names alone. Both of its dialects then read alike."""
 
     def __init__(self, data: bytes) -> None:
@@ -70,7 +70,7 @@ def own_settings(properties: Element | None) -> Settings:
     return settings
 
 
-class Styles:
+class WordStyles:
     """Works out the settings that hold for a paragraph or a run: the defaults, then its styles', then its own."""
 
     def __init__(self, styles: Element) -> None:

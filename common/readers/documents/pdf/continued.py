@@ -5,11 +5,11 @@ from bisect import bisect_left
 from itertools import pairwise
 
 from common.readers.documents.pdf import unruled
-from common.readers.documents.pdf.layout import Sheet
+from common.readers.documents.pdf.layout import PageContent
 from common.readers.documents.pdf.lines import IS_WIDE, SENTENCE_ENDS, Line
 from common.readers.documents.pdf.tables import (
-    Cell,
-    Table,
+    PdfCell,
+    PdfTable,
     body_of,
     header_of,
     is_a_number,
@@ -24,7 +24,7 @@ _CAPTION = re.compile(r"附?表|table|[(（]?[\d一二三四五六七八九十]+
 _SAYS_CONTINUED = re.compile(r"续上?表|[(（]续[)）]|\bcontinued\b|\bcont[.']?d?\b", re.IGNORECASE)
 
 
-def join(sheets: list[Sheet]) -> None:
+def join(sheets: list[PageContent]) -> None:
     """Join each table at the top of a page with its part on the page before."""
     for sheet, following in pairwise(sheets):
         earlier, later = _last_table(sheet), _first_table(following)
@@ -35,11 +35,11 @@ def join(sheets: list[Sheet]) -> None:
                 later.header = header_of(earlier)
 
 
-def _last_table(sheet: Sheet) -> Table | None:
+def _last_table(sheet: PageContent) -> PdfTable | None:
     """Return the table that ends a page. Only notes may follow it: in smaller type, or a line or two."""
     for place in reversed(range(len(sheet.items))):
         table = sheet.items[place]
-        if isinstance(table, Table) and (table.is_ruled or len(table.rows) > 1 or table.header):
+        if isinstance(table, PdfTable) and (table.is_ruled or len(table.rows) > 1 or table.header):
             size = max(line.size for row in table.rows for cell in row for line in cell.lines)
             below = [line for line in sheet.items[place + 1 :] if isinstance(line, Line) and line.turn == table.turn]
             others = [line for line in below if line.size >= 0.9 * size and not _SAYS_CONTINUED.search(line.text)]
@@ -49,16 +49,16 @@ def _last_table(sheet: Sheet) -> Table | None:
     return None
 
 
-def _first_table(sheet: Sheet) -> Table | None:
+def _first_table(sheet: PageContent) -> PdfTable | None:
     for item in sheet.items:
-        if isinstance(item, Table):
+        if isinstance(item, PdfTable):
             return item
         if not _SAYS_CONTINUED.search(item.text):
             break
     return None
 
 
-def _goes_on(earlier: Table, later: Table) -> bool:
+def _goes_on(earlier: PdfTable, later: PdfTable) -> bool:
     """Whether a table at the top of a page is the rest of the one that ends the page before."""
     if earlier.turn != later.turn or earlier.is_ruled != later.is_ruled or not _have_the_same_columns(earlier, later):
         return False
@@ -76,7 +76,7 @@ def _goes_on(earlier: Table, later: Table) -> bool:
     return not over_numbers or not all(re.search(r"[^\W\d]{2}", words) for words in over_numbers)
 
 
-def _is_another(earlier: Table, later: Table, sheet: Sheet) -> bool:
+def _is_another(earlier: PdfTable, later: PdfTable, sheet: PageContent) -> bool:
     """Whether a table has only words below a column of numbers, and its first row had room on the page before."""
     body, row_height = body_of(earlier), (later.bottom - later.top) / len(later.rows)
     had_room = earlier.bottom + 2 * row_height < sheet.heights[earlier.turn % 2] - later.top
@@ -89,7 +89,7 @@ def _is_another(earlier: Table, later: Table, sheet: Sheet) -> bool:
     )
 
 
-def _have_the_same_columns(earlier: Table, later: Table) -> bool:
+def _have_the_same_columns(earlier: PdfTable, later: PdfTable) -> bool:
     if not later.is_ruled:
         return unruled.are_aligned(earlier, later)
     ends, later_ends = _ends(earlier), _ends(later)
@@ -99,18 +99,18 @@ def _have_the_same_columns(earlier: Table, later: Table) -> bool:
     return abs(ends[-1] - later_ends[-1]) <= _NEAR and are_shared
 
 
-def _ends(table: Table) -> list[float]:
+def _ends(table: PdfTable) -> list[float]:
     """Return where each column ends, from the table's left side, since facing pages have other margins."""
     return [right - table.columns[0][0] for _, right in table.columns]
 
 
-def _in_columns(rows: list[list[Cell]], own_ends: list[float], ends: list[float]) -> list[list[Cell]]:
+def _in_columns(rows: list[list[PdfCell]], own_ends: list[float], ends: list[float]) -> list[list[PdfCell]]:
     """Return the rows with a cell for each of the columns that have these ends."""
     places = [bisect_left(own_ends[:-1], end - _NEAR) for end in ends]
     return [[row[place] for place in places] for row in rows]
 
 
-def _join(earlier: Table, later: Table) -> None:
+def _join(earlier: PdfTable, later: PdfTable) -> None:
     """Give a table's later part its header, and the cells that the end of the page has cut."""
     earlier.is_certain = True
     titles, header, body, rows = titles_of(earlier), header_of(earlier), body_of(earlier), later.rows
@@ -143,27 +143,27 @@ def _join(earlier: Table, later: Table) -> None:
     later.rows = [[same.get(cell, cell) for cell in row] for row in rows]
 
 
-def _may_go_on(cell: Cell, above: Cell) -> bool:
+def _may_go_on(cell: PdfCell, above: PdfCell) -> bool:
     """Whether a cell's text may be the rest of that on the page before, since it would not have fitted there."""
     if len(above.lines) != 1 or len(cell.lines) > 1:
         return True
     return _had_no_room(above, cell)
 
 
-def _had_no_room(above: Cell, cell: Cell) -> bool:
+def _had_no_room(above: PdfCell, cell: PdfCell) -> bool:
     """Whether the first word of a cell would not have fitted on the last line of the cell above it."""
     words = cell.lines[0].text
     return above.is_filled_by(above.lines[-1], words[:2] if IS_WIDE.match(words) else " " + words.split()[0])
 
 
-def _is_cut_in_every_cell(before: list[list[Cell]], after: list[list[Cell]]) -> bool:
+def _is_cut_in_every_cell(before: list[list[PdfCell]], after: list[list[PdfCell]]) -> bool:
     """Whether the rows at both sides of a page's end are one: they show a sign of it that no other two rows show."""
     others = [*pairwise(before), *pairwise(after)]
     signs = _signs_of_a_cut(before[-1], after[0])
     return bool(others and signs.difference(*(_signs_of_a_cut(*pair) for pair in others)))
 
 
-def _signs_of_a_cut(row: list[Cell], following: list[Cell]) -> set[str]:
+def _signs_of_a_cut(row: list[PdfCell], following: list[PdfCell]) -> set[str]:
     """Return what suggests that each cell's text goes on below. There is none unless each fills the last line."""
     pairs = [(above, cell) for above, cell in zip(row, following, strict=True) if cell.lines]
     if not pairs or not all(above.lines and _had_no_room(above, cell) for above, cell in pairs):

@@ -12,7 +12,7 @@ from common.base.console import UserError, count, printable, some
 from common.readers import limits
 from common.readers.documents.pdf import continued, figures, headings, navigation, paragraphs, unruled, visible
 from common.readers.documents.pdf.drawing import Box, Drawing, drawing_of
-from common.readers.documents.pdf.layout import Sheet, lines_and_tables
+from common.readers.documents.pdf.layout import PageContent, lines_and_tables
 from common.readers.documents.pdf.lines import Line
 from common.readers.documents.pdf.paragraphs import Bookmark
 from common.readers.rows import Notify
@@ -82,7 +82,7 @@ def pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int, str]]:
             yield number, text
 
 
-def _lines(sheet: Sheet) -> Iterator[Line]:
+def _lines(sheet: PageContent) -> Iterator[Line]:
     for item in sheet.items:
         yield from [item] if isinstance(item, Line) else item.lines
 
@@ -99,7 +99,7 @@ def _open(name: str, data: bytes) -> pypdfium2.PdfDocument:
     return document
 
 
-def _sheet(document: pypdfium2.PdfDocument, number: int, left_out: dict[str, Counter[int]]) -> Sheet:
+def _sheet(document: pypdfium2.PdfDocument, number: int, left_out: dict[str, Counter[int]]) -> PageContent:
     """Read a page, and count in `left_out` what it shows beside the text that is read."""
     unread = Counter({_NOTE: _draw_form_fields(document, number)})
     with closing(document[number - 1]) as page:
@@ -118,7 +118,7 @@ def _sheet(document: pypdfium2.PdfDocument, number: int, left_out: dict[str, Cou
         unread[_NO_TEXT if unread.total() else _BLANK] = 1
     for kind, times in (+unread).items():
         left_out[kind][number] = times
-    return Sheet(number, (drawing.height, drawing.width), items)
+    return PageContent(number, (drawing.height, drawing.width), items)
 
 
 def _draw_form_fields(document: pypdfium2.PdfDocument, number: int) -> int:

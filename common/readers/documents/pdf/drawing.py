@@ -47,14 +47,14 @@ Nesting = tuple[tuple[Any, pypdfium2.PdfMatrix], ...]
 Point = tuple[float, float]
 
 
-class Shape(NamedTuple):
+class DrawnShape(NamedTuple):
     box: Box
     points: list[Point]
     is_closed: bool  # or filled
 
 
 @dataclass(slots=True)
-class Style:
+class TextStyle:
     """What the letters of one piece of text share."""
 
     handle: Any
@@ -78,7 +78,7 @@ class Glyph:
     y: float
     box: Box  # as high as the font, and as wide as the room that it takes
     ink: Box
-    style: Style
+    style: TextStyle
     follows_a_gap: bool
 
     @property
@@ -98,7 +98,7 @@ class Drawing:
     glyphs: list[Glyph] = field(default_factory=list)
     rules: list[Box] = field(default_factory=list)  # each without width or without height
     covers: list[tuple[int, Box]] = field(default_factory=list)  # opaque boxes, with their order of drawing
-    shapes: list[Shape] = field(default_factory=list)  # all that is drawn with lines or curves
+    shapes: list[DrawnShape] = field(default_factory=list)  # all that is drawn with lines or curves
     pictures: list[Box] = field(default_factory=list)
     has_a_diagram: bool = False  # of boxes and lines, which is known once tables have been looked for
     curves: int = 0  # how much is drawn that is neither a line nor a box, where a round bullet counts as one
@@ -118,12 +118,12 @@ def drawing_of(page: pypdfium2.PdfPage) -> Drawing:
     """Return all that a page draws, whether or not it can be seen, with the letters in their order of drawing."""
     page.set_rotation(0)  # the letters tell which way is up
     left, bottom, right, top = page.get_bbox()
-    drawing, styles = Drawing(right - left, top - bottom), dict[int, Style]()
+    drawing, styles = Drawing(right - left, top - bottom), dict[int, TextStyle]()
     to_page = pypdfium2.PdfMatrix(1, 0, 0, -1, -left, top)
     parts = (pdfium.FPDFPage_GetObject(page, number) for number in range(pdfium.FPDFPage_CountObjects(page)))
     for order, (part, kind, setting) in enumerate(_unpacked(parts, _Setting(to_page), 0)):
         if kind == pdfium.FPDF_PAGEOBJ_TEXT:
-            style = Style(part, setting.nesting, order, setting.is_marked_as_margin, opacity=setting.opacity)
+            style = TextStyle(part, setting.nesting, order, setting.is_marked_as_margin, opacity=setting.opacity)
             styles[ctypes.addressof(part.contents)] = style
             _give_a_width(part)
         elif kind == pdfium.FPDF_PAGEOBJ_IMAGE and not setting.is_marked_as_margin:
@@ -139,9 +139,9 @@ def drawing_of(page: pypdfium2.PdfPage) -> Drawing:
     return drawing
 
 
-def _prefer_later_copies(styles: Iterable[Style], covers: list[int]) -> None:
+def _prefer_later_copies(styles: Iterable[TextStyle], covers: list[int]) -> None:
     """Let text that is drawn again after a cover stand for its copy, of which pdfium gives no letters."""
-    by_bounds: dict[tuple[float, ...], Style] = {}
+    by_bounds: dict[tuple[float, ...], TextStyle] = {}
     for style in styles:
         first = by_bounds.setdefault(_bounds(style.handle), style)
         if not style.size and bisect(covers, first.order) < bisect(covers, style.order):
@@ -223,7 +223,7 @@ def _add_shape(drawing: Drawing, part: Any, matrix: pypdfium2.PdfMatrix, order: 
         sides = [around(ends) for ends in pairwise(points)]
         straight = [side for side in sides if min(side.width, side.height) < 0.5]
         box = around(points)
-        drawing.shapes.append(Shape(box, points, bool(is_filled.value) or math.dist(points[0], points[-1]) < 1))
+        drawing.shapes.append(DrawnShape(box, points, bool(is_filled.value) or math.dist(points[0], points[-1]) < 1))
         if min(box.width, box.height) < _THIN and len(points) <= 6:
             drawing.rules.append(_as_a_line(box))
         elif is_stroked.value:
@@ -256,7 +256,7 @@ def _as_a_line(box: Box) -> Box:
     return Box(box.left, y, box.right, y) if box.width > box.height else Box(x, box.top, x, box.bottom)
 
 
-def _glyphs(text: Any, styles: dict[int, Style], left: float, top: float) -> Iterator[Glyph]:
+def _glyphs(text: Any, styles: dict[int, TextStyle], left: float, top: float) -> Iterator[Glyph]:
     x, y, ink_left, ink_right, ink_bottom, ink_top = (ctypes.c_double() for _ in range(6))
     room, follows_a_gap, first_half = pdfium.FS_RECTF(), False, ""
     for number in range(pdfium.FPDFText_CountChars(text)):
@@ -286,7 +286,7 @@ def _glyphs(text: Any, styles: dict[int, Style], left: float, top: float) -> Ite
         follows_a_gap, first_half = False, ""
 
 
-def _describe(style: Style, text: Any, number: int) -> None:
+def _describe(style: TextStyle, text: Any, number: int) -> None:
     """Fill in a style from the first letter that has it."""
     matrix, size = pdfium.FS_MATRIX(), pdfium.FPDFText_GetFontSize(text, number)
     pdfium.FPDFText_GetMatrix(text, number, matrix)

@@ -12,10 +12,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from common.readers.documents.pdf.drawing import Box, Drawing, Glyph, Point, Shape, around
+from common.readers.documents.pdf.drawing import Box, Drawing, DrawnShape, Glyph, Point, around
 from common.readers.documents.pdf.layout import box_of
 from common.readers.documents.pdf.lines import NUMBER, SENTENCE_ENDS, Line, upright
-from common.readers.documents.pdf.tables import Table
+from common.readers.documents.pdf.tables import PdfTable
 
 _CAPTION = re.compile(r"(附?图|圖|figure|fig\.) ?[A-Z]?[\d.-]*\d(?=$|[\s.:：、])", re.IGNORECASE)
 _TOUCH = 3  # points. Shapes that are no further apart touch
@@ -28,10 +28,10 @@ _LONGEST_LABEL = 22  # in sizes of its type
 @dataclass
 class _Group:
     box: Box
-    shapes: list[Shape]
+    shapes: list[DrawnShape]
 
 
-def labels(glyphs: list[Glyph], items: list[Line | Table], drawing: Drawing) -> set[int]:
+def labels(glyphs: list[Glyph], items: list[Line | PdfTable], drawing: Drawing) -> set[int]:
     """Return the places in `glyphs` of the letters that belong to a page's figures. `items` has the page's text."""
     if not items or len(drawing.shapes) < 3:
         return set()
@@ -39,7 +39,7 @@ def labels(glyphs: list[Glyph], items: list[Line | Table], drawing: Drawing) -> 
     items = [item for item in items if item.turn == turn]
     lines = [line for item in items for line in ([item] if isinstance(item, Line) else item.lines) if line.turn == turn]
     prose = [line for line in lines if _is_prose(line)]
-    tables = [box_of(item) for item in items if isinstance(item, Table) and _is_full(item)]
+    tables = [box_of(item) for item in items if isinstance(item, PdfTable) and _is_full(item)]
     groups, obstacles = [], [*map(box_of, prose), *(upright(box, turn, drawing) for box in drawing.pictures)]
     for group in _groups(_upright_shapes(drawing, turn)):
         is_a_table = any(group.box.holds(table.middle) and _area(table) > 0.6 * _area(group.box) for table in tables)
@@ -90,7 +90,7 @@ def _is_numbers(line: Line) -> bool:
     return all(NUMBER.fullmatch(word) for word in line.text.split())
 
 
-def _is_full(table: Table) -> bool:
+def _is_full(table: PdfTable) -> bool:
     """Whether a grid has too much text to be the bars of a chart, or the lines behind them."""
     cells = {cell for row in table.rows for cell in row}
     filled = sum(bool(cell.lines) for cell in cells)
@@ -98,15 +98,15 @@ def _is_full(table: Table) -> bool:
     return table.holds_data and filled > 0.3 * len(cells) and (filled > 5 or is_plain)
 
 
-def _upright_shapes(drawing: Drawing, turn: int) -> Iterator[Shape]:
+def _upright_shapes(drawing: Drawing, turn: int) -> Iterator[DrawnShape]:
     """Yield the shapes as the text's reader sees them, without the page's background and frame."""
     for shape in drawing.shapes:
         if _area(shape.box) < drawing.width * drawing.height / 2:
             points = [upright(Box(x, y, x, y), turn, drawing)[:2] for x, y in shape.points] if turn else shape.points
-            yield Shape(upright(shape.box, turn, drawing), points, shape.is_closed)
+            yield DrawnShape(upright(shape.box, turn, drawing), points, shape.is_closed)
 
 
-def _groups(shapes: Iterable[Shape]) -> Iterator[_Group]:
+def _groups(shapes: Iterable[DrawnShape]) -> Iterator[_Group]:
     """Yield the groups of shapes that touch, going down the page."""
     growing: list[_Group] = []
     for shape in sorted(shapes, key=lambda shape: shape.box.top):
@@ -125,7 +125,7 @@ def _groups(shapes: Iterable[Shape]) -> Iterator[_Group]:
     yield from growing
 
 
-def _is_a_box(shape: Shape) -> bool:
+def _is_a_box(shape: DrawnShape) -> bool:
     """Whether a shape could hold a label. A thin arrow that bends encloses next to nothing."""
     if not shape.is_closed or min(shape.box.width, shape.box.height) < _SMALLEST_BOX:
         return False
@@ -178,7 +178,7 @@ def _is_a_chart(group: _Group, lines: list[Line]) -> bool:
     return sum(bool(NUMBER.fullmatch(word)) for line in near for word in line.text.split()) >= 3
 
 
-def _is_a_curve(shape: Shape) -> bool:
+def _is_a_curve(shape: DrawnShape) -> bool:
     slanted = sum(abs(x - next_x) for (x, y), (next_x, next_y) in pairwise(shape.points) if abs(y - next_y) > 0.2)
     return not shape.is_closed and len(shape.points) > 2 and slanted > max(2 * _REACH, shape.box.width / 2)
 

@@ -15,14 +15,14 @@ _NEAR = 3  # points. Lines that are no further apart are one, or meet
 
 
 @dataclass
-class Grid:
+class RuledGrid:
     xs: list[float]
     ys: list[float]
     cells: np.ndarray  # for each row and column, a number that the parts of a merged cell share
     is_a_diagram: bool  # many of the spaces between its lines are no rectangles
 
 
-def grids_of(rules: list[Box]) -> Iterator[Grid]:
+def grids_of(rules: list[Box]) -> Iterator[RuledGrid]:
     """Yield a grid for each group of lines that meet."""
     level = merged({rule for rule in rules if rule.top == rule.bottom})
     plumb = [_mirrored(line) for line in merged({_mirrored(rule) for rule in rules if rule.top != rule.bottom})]
@@ -84,7 +84,7 @@ def _mirrored(box: Box) -> Box:
     return Box(box.top, box.left, box.bottom, box.right)
 
 
-def _grid(level: list[Box], plumb: list[Box]) -> Grid:
+def _grid(level: list[Box], plumb: list[Box]) -> RuledGrid:
     xs = _borders({box.left for box in plumb}, min(box.left for box in level), max(box.right for box in level))
     ys = _borders({box.top for box in level}, min(box.top for box in plumb), max(box.bottom for box in plumb))
     across, down = ([(one + other) / 2 for one, other in pairwise(borders)] for borders in (xs, ys))
@@ -105,7 +105,7 @@ def _grid(level: list[Box], plumb: list[Box]) -> Grid:
             irregular += (row > 0 and not has_top[row, column:right].all()) or (
                 column > 0 and not has_left[row:bottom, column].all()
             )
-    return Grid(xs, ys, cells, is_a_diagram=irregular > max(1, 0.1 * len(np.unique(cells))))
+    return RuledGrid(xs, ys, cells, is_a_diagram=irregular > max(1, 0.1 * len(np.unique(cells))))
 
 
 def _borders(drawn: set[float], first: float, last: float) -> list[float]:

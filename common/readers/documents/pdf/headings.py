@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 
-from common.readers.documents.pdf.layout import Sheet
+from common.readers.documents.pdf.layout import PageContent
 from common.readers.documents.pdf.lines import SENTENCE_ENDS, Line
 from common.readers.documents.pdf.paragraphs import (
     BULLET,
@@ -12,24 +12,24 @@ from common.readers.documents.pdf.paragraphs import (
     HAN_NUMBER,
     NUMBERED,
     SECTION_NUMBER,
-    Block,
     Bookmark,
+    TextBlock,
     bare_letters,
     blocks_of,
     is_short,
 )
-from common.readers.documents.pdf.tables import Table
+from common.readers.documents.pdf.tables import PdfTable
 from common.readers.documents.text import unwrapped
 
 _APPENDIX = re.compile(rf"附 ?录 ?(?:[A-Z]|{HAN_NUMBER}+)$")
 _CAPTION = re.compile(r"(附?[表图]|table|figure|fig\.) ?[A-Z]?[\d.]", re.IGNORECASE)
 
 
-def blocks_with_headings(sheets: list[Sheet], bookmarks: list[Bookmark]) -> list[list[Block | Table]]:
+def blocks_with_headings(sheets: list[PageContent], bookmarks: list[Bookmark]) -> list[list[TextBlock | PdfTable]]:
     """Return each page's paragraphs and tables, where the headings have their levels."""
     bookmarked, usual_size = _bookmarked_lines(sheets, bookmarks), _usual_size(sheets)
     contents = [_with_whole_titles(blocks_of(sheet, bookmarked), usual_size) for sheet in sheets]
-    blocks = [[block for block in content if isinstance(block, Block)] for content in contents]
+    blocks = [[block for block in content if isinstance(block, TextBlock)] for content in contents]
     blocks = [_without_lone_turned_ones(page) for page in blocks]
     if len(blocks) > 2 and not any(map(_reads_as_a_sentence, blocks[0])):  # a cover, whose only heading is its title
         blocks[0] = sorted(blocks[0], key=lambda block: -block.lines[0].size)[:1]
@@ -37,13 +37,13 @@ def blocks_with_headings(sheets: list[Sheet], bookmarks: list[Bookmark]) -> list
     return contents
 
 
-def _without_lone_turned_ones(page: list[Block]) -> list[Block]:
+def _without_lone_turned_ones(page: list[TextBlock]) -> list[TextBlock]:
     """Leave out each block that alone is turned another way than the page's text, since it heads nothing."""
     turns = Counter(block.lines[0].turn for block in page)
     return page[:1] + [block for block in page[1:] if turns[block.lines[0].turn] > 1]
 
 
-def _usual_size(sheets: list[Sheet]) -> float:
+def _usual_size(sheets: list[PageContent]) -> float:
     """Return the size of most text. Tables count for less, since they often have smaller type."""
     sizes = defaultdict[float, float](float)
     for item in (item for sheet in sheets for item in sheet.items):
@@ -52,7 +52,7 @@ def _usual_size(sheets: list[Sheet]) -> float:
     return max(sizes, key=sizes.__getitem__, default=10)
 
 
-def _bookmarked_lines(sheets: list[Sheet], bookmarks: list[Bookmark]) -> dict[int, Bookmark]:
+def _bookmarked_lines(sheets: list[PageContent], bookmarks: list[Bookmark]) -> dict[int, Bookmark]:
     """Return by its `id` each line that a bookmark names, with that bookmark."""
     by_page = defaultdict[int, list[Bookmark]](list)
     for bookmark in bookmarks:
@@ -82,12 +82,12 @@ def _without_its_number(title: str) -> str:
     return (title[number.end() :] if number else title).strip() or title
 
 
-def _with_whole_titles(content: list[Block | Table], usual_size: float) -> list[Block | Table]:
+def _with_whole_titles(content: list[TextBlock | PdfTable], usual_size: float) -> list[TextBlock | PdfTable]:
     """Join the lines of a title in large type, which need not fill the page's width."""
     whole = content[:1]
     for block in content[1:]:
         last = whole[-1]
-        if isinstance(block, Block) and isinstance(last, Block) and not (block.level or last.level):
+        if isinstance(block, TextBlock) and isinstance(last, TextBlock) and not (block.level or last.level):
             line, above = block.lines[0], last.lines[-1]
             follows = line.size == above.size > 1.3 * usual_size and 0 < line.baseline - above.baseline < 2 * line.size
             if follows and _without_its_number(block.text) == block.text and _reads_as_a_title(last):
@@ -97,7 +97,7 @@ def _with_whole_titles(content: list[Block | Table], usual_size: float) -> list[
     return whole
 
 
-def _find_headings(blocks: list[Block], usual_size: float) -> None:
+def _find_headings(blocks: list[TextBlock], usual_size: float) -> None:
     """Give a level to each heading that has no bookmark. It is told by a look that sentences seldom have."""
     fonts = Counter(line.font for block in blocks for line in block.lines if line.text.endswith(SENTENCE_ENDS))
     text_fonts = {font for font, times in fonts.items() if times >= fonts.total() / 20}
@@ -145,11 +145,11 @@ def _depth(title: str) -> int:
     return 0 if re.match("[一二三四五六七八九十]+、", title) else 1 if re.match("[(（]", title) else 9
 
 
-def _reads_as_a_sentence(block: Block) -> bool:
+def _reads_as_a_sentence(block: TextBlock) -> bool:
     return not is_short(block.text) or block.text.endswith(tuple(".。,，;；")) or "。" in block.text
 
 
-def _reads_as_a_title(block: Block) -> bool:
+def _reads_as_a_title(block: TextBlock) -> bool:
     has_a_word = re.search(r"[^\W\d] ?[^\W\d]", block.text)
     return (
         bool(has_a_word)

@@ -12,25 +12,25 @@ from typing import TypeVar
 import numpy as np
 
 from common.readers.documents.pdf.drawing import Box, Drawing, Glyph
-from common.readers.documents.pdf.grids import Grid, grids_of, merged
+from common.readers.documents.pdf.grids import RuledGrid, grids_of, merged
 from common.readers.documents.pdf.lines import NUMBER, Letter, Line, letter_of, line_of, lines_of, upright
-from common.readers.documents.pdf.tables import Cell, Table
+from common.readers.documents.pdf.tables import PdfCell, PdfTable
 from common.readers.documents.pdf.unruled import lines_in_columns
 
 _NEAR = 3  # points. Baselines that are no further apart are one
 _STRIP = 5  # points: the width of the strips in which it is seen what stands above what
 _LARGER = 1.12  # times the size of the text: the type of a heading
 
-Item = TypeVar("Item", bound=Line | Table)
+Item = TypeVar("Item", bound=Line | PdfTable)
 
 
 @dataclass
-class Sheet:
+class PageContent:
     """What one page holds."""
 
     number: int
     heights: tuple[float, float]  # for text that is upright, and for text that is sideways
-    items: list[Line | Table]
+    items: list[Line | PdfTable]
 
     @property
     def lines(self) -> list[Line]:
@@ -38,14 +38,14 @@ class Sheet:
         return [item for item in self.items if isinstance(item, Line)]
 
 
-def lines_and_tables(glyphs: list[Glyph], drawing: Drawing) -> list[Line | Table]:
+def lines_and_tables(glyphs: list[Glyph], drawing: Drawing) -> list[Line | PdfTable]:
     """Return a page's text in the order of reading. What is turned another way than most of it comes last."""
     if not glyphs:
         return []
     letters = [letter_of(glyph, drawing) for glyph in glyphs]
     middles = np.array([glyph.box.middle for glyph in glyphs])
     _level_turned_words(letters, middles)
-    is_free, tables = np.ones(len(letters), bool), list[Table]()
+    is_free, tables = np.ones(len(letters), bool), list[PdfTable]()
     for grid in sorted(grids_of(drawing.rules), key=lambda grid: grid.xs[-1] - grid.xs[0]):  # inner ones first
         if grid.is_a_diagram:
             drawing.has_a_diagram = True
@@ -58,7 +58,7 @@ def lines_and_tables(glyphs: list[Glyph], drawing: Drawing) -> list[Line | Table
             tables += _separate_tables(_table(grid, [letters[place] for place in places], numbers.tolist(), drawing))
             is_free &= ~inside
     free = [letter for place, letter in enumerate(letters) if is_free[place]]
-    items: list[Line | Table] = []
+    items: list[Line | PdfTable] = []
     for turn, _ in Counter(letter.turn for letter in letters).most_common():
         lines = _lines_with_badges([letter for letter in free if letter.turn == turn], drawing)
         _add_drawn_bullets(lines, turn, drawing)
@@ -68,7 +68,7 @@ def lines_and_tables(glyphs: list[Glyph], drawing: Drawing) -> list[Line | Table
     return items
 
 
-def _put_cards_after_the_text_beside(tables: list[Table], lines: list[Line]) -> None:
+def _put_cards_after_the_text_beside(tables: list[PdfTable], lines: list[Line]) -> None:
     """Let a frame with a heading follow the text beside it that has none, which would else stand under the frame's."""
     from_the_top = sorted(lines, key=lambda line: line.baseline)
     for card in (table for table in tables if table.lines and not table.holds_data):
@@ -241,13 +241,13 @@ def _next_below(boxes: list[Box]) -> list[list[int]]:
     return below
 
 
-def box_of(item: Line | Table) -> Box:
-    if isinstance(item, Table):
+def box_of(item: Line | PdfTable) -> Box:
+    if isinstance(item, PdfTable):
         return Box(item.columns[0][0], item.top, item.columns[-1][1], item.bottom)
     return Box(item.left, item.baseline - 0.7 * item.size, item.right, item.baseline + 0.2 * item.size)
 
 
-def _table(grid: Grid, letters: list[Letter], numbers: list[int], drawing: Drawing) -> Table:
+def _table(grid: RuledGrid, letters: list[Letter], numbers: list[int], drawing: Drawing) -> PdfTable:
     """Return the table of a grid. `numbers` has the cell of each letter."""
     turn = Counter(letter.turn for letter in letters).most_common(1)[0][0]
     corners = [upright(Box(x, grid.ys[0], x, grid.ys[0]), turn, drawing) for x in grid.xs]
@@ -263,9 +263,9 @@ def _table(grid: Grid, letters: list[Letter], numbers: list[int], drawing: Drawi
     cells = {}
     for number, span in spans.items():
         lines = sorted(lines_of(held[number]), key=lambda line: (line.turn, round(line.baseline / _NEAR)))
-        cells[number] = Cell(lines, xs[max(span) + 1] - xs[min(span)])
+        cells[number] = PdfCell(lines, xs[max(span) + 1] - xs[min(span)])
     rows = [part for row in layout for part in _unruled_rows([cells[number] for number in row])]
-    table = Table(rows, list(pairwise(xs)), ys[0], ys[-1], turn, letters[0].style.order)
+    table = PdfTable(rows, list(pairwise(xs)), ys[0], ys[-1], turn, letters[0].style.order)
     if table.holds_data:
         table.lines = [line for cell in cells.values() for line in cell.lines]
     else:
@@ -274,10 +274,10 @@ def _table(grid: Grid, letters: list[Letter], numbers: list[int], drawing: Drawi
     return table
 
 
-def _separate_tables(table: Table) -> list[Table]:
+def _separate_tables(table: PdfTable) -> list[PdfTable]:
     """Part a table at each row across its whole width that is the title of a table with other columns."""
 
-    def borders(row: list[Cell]) -> list[bool]:
+    def borders(row: list[PdfCell]) -> list[bool]:
         return [cell is not following for cell, following in pairwise(row)]
 
     rows, starts = table.rows, [0]
@@ -292,7 +292,7 @@ def _separate_tables(table: Table) -> list[Table]:
     return [replace(table, rows=rows[start:end], is_certain=True) for start, end in pairwise([*starts, len(rows)])]
 
 
-def _unruled_rows(row: list[Cell]) -> list[list[Cell]]:
+def _unruled_rows(row: list[PdfCell]) -> list[list[PdfCell]]:
     """Part a row into several where it holds columns of numbers, which have no lines between them."""
     filled = [cell for cell in dict.fromkeys(row) if cell.lines]
     columns_of_numbers = [cell for cell in filled if _is_a_column_of_numbers(cell)]
@@ -301,18 +301,18 @@ def _unruled_rows(row: list[Cell]) -> list[list[Cell]]:
     starts = [line.baseline - line.size / 2 for line in max(columns_of_numbers, key=lambda c: len(c.lines)).lines[1:]]
     if sum(len(cell.lines) > len(starts) for cell in filled) < 2:
         return [row]
-    parts: dict[Cell, list[Cell]] = {}
+    parts: dict[PdfCell, list[PdfCell]] = {}
     for cell in dict.fromkeys(row):
         if len(cell.lines) == 1 and cell is row[0]:  # it names them all
             parts[cell] = [cell] * (len(starts) + 1)
             continue
-        parts[cell] = [Cell([], cell.width) for _ in range(len(starts) + 1)]
+        parts[cell] = [PdfCell([], cell.width) for _ in range(len(starts) + 1)]
         for line in cell.lines:
             parts[cell][bisect_right(starts, line.baseline)].lines.append(line)
     return [[parts[cell][number] for cell in row] for number in range(len(starts) + 1)]
 
 
-def _is_a_column_of_numbers(cell: Cell) -> bool:
+def _is_a_column_of_numbers(cell: PdfCell) -> bool:
     numbers = [line for line in cell.lines if NUMBER.fullmatch(line.text)]
     is_one_that_wraps = all(cell.is_filled_by(line, "0") for line in cell.lines[:-1]) and len(cell.lines) < 7
     return len(numbers) >= max(2, 0.7 * len(cell.lines)) and not is_one_that_wraps

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from common.readers.documents.markup import notation
-from common.readers.documents.pdf.drawing import UNREAD, Box, Drawing, Glyph, Style
+from common.readers.documents.pdf.drawing import UNREAD, Box, Drawing, Glyph, TextStyle
 from common.readers.documents.text import WIDE
 
 IS_WIDE = re.compile(f"[{WIDE}]")
@@ -39,7 +39,7 @@ class Letter:
     ink: tuple[float, float]  # its left and right
     size: float
     turn: int  # quarter turns against the clock
-    style: Style
+    style: TextStyle
     follows_a_gap: bool
 
 
@@ -199,7 +199,7 @@ def _text(row: list[Letter]) -> str:
     spaced = [row[0].text] + [
         _space(*pair, gap, usual) + pair[1].text for pair, gap in zip(pairwise(row), gaps, strict=True)
     ]
-    text = notation.joined(map(notation.Piece, spaced, _shifts(row)))
+    text = notation.joined(map(notation.LinePart, spaced, _shifts(row)))
     text = " ".join(text.translate(_RADICALS).split())
     text = re.sub(f"(?: ?{re.escape(UNREAD)})+", lambda run: run[0].partition(UNREAD)[0] + UNREAD, text)
     return _LOOK_ALIKES.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)

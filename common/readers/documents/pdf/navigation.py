@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from common.readers.documents.pdf.layout import Sheet
+from common.readers.documents.pdf.layout import PageContent
 from common.readers.documents.pdf.lines import Line
 from common.readers.documents.pdf.paragraphs import CONTENTS_TITLE, bare_letters, is_short
-from common.readers.documents.pdf.tables import Table
+from common.readers.documents.pdf.tables import PdfTable
 
 _MARGIN = 0.18  # of the page's height: no header or footer is further from its edge
 _NEAR = 4  # points, by which a header may move from page to page
@@ -27,14 +27,14 @@ _PAGE_NUMBER = re.compile(
 class _Candidate:
     """A line or a small table near the top or the foot of a page."""
 
-    item: Line | Table
+    item: Line | PdfTable
     page: int
     text: str
     distance: float  # from the page's edge
     repeats: bool = False
 
 
-def remove_running_lines(sheets: list[Sheet]) -> list[str]:
+def remove_running_lines(sheets: list[PageContent]) -> list[str]:
     """Remove headers, footers and page numbers. Return the text of each that is more than a page number.
 
     They repeat on nearby pages with no change but the page's number, and are set apart from the body.
@@ -58,13 +58,13 @@ def remove_running_lines(sheets: list[Sheet]) -> list[str]:
     return removed
 
 
-def _distance(item: Line | Table, sheet: Sheet, is_top: bool) -> float:
+def _distance(item: Line | PdfTable, sheet: PageContent, is_top: bool) -> float:
     """Return how far from the page's edge an item reaches."""
     top, bottom = (item.baseline, item.baseline) if isinstance(item, Line) else (item.top, item.bottom)
     return bottom if is_top else sheet.heights[item.turn % 2] - top
 
 
-def _candidates(sheet: Sheet, is_top: bool) -> list[_Candidate]:
+def _candidates(sheet: PageContent, is_top: bool) -> list[_Candidate]:
     found = []
     for item in sheet.items:
         if (distance := _distance(item, sheet, is_top)) < _MARGIN * sheet.heights[item.turn % 2]:
@@ -89,7 +89,7 @@ def _is_alike(one: _Candidate, other: _Candidate) -> bool:
     if steps != [one.page - other.page] or one.text.endswith(tuple(".。")):
         return False
     # "Question 2" on the second page is a heading. A page's number stands apart, or is called one.
-    has_cells = isinstance(one.item, Table) or bool(one.item.cells)
+    has_cells = isinstance(one.item, PdfTable) or bool(one.item.cells)
     is_called_one = re.search(
         r"page|页|\d ?(/|of) ?\d|[-—–|·•]\s*\d+\W*$|^\W*\d+\s*($|[-—–|·•])", one.text, re.IGNORECASE
     )
@@ -104,7 +104,9 @@ def _bands(margins: list[list[_Candidate]]) -> set[tuple[int, float]]:
     return {band for band, times in repeating.items() if times >= 2 and times > 0.6 * seen[band]}
 
 
-def _running(sheet: Sheet, margin: list[_Candidate], bands: set[tuple[int, float]], is_top: bool) -> list[_Candidate]:
+def _running(
+    sheet: PageContent, margin: list[_Candidate], bands: set[tuple[int, float]], is_top: bool
+) -> list[_Candidate]:
     """Return the outermost items, as far as they repeat and a gap parts them from the rest."""
     running = []
     for turn, group in groupby(margin, lambda one: one.item.turn):
@@ -124,7 +126,7 @@ def _running(sheet: Sheet, margin: list[_Candidate], bands: set[tuple[int, float
     return running
 
 
-def _cuts_a_title(outermost: list[_Candidate], body: list[Line | Table]) -> bool:
+def _cuts_a_title(outermost: list[_Candidate], body: list[Line | PdfTable]) -> bool:
     """Whether one of these lines is in large type, and has more of that type next to it in the body."""
     lines = [item for item in body if isinstance(item, Line)]
     usual = statistics.median([line.size for line in lines] or [0])
@@ -136,9 +138,9 @@ def _cuts_a_title(outermost: list[_Candidate], body: list[Line | Table]) -> bool
     )
 
 
-def _is_set_apart(one: _Candidate, body: list[Line | Table], sheet: Sheet, is_top: bool) -> bool:
+def _is_set_apart(one: _Candidate, body: list[Line | PdfTable], sheet: PageContent, is_top: bool) -> bool:
     line, nearest = one.item, body[0] if body else None
-    if isinstance(line, Table):  # one that starts or ends a longer table holds no page number
+    if isinstance(line, PdfTable):  # one that starts or ends a longer table holds no page number
         return bool(re.search(r"page|页|\d ?(/|of) ?\d", one.text, re.IGNORECASE)) and nearest is not None
     if not isinstance(nearest, Line):
         return True
@@ -153,7 +155,7 @@ def _is_set_apart(one: _Candidate, body: list[Line | Table], sheet: Sheet, is_to
     return gap > 1.25 * pitch or line.size < 0.9 * nearest.size
 
 
-def remove_contents(sheets: list[Sheet]) -> None:
+def remove_contents(sheets: list[PageContent]) -> None:
     """Remove the table of contents with its title. Other lines with a row of dots, as in a price list, stay."""
     goes_on = False
     rest: list[Line] = []  # what follows the entries on the page before

@@ -17,7 +17,7 @@ import numpy as np
 import pypdfium2
 import pypdfium2.raw as pdfium
 
-from common.readers.documents.pdf.drawing import Box, Drawing, Glyph, Style, around, marks_of
+from common.readers.documents.pdf.drawing import Box, Drawing, Glyph, TextStyle, around, marks_of
 
 _MOST_PIXELS = 3_000  # along a painted page's longer side
 _FAINTEST = 10  # of 255: a smaller difference in colour is not seen
@@ -122,7 +122,7 @@ def _overlap(one: Box, other: Box) -> bool:
     return one.left < other.right and other.left < one.right and one.top < other.bottom and other.top < one.bottom
 
 
-def _clips(style: Style) -> Iterator[Box]:
+def _clips(style: TextStyle) -> Iterator[Box]:
     """Yield the box around each path that clips a piece of text, or a group that it is in."""
     x, y = ctypes.c_float(), ctypes.c_float()
     for part, matrix in style.nesting:
@@ -136,11 +136,11 @@ def _clips(style: Style) -> Iterator[Box]:
                 yield around(points)
 
 
-def _layers(style: Style) -> list[Any]:
+def _layers(style: TextStyle) -> list[Any]:
     return [mark for part, _ in style.nesting for meaning, mark in marks_of(part) if meaning == "layer"]
 
 
-def _in_hidden_layers(document: pypdfium2.PdfDocument, styles: list[Style]) -> set[int]:
+def _in_hidden_layers(document: pypdfium2.PdfDocument, styles: list[TextStyle]) -> set[int]:
     """Return the order of each piece of text whose layer is switched off.
 
     Pdfium tells that only by painting, so a spare page gets one black pixel in the layers of each piece.

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from common.readers.documents.pdf import tables
-from common.readers.documents.pdf.layout import Sheet
+from common.readers.documents.pdf.layout import PageContent
 from common.readers.documents.pdf.lines import IS_WIDE, SENTENCE_ENDS, Line
-from common.readers.documents.pdf.tables import Table
+from common.readers.documents.pdf.tables import PdfTable
 from common.readers.documents.text import WIDE, unwrapped
 
 HAN_NUMBER = r"[\d一二三四五六七八九十百零〇]"
@@ -39,7 +39,7 @@ class Bookmark:
 
 
 @dataclass
-class Block:
+class TextBlock:
     """A paragraph or a heading."""
 
     lines: list[Line]
@@ -48,20 +48,20 @@ class Block:
     is_bookmarked: bool = False
 
 
-def blocks_of(sheet: Sheet, bookmarked: dict[int, Bookmark]) -> list[Block | Table]:
+def blocks_of(sheet: PageContent, bookmarked: dict[int, Bookmark]) -> list[TextBlock | PdfTable]:
     """Return a page's paragraphs and tables. `bookmarked` has by its `id` each line that a bookmark names."""
-    content: list[Block | Table] = []
+    content: list[TextBlock | PdfTable] = []
     lines = sheet.lines
     at_height = Counter(round(line.baseline) for line in lines)
     page_edge = max((line.right for line in lines), default=0)
     last_start = max((line.left for line in lines if line.right - line.left > 10 * line.size), default=0)
     for place, item in enumerate(sheet.items):
-        if isinstance(item, Table):
+        if isinstance(item, PdfTable):
             content.append(item)
             continue
         last, mark = content[-1] if content else None, bookmarked.get(id(item))
         nearby = [line for line in sheet.items[max(0, place - 6) : place + 5] if isinstance(line, Line)]
-        if isinstance(last, Block):
+        if isinstance(last, TextBlock):
             start = last.lines[-1]
             edge = max(line.right for line in [start, *nearby] if abs(line.left - start.left) < 5 * start.size)
             if IS_WIDE.search(start.text) and last_start < edge - 10 * start.size:  # there is no other column
@@ -69,12 +69,12 @@ def blocks_of(sheet: Sheet, bookmarked: dict[int, Bookmark]) -> list[Block | Tab
             may_be_a_column = at_height[round(start.baseline)] > 1 or not IS_WIDE.search(start.text)
             if may_be_a_column and not start.text.endswith((*SENTENCE_ENDS, "]")):  # or with a reference
                 edge = _edge_of_the_column(start, nearby) or edge
-        is_alike = isinstance(last, Block) and bookmarked.get(id(last.lines[-1])) == mark
-        if isinstance(last, Block) and is_alike and (mark or _continues(item, last.lines[-1], edge)):
+        is_alike = isinstance(last, TextBlock) and bookmarked.get(id(last.lines[-1])) == mark
+        if isinstance(last, TextBlock) and is_alike and (mark or _continues(item, last.lines[-1], edge)):
             last.lines.append(item)
         else:
-            content.append(Block([item], level=mark.level if mark else 0, is_bookmarked=bool(mark)))
-    blocks = [block for block in content if isinstance(block, Block)]
+            content.append(TextBlock([item], level=mark.level if mark else 0, is_bookmarked=bool(mark)))
+    blocks = [block for block in content if isinstance(block, TextBlock)]
     hyphenated = _hyphenated_words(line for block in blocks for line in block.lines)
     for block in blocks:
         block.text = _joined("\n".join(line.text for line in block.lines), hyphenated)
@@ -136,11 +136,11 @@ def _joined(lines: str, hyphenated: set[str]) -> str:
     return unwrapped(re.sub(r"(?<=[^\s-][-–/@])\n(?=\w)", "", lines))
 
 
-def finish_the_last(page: list[Block | Table], following: list[Block | Table]) -> None:
+def finish_the_last(page: list[TextBlock | PdfTable], following: list[TextBlock | PdfTable]) -> None:
     """Give a page the rest of the paragraph that it breaks off in the middle of a sentence."""
     first = following[0] if following else None
-    last = _last_above_the_footnotes(page, first.lines[0].size) if page and isinstance(first, Block) else None
-    if not (isinstance(last, Block) and isinstance(first, Block)) or last.level or first.level:
+    last = _last_above_the_footnotes(page, first.lines[0].size) if page and isinstance(first, TextBlock) else None
+    if not (isinstance(last, TextBlock) and isinstance(first, TextBlock)) or last.level or first.level:
         return
     breaks_off = len(last.text) > 25 and re.search(r"[\w,，、-]$", last.text)
     goes_on = (first.text[0].islower() or IS_WIDE.match(first.text)) and not NUMBERED.match(first.text)
@@ -150,18 +150,18 @@ def finish_the_last(page: list[Block | Table], following: list[Block | Table]) -
         del following[0]
 
 
-def _last_above_the_footnotes(page: list[Block | Table], size: float) -> Block | Table:
+def _last_above_the_footnotes(page: list[TextBlock | PdfTable], size: float) -> TextBlock | PdfTable:
     """Return what ends a page's text of this size. Footnotes are smaller, and the first starts with its mark."""
-    notes: list[Block] = []
+    notes: list[TextBlock] = []
     for block in reversed(page):
-        if isinstance(block, Table) or block.lines[0].size > size - 0.25:
+        if isinstance(block, PdfTable) or block.lines[0].size > size - 0.25:
             return block if notes and _STARTS_A_FOOTNOTE.match(notes[-1].text) else page[-1]
         notes.append(block)
     return page[-1]
 
 
-def markdown(block: Block | Table) -> str:
-    if isinstance(block, Table):
+def markdown(block: TextBlock | PdfTable) -> str:
+    if isinstance(block, PdfTable):
         return tables.markdown(block)
     if block.level and not re.fullmatch(CONTENTS_TITLE, block.text, re.IGNORECASE):
         return f"{'#' * min(block.level, _DEEPEST)} {block.text}"

@@ -16,7 +16,7 @@ YEAR = re.compile(r"(19|20)\d\d")
 
 
 @dataclass(eq=False)
-class Cell:
+class PdfCell:
     """A merged cell is one object, which stands in each row and column that it spans."""
 
     lines: list[Line]
@@ -29,8 +29,8 @@ class Cell:
 
 
 @dataclass
-class Table:
-    rows: list[list[Cell]]
+class PdfTable:
+    rows: list[list[PdfCell]]
     columns: list[tuple[float, float]]  # the left and right of each
     top: float
     bottom: float
@@ -38,7 +38,7 @@ class Table:
     order: float  # of drawing
     is_ruled: bool = True
     lines: list[Line] = field(default_factory=list)  # its text, for the case that it is only a frame
-    header: list[list[Cell]] | None = None  # of the table on an earlier page that this one goes on with
+    header: list[list[PdfCell]] | None = None  # of the table on an earlier page that this one goes on with
     is_certain: bool = False  # a table however few its rows, since it is a part of a larger one
     is_only_an_end: bool = False  # all its text has gone to the last row of the page before
 
@@ -49,7 +49,7 @@ class Table:
         return self.is_certain or self.header is not None or sum(cells > 1 for cells in filled) > 1
 
 
-def titles_of(table: Table) -> list[list[Cell]]:
+def titles_of(table: PdfTable) -> list[list[PdfCell]]:
     """Return the first rows, as far as each is a single cell across the whole table."""
     if table.header is not None:
         return []
@@ -57,7 +57,7 @@ def titles_of(table: Table) -> list[list[Cell]]:
     return table.rows[:count]
 
 
-def header_of(table: Table) -> list[list[Cell]]:
+def header_of(table: PdfTable) -> list[list[PdfCell]]:
     """Return the rows of the header. It has several if a heading spans columns that are named below it.
 
     A table whose first row holds amounts, sentences or a form's labels has none.
@@ -92,7 +92,7 @@ def header_of(table: Table) -> list[list[Cell]]:
     return rows[:depth]
 
 
-def _is_like_the_next_rows(rows: list[list[Cell]]) -> bool:
+def _is_like_the_next_rows(rows: list[list[PdfCell]]) -> bool:
     """Whether the first row has numbers just where the next two have them. Years or many numbers may be headings."""
     first, *others = ([is_a_number(cell) for cell in row] for row in rows[:3])
     has_years = any(YEAR.match(words) for words in texts_of(rows[0]))
@@ -100,28 +100,28 @@ def _is_like_the_next_rows(rows: list[list[Cell]]) -> bool:
     return are_alike and 0 < sum(first) <= len(first) / 2 and not has_years
 
 
-def body_of(table: Table) -> list[list[Cell]]:
+def body_of(table: PdfTable) -> list[list[PdfCell]]:
     return table.rows if table.header is not None else table.rows[len(titles_of(table)) + len(header_of(table)) :]
 
 
-def is_bold(row: list[Cell]) -> bool:
+def is_bold(row: list[PdfCell]) -> bool:
     return all(line.is_bold for cell in row for line in cell.lines)
 
 
-def is_a_number(cell: Cell) -> bool:
+def is_a_number(cell: PdfCell) -> bool:
     return bool(re.fullmatch(r"\W*\d[\W\d]*", text_of(cell)))
 
 
-def texts_of(row: list[Cell]) -> list[str]:
+def texts_of(row: list[PdfCell]) -> list[str]:
     return [text_of(cell) for cell in row]
 
 
-def text_of(cell: Cell) -> str:
+def text_of(cell: PdfCell) -> str:
     joints = [_joint(line, following, cell) for line, following in pairwise(cell.lines)]
     return text.unwrapped("".join(line.text + joint for line, joint in zip(cell.lines, [*joints, ""], strict=False)))
 
 
-def _joint(line: Line, following: Line, cell: Cell) -> str:
+def _joint(line: Line, following: Line, cell: PdfCell) -> str:
     is_hyphenated = re.search(r"[A-Za-z]-$", line.text) and re.match(r"(?!(and|or|to)\b)[A-Za-z]", following.text)
     is_a_minus = line.text in "-−" and NUMBER.fullmatch(following.text) and cell.is_filled_by(line, following.text)
     if is_hyphenated or is_a_minus or _is_one_value(line, following, cell):
@@ -131,7 +131,7 @@ def _joint(line: Line, following: Line, cell: Cell) -> str:
     return " " if _STARTS_AN_ITEM.match(following.text) else "\n"  # which is nothing in Chinese
 
 
-def _are_two_values(line: Line, following: Line, cell: Cell) -> bool:
+def _are_two_values(line: Line, following: Line, cell: PdfCell) -> bool:
     """Whether a number ends a line and another starts the next, unless the line wraps at a space between them."""
     if not (line.text[-1].isdigit() and following.text[0].isdigit()) or _STARTS_AN_ITEM.match(following.text):
         return False
@@ -141,7 +141,7 @@ def _are_two_values(line: Line, following: Line, cell: Cell) -> bool:
     return had_room and math.isfinite(cell.width)
 
 
-def _is_one_value(line: Line, following: Line, cell: Cell) -> bool:
+def _is_one_value(line: Line, following: Line, cell: PdfCell) -> bool:
     """Whether a number, a code or an address was broken at the end of this line, for want of room."""
     end, start = line.text.split()[-1], following.text.split()[0]
     if line.ends_with_a_space or not re.search(r"[\d@]", end + start) or not (end + start).isascii():
@@ -154,7 +154,7 @@ def _is_one_value(line: Line, following: Line, cell: Cell) -> bool:
     return bool(is_a_value and is_alone and not are_two_numbers and cell.is_filled_by(line, start[0]))
 
 
-def markdown(table: Table) -> str:
+def markdown(table: PdfTable) -> str:
     """Return a table with one row as its header. A merged cell's text stands in each place that it spans."""
     if table.is_only_an_end:
         return ""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from common.readers.documents.pdf.lines import IS_WIDE, NUMBER, SENTENCE_ENDS, Letter, Line, Part, line_of, rows_of
-from common.readers.documents.pdf.tables import YEAR, Cell, Table, header_of, text_of
+from common.readers.documents.pdf.tables import YEAR, PdfCell, PdfTable, header_of, text_of
 
 _SLACK = 20  # points, by which the text of a column may move from one part of a table to the next
 _GUTTER = 0.9  # sizes of the type: the least gap between two columns of text
@@ -121,7 +121,7 @@ def _columns(lines: list[Line], parts: list[tuple[Part, ...]]) -> list[list[Line
 
 
 def _as_one_part(column: list[Line]) -> Part:
-    return min(line.left for line in column), max(line.right for line in column), text_of(Cell(column, math.inf))
+    return min(line.left for line in column), max(line.right for line in column), text_of(PdfCell(column, math.inf))
 
 
 def _is_the_next_row(row: Line, places: range, earlier: range, above: Line, lines: list[Line]) -> bool:
@@ -212,9 +212,9 @@ def _runs_on(text: str, following: str) -> bool:
     return not text.endswith(SENTENCE_ENDS) and (following[0].islower() or bool(IS_WIDE.match(following)))
 
 
-def with_tables(items: list[Line | Table]) -> list[Line | Table]:
+def with_tables(items: list[Line | PdfTable]) -> list[Line | PdfTable]:
     """Turn each run of lines that have cells into a table, with the lines that belong to its cells."""
-    result: list[Line | Table] = []
+    result: list[Line | PdfTable] = []
     place = 0
     while place < len(items):
         first = items[place]
@@ -229,7 +229,7 @@ def with_tables(items: list[Line | Table]) -> list[Line | Table]:
     return result
 
 
-def without_frames(items: list[Line | Table]) -> Iterator[Line | Table]:
+def without_frames(items: list[Line | PdfTable]) -> Iterator[Line | PdfTable]:
     """Yield the items, but the text of each table that is only a frame."""
     for item in items:
         if isinstance(item, Line) or item.holds_data:
@@ -239,7 +239,7 @@ def without_frames(items: list[Line | Table]) -> Iterator[Line | Table]:
             yield from [inner] if isinstance(inner, Line) or inner.holds_data else inner.lines
 
 
-def are_aligned(earlier: Table, later: Table) -> bool:
+def are_aligned(earlier: PdfTable, later: PdfTable) -> bool:
     """Whether two tables without lines have the same columns and the same size of type."""
     pairs = zip(earlier.columns, later.columns, strict=False)
     overlap = all(one[0] < other[1] + _SLACK and other[0] < one[1] + _SLACK for one, other in pairs)
@@ -257,7 +257,7 @@ def _is_a_row(line: Line, lines: list[Line]) -> bool:
     return bool(line.cells) or (is_close and any(abs(line.left - left) < 1 for left in starts))
 
 
-def _unruled_table(lines: list[Line], before: list[Line | Table]) -> Table:
+def _unruled_table(lines: list[Line], before: list[Line | PdfTable]) -> PdfTable:
     """Return the table of these lines. The fullest tell where its columns are. Its headings are taken from `before`."""
     most, first = max(len(line.cells) for line in lines), lines[0]
     parts = zip(*(line.cells for line in lines if len(line.cells) == most), strict=True)
@@ -274,10 +274,10 @@ def _unruled_table(lines: list[Line], before: list[Line | Table]) -> Table:
         groups.insert(0, sorted(headings, key=lambda line: line.baseline))
     rows = [_row(group, columns) for group in groups]
     lines = [line for group in groups for line in group]
-    table = Table(
+    table = PdfTable(
         rows, columns, lines[0].baseline - first.size, lines[-1].baseline, first.turn, first.order, False, lines
     )
-    above = next((item for item in reversed(before[-4:]) if isinstance(item, Table) and not item.is_ruled), None)
+    above = next((item for item in reversed(before[-4:]) if isinstance(item, PdfTable) and not item.is_ruled), None)
     if above and above.holds_data and not header_of(table) and are_aligned(above, table):
         table.header = header_of(above)  # only a line without cells has come between them
     return table
@@ -287,7 +287,7 @@ def _has_a_number(line: Line) -> bool:
     return any(NUMBER.fullmatch(words) and not YEAR.fullmatch(words) for _, _, words in line.cells)
 
 
-def _take_headings(before: list[Line | Table], columns: list[tuple[float, float]], first: Line) -> list[Line]:
+def _take_headings(before: list[Line | PdfTable], columns: list[tuple[float, float]], first: Line) -> list[Line]:
     """Remove and return the last lines before a table, if they are its header, drawn one cell after another."""
 
     def is_a_heading(line: Line) -> bool:
@@ -297,7 +297,7 @@ def _take_headings(before: list[Line | Table], columns: list[tuple[float, float]
     found: list[list[Line]] = []
     for item in reversed(before):
         lines = [item] if isinstance(item, Line) else item.lines
-        if (isinstance(item, Table) and (item.is_ruled or len(lines) > 3)) or not all(map(is_a_heading, lines)):
+        if (isinstance(item, PdfTable) and (item.is_ruled or len(lines) > 3)) or not all(map(is_a_heading, lines)):
             break
         found.append(lines)
     while len(found) > 1 and min(one[0].baseline for one in found[:-1]) - found[-1][0].baseline > 2 * first.size:
@@ -318,8 +318,8 @@ def _column_of(part: Part, columns: list[tuple[float, float]]) -> int:
     return overlaps.index(max(overlaps))
 
 
-def _row(lines: list[Line], columns: list[tuple[float, float]]) -> list[Cell]:
-    row = [Cell([], math.inf) for _ in columns]
+def _row(lines: list[Line], columns: list[tuple[float, float]]) -> list[PdfCell]:
+    row = [PdfCell([], math.inf) for _ in columns]
     for line in lines:
         is_full = len(line.cells) == len(columns)
         for place, part in enumerate(line.cells if is_full else _parts(line)):

@@ -10,7 +10,7 @@ import numpy as np
 import pypdfium2
 
 from common.readers.documents.pdf import fonts
-from common.readers.documents.pdf.drawing import UNREAD, Box, Drawing, Glyph, Shape
+from common.readers.documents.pdf.drawing import UNREAD, Box, Drawing, DrawnShape, Glyph
 from common.readers.documents.pdf.painting import Painting
 
 # What is left out and counted, each as a noun for the notice.
@@ -81,7 +81,7 @@ def _with_tick_boxes(glyphs: list[Glyph], drawing: Drawing) -> list[Glyph]:
     return glyphs
 
 
-def _is_a_rounded_square(shape: Shape) -> bool:
+def _is_a_rounded_square(shape: DrawnShape) -> bool:
     box = shape.box
     if not (6 < box.width < 20 and abs(box.width - box.height) < 1 and len(shape.points) > 8):
         return False
