@@ -141,7 +141,7 @@ lint: $(LINT_READY) ## Run ruff, import-linter, mypy and shellcheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/mypy common tools scripts
+	$(BIN)/mypy ascend_recipes common tools scripts
 	for recipe in recipes/*/; do $(BIN)/mypy $$recipe*.py || exit; done
 	@[ -x $(BIN)/shellcheck ] || command -v shellcheck >/dev/null || \
 	  { echo "Error: pip has no shellcheck for this processor. Install the system's package of it." >&2; exit 1; }

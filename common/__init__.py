@@ -5,6 +5,7 @@ To understand a run, read a recipe's `train.py`, then the first two of these. `d
     recipe      the stages of a run, in order
     objectives  what a run minimises
     inputs      the stages that read the data
+    ds_config   DeepSpeed's configs
     preflight   imported first by a script that uses a card
     host_only   imported first by a script that needs none
     launch      torchrun, as `run.sh` starts it by way of `env.sh`
@@ -13,6 +14,8 @@ To understand a run, read a recipe's `train.py`, then the first two of these. `d
 
 from pathlib import Path
 
+from ascend_recipes import HOME
+
+__all__ = ["FOLDER", "HOME"]
+
 FOLDER = Path(__file__).resolve().parent
-# Where the recipes, tools, configs and samples are: in a checkout beside this package, and once installed inside it.
-HOME = FOLDER / "bundled" if (FOLDER / "bundled").is_dir() else FOLDER.parent

@@ -15,10 +15,10 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from ascend_recipes.base import console
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.parser import Parser
 from common import FOLDER, HOME
-from common.base import console
-from common.base.console import UserError
-from common.base.parser import Parser
 
 _SAMPLES = {"read_preferences(": "pairs_en.csv", "read_prompts(": "stock_en.csv"}  # by how a recipe reads its data
 _IN_A_CHECKOUT = '# shellcheck source=common/env.sh\nsource "$here/../../common/env.sh"\n'

@@ -8,26 +8,29 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from common.base import score_names
-from common.base.console import UserError, say
-from common.base.parser import pick
-from common.devices.hardware import Device
-from common.fetching import model_files
-from common.fetching.model_files import ModelSource
-from common.folder import began_with
-from common.judging import reward_functions
-from common.judging.generated_scores import GeneratedScores
-from common.judging.rewards import Rewards
+from ascend_recipes.answers.judging import reward_functions
+from ascend_recipes.answers.judging.generated_scores import GeneratedScores
+from ascend_recipes.answers.judging.rewards import Rewards
+from ascend_recipes.base import score_names
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.fetching.model_files import ModelSource
+from ascend_recipes.base.parser import pick
+from ascend_recipes.data.files import sources
+from ascend_recipes.data.kinds import preferences
+from ascend_recipes.data.samples import lengths
+from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.schemas.preference_rows import Counts
+from ascend_recipes.data.schemas.read_options import PREFERENCES, PROMPTS, ReadOptions
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.memory.plan import Plan
+from ascend_recipes.models import new_tokens, preparing
+from ascend_recipes.models.new_tokens import NewTokens
+from ascend_recipes.runs.folder import began_with
+from ascend_recipes.runs.options.recipe_flags import Flags
 from common.objectives import Objective, Preference
-from common.options.recipe_flags import Flags
-from common.readers import reading, sources
-from common.readers.preferences import Counts
-from common.readers.read_options import PREFERENCES, PROMPTS, ReadOptions
-from common.sizing.plan import Plan
-from common.tokenized import lengths, preferences
-from common.tokenized.data import Data
-from common.training import models, new_tokens, preference_trainer
-from common.training.new_tokens import NewTokens
+from common.training import preference_trainer
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def read_prompts(flags: Flags, device: Device, objective: Objective) -> Inputs:
     inputs = _read(flags, device, pick(ReadOptions, flags, reads=PROMPTS), lambda data: objective)
     rewards = Rewards(functions, [inputs.data.train, inputs.data.heldout], inputs.tokenizer)
     inputs = replace(inputs, rewards=rewards, generated_tokens=flags.max_new_tokens)
-    models.require_room_to_answer(inputs.weightless, inputs.data.longest_prompt, flags.max_new_tokens)
+    preparing.require_room_to_answer(inputs.weightless, inputs.data.longest_prompt, flags.max_new_tokens)
     return inputs.with_flags(**rewards.flags())
 
 
@@ -108,7 +111,7 @@ def _read(flags: Flags, device: Device, options: ReadOptions, objective_for: Cal
         raise UserError(f"{refusal}{lengths.how_to_read_more(folder, refusal.longest + generated)}") from None
     added.say_if_unused(data.train)
     objective = objective_for(data)
-    weightless = added.give_rows(models.without_weights(folder, own_tokenizer, data.longest, flags.yarn_factor))
+    weightless = added.give_rows(preparing.without_weights(folder, own_tokenizer, data.longest, flags.yarn_factor))
     inputs = Inputs(flags, device, objective, source, tokenizer, data, weightless, new_tokens=added)
     if flags.max_length != lengths.AUTO:
         return _with_data(inputs, data)

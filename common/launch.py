@@ -21,11 +21,11 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import api
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from common.base import console, known_errors, upstream
-from common.base.console import UserError
-from common.base.host import LOOPBACK
-from common.base.signals import is_under_nohup
-from common.devices import rendezvous
+from ascend_recipes.base import console, known_errors, upstream
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.host import LOOPBACK
+from ascend_recipes.base.signals import is_under_nohup
+from ascend_recipes.devices import rendezvous
 
 
 def main() -> None:

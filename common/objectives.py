@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.batching.packing import Sample, Sequence, Side
-from common.batching.targets import Targets
+from ascend_recipes.data.batches.packing import Sample, Sequence, Side
+from ascend_recipes.data.batches.targets import Targets
 
 
 @dataclass(frozen=True)

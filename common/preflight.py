@@ -9,8 +9,8 @@ import importlib.util
 import os
 import sys
 
-from common.base import console, known_errors
-from common.base.commands import SET_UP, tool
+from ascend_recipes.base import console, known_errors
+from ascend_recipes.base.commands import SET_UP, tool
 
 
 def _needs_no_card(words: list[str]) -> bool:

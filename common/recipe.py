@@ -23,29 +23,29 @@ from typing import Any
 from peft import LoraConfig, PeftModel
 from transformers import TrainingArguments, set_seed
 
-from common.base import console, trackers
-from common.base.console import UserError, say
-from common.base.parser import pick
-from common.base.ranks import Ranks
-from common.devices import collectives, hardware, quantize
-from common.devices.choices import OperatorChoices
-from common.devices.hardware import Device
-from common.fast import fast_path, recompute
-from common.fetching.model_files import ModelSource
-from common.folder import agreement, began_with, best_model, checkpoint, disk, opening, outputs, resuming
-from common.folder.agreement import Peers
-from common.folder.disk import SaveOptions
-from common.folder.identity import RunIdentity, Tuning
+from ascend_recipes.base import console, trackers
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.parser import pick
+from ascend_recipes.base.ranks import Ranks
+from ascend_recipes.devices import collectives, hardware, quantize
+from ascend_recipes.devices.choices import OperatorChoices
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import fast_path, recompute
+from ascend_recipes.memory import planning
+from ascend_recipes.memory.formulas import MemoryFormula
+from ascend_recipes.memory.plan import Plan
+from ascend_recipes.models import adapters, new_tokens, preparing
+from ascend_recipes.runs.folder import agreement, began_with, best_model, checkpoint, disk, opening, outputs, resuming
+from ascend_recipes.runs.folder.agreement import Peers
+from ascend_recipes.runs.folder.disk import SaveOptions
+from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
+from ascend_recipes.runs.options import recipe_flags
+from ascend_recipes.runs.options.plan_flags import PlanOptions
+from ascend_recipes.runs.options.recipe_flags import Flags
+from ascend_recipes.runs.serving import limits, script
+from ascend_recipes.runs.serving.chat_settings import ChatSettings
 from common.inputs import Inputs, fit, read_inputs, read_preferences, read_prompts
-from common.options import recipe_flags
-from common.options.plan_flags import PlanOptions
-from common.options.recipe_flags import Flags
-from common.serving import limits, script
-from common.serving.chat_settings import ChatSettings
-from common.sizing import planning
-from common.sizing.memory import MemoryFormula
-from common.sizing.plan import Plan
-from common.training import adapters, arguments, edits, models, new_tokens, report, safe_trainer, task_queue, trial
+from common.training import arguments, edits, report, safe_trainer, trial
 from common.training.trainer import PackedTrainer
 
 __all__ = ["Inputs", "read_inputs", "read_preferences", "read_prompts"]  # the stages that are written elsewhere
@@ -97,8 +97,6 @@ def parse_flags(description: str | None, adjust: recipe_flags.Adjust | None = No
 
 def choose_device(flags: Flags) -> Device:
     """Take this process's NPU, else its CUDA card, else the CPU, and choose the precision."""
-    if not (flags.plan or flags.use_cpu or flags.plain):
-        task_queue.choose(ModelSource(flags.model, flags.hub), flags.dtype, flags.quantize)
     return hardware.choose_device(flags.dtype, flags.use_cpu, flags.chip)
 
 
@@ -110,7 +108,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     flags, device, source = inputs.flags, inputs.device, inputs.source
     weightless = inputs.weightless
     if lora:
-        models.require_lora_targets(weightless, lora)
+        preparing.require_lora_targets(weightless, lora)
         weightless = adapters.without_weights(weightless, lora, flags.adapter)
         inputs = inputs.with_flags(**edits.lora_flags(lora))
     if warning := limits.warning_about(type(weightless).__name__):
@@ -173,7 +171,7 @@ def _job(inputs: Inputs, identity: RunIdentity, args: TrainingArguments, lora: d
 
 
 def _require_disk(inputs: Inputs, weightless: Any, args: Any, folder: Path | None) -> None:
-    trained, weights = models.count_parameters(weightless)
+    trained, weights = preparing.count_parameters(weightless)
     saving, has_heldout = pick(SaveOptions, inputs.flags), bool(inputs.data.heldout)
     use = disk.estimate(saving, trained, args.bf16 or args.fp16, bool(args.deepspeed), has_heldout)
     disk.require_room(use, folder, inputs.source, weights)
@@ -209,12 +207,12 @@ def loading(run: Run) -> Iterator[BaseWeights]:
     folder, device = str(run.inputs.source.folder(weights=True)), run.inputs.device
     if (ranks := Ranks.current()).world_size > ranks.local_world_size:  # one rank of each machine reads its files
         run.peers.require_same(None if ranks.local_rank else agreement.weights_in(Path(folder)))
-    with console.advising_on_memory(run.plan.next_to_try), models.loading(folder, device):
-        yield BaseWeights(run, folder, models.device_map(device))
+    with console.advising_on_memory(run.plan.next_to_try), preparing.loading(folder, device):
+        yield BaseWeights(run, folder, preparing.device_map(device))
     set_seed(run.args.seed)
 
 
-def prepare_model(base: BaseWeights, model: Any, enable: models.Enable = fast_path.enable) -> Ready:
+def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable = fast_path.enable) -> Ready:
     """Apply YaRN, recompute layers as planned, load `--adapter`, and switch the fast path on, all in place.
 
     `enable` is for a model that needs a fast path of its own.
@@ -228,14 +226,14 @@ def prepare_model(base: BaseWeights, model: Any, enable: models.Enable = fast_pa
     if run.lora:
         edits.require_as_planned(model, run.planned_lora)
     with console.advising_on_memory(run.plan.next_to_try):
-        models.apply_yarn(model, inputs.flags.yarn_factor)
+        preparing.apply_yarn(model, inputs.flags.yarn_factor)
         recompute.enable(fast_path.base_of(model), setup.recompute)
         if inputs.new_tokens.tokens:
             new_tokens.save_only_the_new_rows(model)
         if inputs.flags.adapter:
             adapters.load(model, inputs.flags.adapter)
-        models.say_trainable(model)
-        fast = models.make_ready(model, inputs.longest, setup.plain, inputs.device, enable)
+        preparing.say_trainable(model)
+        fast = preparing.make_ready(model, inputs.longest, setup.plain, inputs.device, enable)
     if run.args.should_save:
         inputs.device.choices.write(Path(run.args.output_dir))
     options = {
@@ -297,7 +295,7 @@ def _write_serve_sh(inputs: Inputs, folder: Path) -> None:
     chat_settings = ChatSettings.of(
         {"settings": inputs.data.settings, "training_rows": inputs.data.describe_training_rows()}
     )
-    name, weights = folder.resolve().name, models.count_parameters(inputs.weightless)[1]
+    name, weights = folder.resolve().name, preparing.count_parameters(inputs.weightless)[1]
     served = script.ServedModel(
         name, inputs.tokenizer, chat_settings, weights, inputs.device.name, inputs.flags.yarn_factor
     )

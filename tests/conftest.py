@@ -61,7 +61,7 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tokenizer(model_folder):
-    from common.fetching import model_files
+    from ascend_recipes.base.fetching import model_files
 
     return model_files.load_tokenizer(str(model_folder))
 
@@ -70,8 +70,8 @@ def tokenizer(model_folder):
 def no_pauses(monkeypatch):
     """A failed request to a server is tried again twice, at once."""
     monkeypatch.setattr("openai._base_client.MAX_RETRY_DELAY", 0)
-    monkeypatch.setattr("common.generation.client.RETRIES", 2)
-    monkeypatch.setattr("common.generation.client.PAUSES_AFTER_GIVING_UP", (0, 0))
+    monkeypatch.setattr("ascend_recipes.answers.generation.client.RETRIES", 2)
+    monkeypatch.setattr("ascend_recipes.answers.generation.client.PAUSES_AFTER_GIVING_UP", (0, 0))
 
 
 @pytest.fixture
@@ -116,4 +116,4 @@ def laptop_programs(tmp_path_factory):
 @pytest.fixture
 def earlier_split(monkeypatch):
     """A new run holds out the rows that earlier releases did, so that its losses can be compared with theirs."""
-    monkeypatch.setattr("common.tokenized.data.VERSION", 1)
+    monkeypatch.setattr("ascend_recipes.data.samples.run_data.VERSION", 1)

@@ -6,17 +6,17 @@ from argparse import Namespace
 import torch
 from transformers import TextStreamer
 
-from common.base import console
-from common.base.commands import tool
-from common.base.console import UserError, printable, say
-from common.generation.answers import Request
-from common.generation.decoding import Sampling
-from common.generation.local import read_completion
-from common.readers.records import Message
-from common.readers.rows import BadRow
-from common.tokenized.encoder import Encoder
-
-from _shared import finished_run, run_models
+from ascend_recipes.answers.generation.answers import Request
+from ascend_recipes.answers.generation.decoding import Sampling
+from ascend_recipes.answers.generation.local import read_completion
+from ascend_recipes.base import console
+from ascend_recipes.base.commands import tool
+from ascend_recipes.base.console import UserError, printable, say
+from ascend_recipes.data.files.rows import BadRow
+from ascend_recipes.data.schemas.records import Message
+from ascend_recipes.models import run_models
+from ascend_recipes.runs.results import finished_run
+from common.tokenization.encoder import Encoder
 
 _COMMANDS = """/switch  between the tuned model and the base, which answers the last question again
 /clear   forget the conversation

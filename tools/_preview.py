@@ -13,19 +13,21 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from common.base import private
-from common.base.commands import quoted, recipe
-from common.base.console import UserError, count, printable, say
-from common.base.parser import pick
-from common.batching.packing import IGNORE, Sample, Sequence, Side
-from common.batching.tree import Tree
-from common.fetching import model_files
-from common.judging.ranking import Ranking
-from common.readers import reading, sources
-from common.readers.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
-from common.readers.reading import Entry
-from common.tokenized import labels, lengths, preferences
-from common.tokenized.data import Samples, usable
+from ascend_recipes.answers.judging.ranking import Ranking
+from ascend_recipes.base import private
+from ascend_recipes.base.commands import quoted, recipe
+from ascend_recipes.base.console import UserError, count, printable, say
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.parser import pick
+from ascend_recipes.data.batches.packing import IGNORE, Sample, Sequence, Side
+from ascend_recipes.data.batches.tree import Tree
+from ascend_recipes.data.files import sources
+from ascend_recipes.data.kinds import preferences
+from ascend_recipes.data.samples import labels, lengths
+from ascend_recipes.data.samples.run_data import Samples, usable
+from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.schemas.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
+from ascend_recipes.data.schemas.reading import Entry
 
 _RECIPES = {ANSWERS: "qwen2.5-7b-lora", PREFERENCES: "qwen2.5-7b-dpo", PROMPTS: "qwen2.5-1.5b-grpo"}
 _STEPS_SAMPLED = 200

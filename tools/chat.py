@@ -11,11 +11,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in 
 import common.preflight  # noqa: F401
 
 # isort: split
-from common.base import console
-from common.base.parser import Parser, number
-from common.options import flags
-
-from _shared import tool_flags
+from ascend_recipes.base import console
+from ascend_recipes.base.parser import Parser, number
+from ascend_recipes.runs.options import flags, tool_flags
 
 
 def main() -> None:

@@ -16,17 +16,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in 
 import common.host_only  # noqa: F401
 
 # isort: split
-from common.base import console
-from common.base.commands import tool
-from common.base.console import UserError, count, say
-from common.base.parser import Parser, pick
-from common.fetching import clients
-from common.options import flags
-from common.readers import reading, sources
-from common.readers.read_options import ReadOptions
-from common.readers.reading import Entry
-
-from _shared import tool_flags
+from ascend_recipes.base import console
+from ascend_recipes.base.commands import tool
+from ascend_recipes.base.console import UserError, count, say
+from ascend_recipes.base.fetching import clients
+from ascend_recipes.base.parser import Parser, pick
+from ascend_recipes.data.files import sources
+from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.schemas.read_options import ReadOptions
+from ascend_recipes.data.schemas.reading import Entry
+from ascend_recipes.runs.options import flags, tool_flags
 
 
 def main() -> None:
@@ -68,7 +67,7 @@ def _entries(names: list[str], options: ReadOptions, notices: list[str]) -> Iter
     """Return the rows of the named files, or of a prepared folder. What the readers notice goes into `notices`."""
     if not (folder := sources.prepared_folder(names)):
         return reading.entries(sources.find(names, hub=options.hub), options, notices.append)
-    from common.tokenized import prepared  # slow to import
+    from ascend_recipes.data.samples import prepared  # slow to import
 
     source = prepared.open_folder(folder)
     prepared.require_same_system_and_tools(source, options)

@@ -21,10 +21,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
 
 import common
-from common.base import console, known_errors
-from common.base.commands import tool
-from common.base.console import UserError, printable
-from common.base.parser import Parser
+from ascend_recipes.base import console, known_errors
+from ascend_recipes.base.commands import tool
+from ascend_recipes.base.console import UserError, printable
+from ascend_recipes.base.parser import Parser
 
 from _diagnosing import machine, processes, report, short_runs
 from _diagnosing.machine import Finding

@@ -11,11 +11,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in 
 import common.host_only  # noqa: F401
 
 # isort: split
-from common.base import console
-from common.base.commands import missing_extra
-from common.base.parser import Parser
-
-from _shared import tool_flags
+from ascend_recipes.base import console
+from ascend_recipes.base.commands import missing_extra
+from ascend_recipes.base.parser import Parser
+from ascend_recipes.runs.options import tool_flags
 
 
 def main() -> None:

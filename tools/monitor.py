@@ -17,8 +17,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from common.base import console
-from common.base.parser import Parser, number
+from ascend_recipes.base import console
+from ascend_recipes.base.parser import Parser, number
 
 from _diagnosing import smi
 from _diagnosing.smi import ChipReading

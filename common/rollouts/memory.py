@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from common.base.console import UserError
-from common.base.parser import pick
-from common.generation.key_cache import SPARE_TOKENS
+from ascend_recipes.answers.generation.key_cache import SPARE_TOKENS
+from ascend_recipes.answers.rollouts.options import RolloutOptions
+from ascend_recipes.answers.rollouts.sampling import prompts_at_once
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.parser import pick
+from ascend_recipes.memory.formulas import Estimate, MemoryFormula, ModelShape, Setup
+from ascend_recipes.memory.workload import PassSize, Workload
 from common.recipe import Inputs
-from common.rollouts.options import RolloutOptions
-from common.rollouts.sampling import prompts_at_once
-from common.sizing.memory import Estimate, MemoryFormula, ModelShape, Setup
-from common.sizing.workload import PassSize, Workload
 
 _COPIES_OF_THE_LOGITS = 5  # in fp32, while a token is drawn
 

@@ -1,20 +1,9 @@
 """The flags that name a run's rewards, and say how its rollouts are drawn."""
 
-from dataclasses import dataclass
-
 from transformers.hf_argparser import string_to_bool
 
-from common.base.parser import Parser, number
-from common.options import flags
-
-
-@dataclass(frozen=True)
-class RolloutOptions:
-    """Each field holds the flag of the same name."""
-
-    num_generations: int = 8
-    max_new_tokens: int = 512
-    temperature: float = 1.0
+from ascend_recipes.base.parser import Parser, number
+from ascend_recipes.runs.options import flags
 
 
 def add_flags(parser: Parser) -> None:

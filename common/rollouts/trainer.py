@@ -16,24 +16,24 @@ from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from common.base.console import UserError, say
-from common.base.parser import pick
-from common.batching.packing import Sample
-from common.batching.sampler import StepSampler
-from common.devices import collectives
-from common.folder import best_model, checkpoint
-from common.folder.progress import bar
-from common.folder.rewards import ChangeOfReward
-from common.generation.decoding import NotANumber
-from common.judging import reward_code
-from common.judging.prompts import Prompt
+from ascend_recipes.answers.generation.decoding import NotANumber
+from ascend_recipes.answers.judging import reward_code
+from ascend_recipes.answers.judging.reward_prompts import Prompt
+from ascend_recipes.answers.rollouts import groups, log
+from ascend_recipes.answers.rollouts.groups import Group, Rollout
+from ascend_recipes.answers.rollouts.options import RolloutOptions
+from ascend_recipes.answers.rollouts.sampling import Draw, InProcess, Sampler
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.parser import pick
+from ascend_recipes.data.batches.packing import Sample
+from ascend_recipes.data.batches.sampler import StepSampler
+from ascend_recipes.data.samples.vocabulary import stop_ids
+from ascend_recipes.devices import collectives
+from ascend_recipes.runs.folder import best_model, checkpoint
+from ascend_recipes.runs.folder.progress import bar
+from ascend_recipes.runs.folder.rewards import ChangeOfReward
 from common.objectives import PolicyGradient
 from common.recipe import Ready
-from common.rollouts import groups, log
-from common.rollouts.groups import Group, Rollout
-from common.rollouts.options import RolloutOptions
-from common.rollouts.sampling import Draw, InProcess, Sampler
-from common.tokenized.tokens import stop_ids
 from common.training.steps import StepLoader
 from common.training.trainer import PackedTrainer
 

@@ -13,18 +13,18 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
-from common.base import score_names, upstream
-from common.base.commands import missing_extra
-from common.base.console import UserError, first_line, say
-from common.base.ranks import Ranks
-from common.batching.sampler import samples_in_a_step
-from common.devices import zero
-from common.devices.hardware import Device
-from common.devices.optimizer import optimizer_for
-from common.devices.selfcheck import passes_self_check
-from common.fast.cards import npu
-from common.options.zero_config import ZeroConfigs
-from common.tokenized.data import Data
+from ascend_recipes.base import score_names, upstream
+from ascend_recipes.base.commands import missing_extra
+from ascend_recipes.base.console import UserError, first_line, say
+from ascend_recipes.base.ranks import Ranks
+from ascend_recipes.data.batches.sampler import samples_in_a_step
+from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.devices.optimizer import optimizer_for
+from ascend_recipes.devices.selfcheck import passes_self_check
+from ascend_recipes.fast.cards import npu
+from common import ds_config
+from common.ds_config import ZeroConfigs
 
 
 def checked_settings(flags: Namespace, device: Device, data: Data, cards: int | None = None) -> dict[str, Any]:
@@ -63,9 +63,9 @@ def start_ranks(settings: dict[str, Any], device: Device, delivers_best: bool = 
     the run ends with its best checkpoint's weights, however evaluations and saves are spaced.
     """
     if name := settings["deepspeed"]:
-        zero.require_installed()
-        config = zero.complete_config(name, ZeroConfigs().read(name), settings, device.precision)
-        zero.start_process_group(device.type, settings["ddp_backend"], settings["ddp_timeout"])
+        ds_config.require_installed()
+        config = ds_config.complete_config(name, ZeroConfigs().read(name), settings, device.precision)
+        ds_config.start_process_group(device.type, settings["ddp_backend"], settings["ddp_timeout"])
         settings = settings | {"deepspeed": config}
     elif device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
         # On a CPU, transformers would not pass --ddp_timeout on.
@@ -83,10 +83,10 @@ def rehearse(settings: dict[str, Any], device: Device, cards: int, is_for_anothe
         config, stage = ZeroConfigs().read(name), ZeroConfigs().stage(name)
         can_parse = not (is_for_another_machine and missing_extra("deepspeed", "deepspeed"))
         if can_parse:
-            zero.require_installed()
+            ds_config.require_installed()
         else:
             say(f"DeepSpeed is not installed here, so only the run itself can check all the keys of {name}.")
-        zero.complete_config(name, config, settings, device.precision, cards, can_parse)
+        ds_config.complete_config(name, config, settings, device.precision, cards, can_parse)
     on_this_host = {"use_cpu": True, "deepspeed": None, "bf16": False, "fp16": False, "tf32": None, "ddp_backend": None}
     args = _tried(settings | on_this_host)
     as_planned = {name: settings[name] for name in on_this_host}

@@ -7,10 +7,11 @@ from typing import Any
 from peft import LoraConfig, PeftModel
 from transformers import TrainingArguments
 
-from common.base.console import UserError, some
-from common.folder.checkpoint import damaged_file
-from common.options import adapter_config, stock_flags
-from common.training import adapters
+from ascend_recipes.base.console import UserError, some
+from ascend_recipes.base.fetching import adapter_config
+from ascend_recipes.models import adapters
+from ascend_recipes.runs.folder.checkpoint import damaged_file
+from ascend_recipes.runs.options import stock_flags
 
 _FLAG_FOR = {
     "r": "lora_rank",

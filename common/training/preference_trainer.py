@@ -11,19 +11,19 @@ from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
-from common.base import score_names
-from common.base.console import UserError
-from common.batching.packing import Sample, Side
-from common.batching.sampler import StepSampler
-from common.devices import collectives
-from common.folder.progress import Progress, bar
-from common.folder.rewards import CollapseWarning
-from common.judging.ranking import Ranking
+from ascend_recipes.answers.judging.ranking import Ranking
+from ascend_recipes.base import score_names
+from ascend_recipes.base.console import UserError
+from ascend_recipes.data.batches.packing import Sample, Side
+from ascend_recipes.data.batches.sampler import StepSampler
+from ascend_recipes.data.kinds import preferences
+from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.devices import collectives
+from ascend_recipes.models import reference
+from ascend_recipes.models.reference import WithReference
+from ascend_recipes.runs.folder.progress import Progress, bar
+from ascend_recipes.runs.folder.rewards import CollapseWarning
 from common.objectives import AnswerLogprobs, Preference
-from common.tokenized import preferences
-from common.tokenized.data import Data
-from common.training import reference
-from common.training.reference import WithReference
 from common.training.steps import StepLoader
 from common.training.trainer import PackedTrainer
 

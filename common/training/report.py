@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from common.devices.hardware import Device
-from common.sizing import flops
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.memory import flops
 from common.training.trainer import PackedTrainer
 
 

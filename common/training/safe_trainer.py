@@ -17,13 +17,13 @@ from transformers.integrations import TensorBoardCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
-from common.base import upstream
-from common.base.signals import StopRequest, say_stopped
-from common.devices import collectives
-from common.folder import best_model
-from common.folder.bad_steps import Skips
-from common.folder.progress import Meter
-from common.training import adapters
+from ascend_recipes.base import upstream
+from ascend_recipes.base.signals import StopRequest, say_stopped
+from ascend_recipes.devices import collectives
+from ascend_recipes.models import adapters
+from ascend_recipes.runs.folder import best_model
+from ascend_recipes.runs.folder.bad_steps import Skips
+from ascend_recipes.runs.folder.progress import Meter
 
 PRIVATE_OVERRIDES = (
     "_load_optimizer_and_scheduler",

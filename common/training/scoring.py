@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.batching.targets import Targets
-from common.devices import collectives
-from common.fast.loss import logprobs_of_logits
+from ascend_recipes.data.batches.targets import Targets
+from ascend_recipes.devices import collectives
+from ascend_recipes.fast.loss import logprobs_of_logits
 from common.objectives import NextToken, Objective, ScoredTargets
 
 # Runs one forward pass on its inputs. Returns that pass's share of the summed loss, over its number of targets.

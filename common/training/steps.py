@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from common.batching import schedule, tree
-from common.batching.assignment import filler_for, split_step
-from common.batching.packing import KEYS_FOR_EACH_TOKEN, Piece, Sample, Sequence, pack
-from common.batching.sampler import StepSampler
-from common.batching.schedule import Action, Visit
-from common.batching.targets import Targets
-from common.batching.tree import TreePiece
-from common.fast.fast_path import FastPath
-from common.fast.piece_forward import model_inputs
-from common.fast.trunk import Past, TrunkStore, writes_behind
+from ascend_recipes.data.batches import schedule, tree
+from ascend_recipes.data.batches.assignment import filler_for, split_step
+from ascend_recipes.data.batches.packing import KEYS_FOR_EACH_TOKEN, Piece, Sample, Sequence, pack
+from ascend_recipes.data.batches.sampler import StepSampler
+from ascend_recipes.data.batches.schedule import Action, Visit
+from ascend_recipes.data.batches.targets import Targets
+from ascend_recipes.data.batches.tree import TreePiece
+from ascend_recipes.fast.fast_path import FastPath
+from ascend_recipes.fast.piece_forward import model_inputs
+from ascend_recipes.fast.trunk import Past, TrunkStore, writes_behind
+from ascend_recipes.fast.walk import Walk, passes_of
 from common.objectives import NextToken, Objective
-from common.training.walk import Walk, passes_of
 
 _HELD_SHARE = 4  # a held trunk takes room from its leaves' pieces: at most a quarter
 

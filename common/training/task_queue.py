@@ -24,17 +24,17 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import is_torch_npu_available
 
 import common
-from common.base.console import UserError, say
-from common.batching.packing import Sequence
-from common.devices import choices, hardware, quantize
-from common.devices.choices import OperatorChoices
-from common.devices.selfcheck import first_fault, why_not_offered
-from common.fast import fast_path
-from common.fast.cards import npu
-from common.fast.families import WITH_LEAN_LAYER
-from common.fetching.model_files import ModelSource
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.fetching.model_files import ModelSource
+from ascend_recipes.data.batches.packing import Sequence
+from ascend_recipes.devices import choices, hardware, quantize
+from ascend_recipes.devices.choices import OperatorChoices
+from ascend_recipes.devices.selfcheck import first_fault, why_not_offered
+from ascend_recipes.fast import fast_path
+from ascend_recipes.fast.cards import npu
+from ascend_recipes.fast.families import WITH_LEAN_LAYER
+from ascend_recipes.fast.walk import Walk
 from common.training.steps import TreeSteps
-from common.training.walk import Walk
 
 VARIABLE = "TASK_QUEUE_ENABLE"
 _SECONDS = 50  # for each trial

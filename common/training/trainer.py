@@ -12,21 +12,21 @@ from peft import PeftModel
 from transformers import EarlyStoppingCallback, PrinterCallback, ProgressCallback, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from common.batching.packing import Sample
-from common.batching.sampler import StepSampler, samples_in_a_step, shuffling_seed
-from common.batching.schedule import Action
-from common.devices import collectives, hardware
-from common.fast.fast_path import FastPath
-from common.folder import best_model
-from common.folder.bad_steps import require_finite
-from common.folder.progress import Progress, bar
-from common.judging.generated_scores import GeneratedScores
+from ascend_recipes.answers.judging.generated_scores import GeneratedScores
+from ascend_recipes.data.batches.packing import Sample
+from ascend_recipes.data.batches.sampler import StepSampler, samples_in_a_step, shuffling_seed
+from ascend_recipes.data.batches.schedule import Action
+from ascend_recipes.devices import collectives, hardware
+from ascend_recipes.fast.fast_path import FastPath
+from ascend_recipes.fast.walk import Walk
+from ascend_recipes.runs.folder import best_model
+from ascend_recipes.runs.folder.bad_steps import require_finite
+from ascend_recipes.runs.folder.progress import Progress, bar
 from common.objectives import NextToken, Objective, ScoredTargets
 from common.training import edits
 from common.training.safe_trainer import SafeTrainer
 from common.training.scoring import PassLoss, Scorer, own_loss
 from common.training.steps import StepBuilder, StepLoader, TreeSteps
-from common.training.walk import Walk
 
 
 class PackedTrainer(SafeTrainer):

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from common.base.console import count, size
-from common.batching.sampler import total_steps
-from common.batching.tree import TreePiece
-from common.devices.hardware import Device
-from common.sizing import flops, workload
-from common.sizing.plan import Plan
-from common.tokenized.data import Samples
+from ascend_recipes.base.console import count, size
+from ascend_recipes.data.batches.sampler import total_steps
+from ascend_recipes.data.batches.tree import TreePiece
+from ascend_recipes.data.samples.run_data import Samples
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.memory import flops, workload
+from ascend_recipes.memory.plan import Plan
 from common.training import report
 from common.training.trainer import PackedTrainer
 

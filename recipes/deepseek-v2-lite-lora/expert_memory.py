@@ -1,7 +1,7 @@
 """The activations of a layer with experts, for the plan. A token passes through only those that it is routed to."""
 
-from common.fast.families import WITH_EXPERTS
-from common.sizing.memory import Layer, MemoryFormula, Setup
+from ascend_recipes.fast.families import WITH_EXPERTS
+from ascend_recipes.memory.formulas import Layer, MemoryFormula, Setup
 
 
 class ExpertJob(MemoryFormula):

@@ -13,9 +13,9 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from common.base import patches
-from common.devices.selfcheck import Check
-from common.fast.cards.operators import TOKENS, Operator
+from ascend_recipes.base import patches
+from ascend_recipes.devices.selfcheck import Check
+from ascend_recipes.fast.cards.operators import TOKENS, Operator
 
 # Takes rows [n, k], matrices [experts, k, m] and each expert's number of rows, and gives [n, m]. For a weight's
 # gradient it takes [k, n] and [n, m] instead, and gives [experts, k, m].

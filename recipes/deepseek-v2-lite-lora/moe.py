@@ -8,14 +8,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from common.base.console import UserError, say
-from common.devices import zero
-from common.devices.hardware import Device
-from common.devices.selfcheck import Check
-from common.fast import fast_path, kernels
-from common.fast.cards import npu
-from common.fast.cards.operators import TOKENS, Operator
-from common.fast.families import WITH_EXPERTS
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.devices.selfcheck import Check
+from ascend_recipes.fast import fast_path, kernels, piece_forward
+from ascend_recipes.fast.cards import npu
+from ascend_recipes.fast.cards.operators import TOKENS, Operator
+from ascend_recipes.fast.families import WITH_EXPERTS
 from common.recipe import Inputs
 
 import experts
@@ -43,7 +42,7 @@ def enable(model: PeftModel, longest: int, plain: bool, device: Device) -> fast_
     base = model.get_base_model()
     base.config.output_router_logits = False
     if is_deepspeed_zero3_enabled():  # also under --plain, or ranks that use different experts would hang
-        zero.gather_whole(base)
+        piece_forward.gather_whole(base)
     if not plain:
         experts.use(base, experts.one_by_one)  # until a kernel passes its check
     own = experts.OPERATORS.get(device.type, {})

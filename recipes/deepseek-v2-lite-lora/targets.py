@@ -3,9 +3,9 @@
 import torch
 from transformers import PreTrainedModel
 
-from common.base.console import UserError
-from common.base.parser import Parser
-from common.options.adapter_config import ROUTED_EXPERTS
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.fetching.adapter_config import ROUTED_EXPERTS
+from ascend_recipes.base.parser import Parser
 
 
 def add_flag(parser: Parser) -> None:

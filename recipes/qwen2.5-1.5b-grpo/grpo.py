@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from common.base.parser import pick
-from common.batching.packing import Sequence
-from common.fetching.model_files import sample_of_an_adapter
+from ascend_recipes.base.fetching.model_files import sample_of_an_adapter
+from ascend_recipes.base.parser import pick
+from ascend_recipes.data.batches.packing import Sequence
+from ascend_recipes.runs.options.recipe_flags import Flags
 from common.objectives import LossSum, PolicyGradient, ScoredTargets
-from common.options.recipe_flags import Flags
 from common.rollouts.trainer import MISMATCH
 
 _EPSILON = 1e-4  # added to a group's standard deviation

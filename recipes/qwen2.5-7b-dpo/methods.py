@@ -4,13 +4,13 @@ from decimal import ROUND_DOWN, ROUND_UP, Context
 
 import losses
 
-from common.base.console import UserError, say
-from common.base.parser import Parser, number
-from common.folder import began_with
-from common.options.recipe_flags import Flags
-from common.readers.preferences import Counts
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.parser import Parser, number
+from ascend_recipes.data.kinds import preferences
+from ascend_recipes.data.schemas.preference_rows import Counts
+from ascend_recipes.runs.folder import began_with
+from ascend_recipes.runs.options.recipe_flags import Flags
 from common.recipe import Inputs
-from common.tokenized import preferences
 
 METHODS = {method.name: method for method in (losses.DPO, losses.SimPO, losses.ORPO, losses.KTO)}
 _WEIGHTS = ("desirable_weight", "undesirable_weight")

@@ -7,13 +7,13 @@ from peft import PeftModel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from common.devices.hardware import Device
-from common.fast import attention, fast_path
-from common.fast.attention import SegmentLayout
-from common.fast.cards import attention_check, npu
-from common.fast.cards.operators import Operator
-from common.fast.families import WITH_LEAN_LAYER
-from common.sizing.memory import MemoryFormula, Setup
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import attention, fast_path
+from ascend_recipes.fast.attention import SegmentLayout
+from ascend_recipes.fast.cards import attention_check, npu
+from ascend_recipes.fast.cards.operators import Operator
+from ascend_recipes.fast.families import WITH_LEAN_LAYER
+from ascend_recipes.memory.formulas import MemoryFormula, Setup
 
 BLOCK = 256  # queries; with 28 heads and 8,192 keys, 224 MiB for each fp32 copy of the scores
 NAME = "attention_in_blocks"

@@ -20,14 +20,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from common.base import console
-from common.base.commands import tool
-from common.base.console import UserError, first_line, say
-from common.base.parser import Parser
-from common.batching.packing import Sequence
-from common.devices import hardware, quantize
-from common.devices.hardware import Device
-from common.fast import attention, fast_path, recompute
+from ascend_recipes.base import console
+from ascend_recipes.base.commands import tool
+from ascend_recipes.base.console import UserError, first_line, say
+from ascend_recipes.base.parser import Parser
+from ascend_recipes.data.batches.packing import Sequence
+from ascend_recipes.devices import hardware, quantize
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import attention, fast_path, recompute
 from common.training.steps import StepBuilder
 
 import blocks

@@ -15,8 +15,8 @@ import common.preflight  # noqa: F401  # explains a broken CANN before `import t
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from ascend_recipes.base.console import UserError
 from common import recipe
-from common.base.console import UserError
 from common.objectives import NextToken
 
 import blocks

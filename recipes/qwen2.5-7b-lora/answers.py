@@ -7,12 +7,12 @@ from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from common.base.console import say
-from common.generation.decoding import Decoder
-from common.readers.records import trained_turns
+from ascend_recipes.answers.generation.decoding import Decoder
+from ascend_recipes.base.console import say
+from ascend_recipes.data.samples.vocabulary import stop_ids
+from ascend_recipes.data.schemas.records import trained_turns
+from ascend_recipes.models import adapters
 from common.recipe import Inputs
-from common.tokenized.tokens import stop_ids
-from common.training import adapters
 
 MOST_TOKENS = 64
 

@@ -12,8 +12,8 @@ from mindspore import Tensor, ops
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from common.base.console import UserError, first_line, say
-from common.options import adapter_config
+from ascend_recipes.base.console import UserError, first_line, say
+from ascend_recipes.base.fetching import adapter_config
 
 from fused import split
 

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import psutil
 
-from common.base import chips, console, host
-from common.base.console import UserError, say
-from common.base.host import host_memory
-from common.base.ranks import Ranks
+from ascend_recipes.base import chips, console, host
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.host import host_memory
+from ascend_recipes.base.ranks import Ranks
 
 _DIE_WITH_THE_PARENT = 1  # Linux's PR_SET_PDEATHSIG
 

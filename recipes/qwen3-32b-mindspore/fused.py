@@ -10,9 +10,9 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, ops
 
-from common.base import tolerance
-from common.base.console import first_line
-from common.batching.packing import Piece
+from ascend_recipes.base import tolerance
+from ascend_recipes.base.console import first_line
+from ascend_recipes.data.batches.packing import Piece
 
 from cluster import Cluster
 

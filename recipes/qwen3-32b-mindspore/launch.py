@@ -18,9 +18,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))  # `commo
 
 import psutil
 
-from common.base import console, host
-from common.base.console import UserError
-from common.base.signals import is_under_nohup
+from ascend_recipes.base import console, host
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.signals import is_under_nohup
 
 _ADOPT_ORPHANS = 36  # Linux's PR_SET_CHILD_SUBREAPER
 _GRACE = 5  # seconds in which the first worker may end by itself, once another has failed

@@ -16,15 +16,15 @@ from mindspore import Tensor, mint
 from tensorboard.summary import Writer
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState
 
-from common.base.signals import StopRequest, say_stopped
-from common.batching.assignment import split_step
-from common.batching.packing import pack
-from common.batching.sampler import StepSampler, samples_in_a_step, shuffling_seed, total_steps
-from common.folder import best_model, outputs
-from common.folder.bad_steps import Skips, require_finite
-from common.folder.opening import OpenFolder
-from common.folder.progress import Meter, Progress, bar
-from common.tokenized.data import Data, Samples
+from ascend_recipes.base.signals import StopRequest, say_stopped
+from ascend_recipes.data.batches.assignment import split_step
+from ascend_recipes.data.batches.packing import pack
+from ascend_recipes.data.batches.sampler import StepSampler, samples_in_a_step, shuffling_seed, total_steps
+from ascend_recipes.data.samples.run_data import Data, Samples
+from ascend_recipes.runs.folder import best_model, outputs
+from ascend_recipes.runs.folder.bad_steps import Skips, require_finite
+from ascend_recipes.runs.folder.opening import OpenFolder
+from ascend_recipes.runs.folder.progress import Meter, Progress, bar
 
 from cluster import Cluster
 from model import Qwen3

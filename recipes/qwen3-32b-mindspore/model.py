@@ -16,9 +16,9 @@ from mindspore.mint.nn.functional import linear, silu
 from safetensors import safe_open
 from transformers import AutoConfig
 
-from common.base.console import UserError
-from common.batching.packing import Piece
-from common.fetching import model_files
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.data.batches.packing import Piece
 
 from adapter import Adapter
 from cluster import Cluster

@@ -4,12 +4,12 @@ import argparse
 import sys
 from argparse import Namespace
 
-from common.base.console import UserError, say
-from common.base.parser import Parser
-from common.base.ranks import Ranks
-from common.options.flags import piece_size
-from common.options.recipe_flags import Flags
-from common.tokenized.data import Data
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.parser import Parser
+from ascend_recipes.base.ranks import Ranks
+from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.runs.options.flags import piece_size
+from ascend_recipes.runs.options.recipe_flags import Flags
 
 from cluster import Cluster
 

@@ -14,15 +14,15 @@ import cluster  # first: it sets what MindSpore and transformers read on import
 import json
 import os
 
-from common.base.console import say
-from common.base.parser import pick
-from common.fetching import model_files
-from common.fetching.model_files import ModelSource
-from common.folder import agreement, began_with, disk, opening, outputs
-from common.folder.identity import RunIdentity, Tuning
-from common.options import recipe_flags
-from common.readers.read_options import ReadOptions
-from common.tokenized import lengths
+from ascend_recipes.base.console import say
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.fetching.model_files import ModelSource
+from ascend_recipes.base.parser import pick
+from ascend_recipes.data.samples import lengths
+from ascend_recipes.data.schemas.read_options import ReadOptions
+from ascend_recipes.runs.folder import agreement, began_with, disk, opening, outputs
+from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
+from ascend_recipes.runs.options import recipe_flags
 
 import fused
 import loop

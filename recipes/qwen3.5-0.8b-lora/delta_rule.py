@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 from transformers import PreTrainedModel
 
-from common.base import patches
-from common.devices.selfcheck import Check
-from common.fast.cards.operators import TOKENS, Operator
+from ascend_recipes.base import patches
+from ascend_recipes.devices.selfcheck import Check
+from ascend_recipes.fast.cards.operators import TOKENS, Operator
 
 _CHUNK = 64  # tokens that are solved together; the state is handed on between chunks
 

@@ -9,13 +9,13 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from common.base import patches
-from common.base.console import UserError, say
-from common.devices.hardware import Device
-from common.devices.selfcheck import Check
-from common.fast import fast_path
-from common.fast.cards import npu
-from common.fast.cards.operators import TOKENS, Operator
+from ascend_recipes.base import patches
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.devices.selfcheck import Check
+from ascend_recipes.fast import fast_path
+from ascend_recipes.fast.cards import npu
+from ascend_recipes.fast.cards.operators import TOKENS, Operator
 
 import delta_rule
 

@@ -7,7 +7,7 @@ from peft import PeftModel
 from safetensors.torch import load, save_file
 from transformers import AutoConfig
 
-from common.base import patches
+from ascend_recipes.base import patches
 
 _TEXT_ONLY, _BESIDE_A_TOWER = "base_model.model.model.", "base_model.model.model.language_model."
 

@@ -7,9 +7,9 @@ from array import array
 from dataclasses import replace
 from typing import Any
 
-from common.batching.packing import IGNORE, Piece, Sequence
-from common.sizing.memory import Layer, MemoryFormula, Setup
-from common.sizing.workload import PassSize
+from ascend_recipes.data.batches.packing import IGNORE, Piece, Sequence
+from ascend_recipes.memory.formulas import Layer, MemoryFormula, Setup
+from ascend_recipes.memory.workload import PassSize
 from common.training.steps import StepBuilder
 
 _MOST_PADDING = 0.25  # of a piece; a second pass costs less than more

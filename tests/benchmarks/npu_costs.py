@@ -24,10 +24,10 @@ from peft import LoraConfig, get_peft_model
 from torch_npu import costs, kernels
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
-from common.devices import choices
-from common.devices.hardware import Device
-from common.fast import fast_path
-from common.fetching import model_files
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.devices import choices
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import fast_path
 from common.training.trainer import PackedTrainer
 from tests.helpers import support
 

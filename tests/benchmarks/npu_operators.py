@@ -17,7 +17,7 @@ from typing import Any
 
 from transformers.utils import logging
 
-from common.base.host import free_port
+from ascend_recipes.base.host import free_port
 from tests.helpers import ascend, support, tiny
 from tests.helpers.support import ROOT
 

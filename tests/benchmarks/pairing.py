@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from tests.benchmarks.exporting import peak_bytes
+from tests.data.files import pdfs
 from tests.helpers import support
-from tests.readers import pdfs
 from tests.stand_ins.chat_servers import completion, stand_in
 
 

@@ -29,7 +29,7 @@ def command(model, folder, chats):
 
 def ours(model, folder, chats):
     """The seconds from the loaded model to the written file, and the answers."""
-    cards, loaded = support.tool_module("_shared.cards"), []
+    cards, loaded = support.tool_module("ascend_recipes.models.cards"), []
 
     def load(*arguments, real=cards.load):
         answerer = real(*arguments)

@@ -18,12 +18,12 @@ SHARED = ROOT.parent / "shared"
 
 
 def ours(path, model):
-    from common.fetching import model_files
-    from common.readers.read_options import ReadOptions
-    from common.tokenized import data
+    from ascend_recipes.base.fetching import model_files
+    from ascend_recipes.data.samples import run_data
+    from ascend_recipes.data.schemas.read_options import ReadOptions
 
     start = time.perf_counter()
-    prepared = data.prepare(
+    prepared = run_data.prepare(
         [path],
         ReadOptions(model=model),
         model_files.load_tokenizer(model_files.fetch(model, weights=False)),

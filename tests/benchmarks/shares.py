@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from common.fast import layers
+from ascend_recipes.fast import layers
 from tests.benchmarks import training
 from tests.helpers import support
 
@@ -29,16 +29,16 @@ def whole_last_layer(layer, is_last, layout, *inputs, run=layers._layer):
 
 # In the order in which they are added, each with what switches it off.
 TECHNIQUES = {
-    "Chunked loss": ("common.fast.fast_path.FAMILIES", {}),
-    "Packing": ("common.fast.fast_path._obstacle_to_packing", lambda *_: "it is being measured"),
-    "Shared prefixes": ("common.batching.packing.shared_length", lambda *_: 0),
-    "Fused LoRA": ("common.fast.lora.fuse", lambda _: False),
+    "Chunked loss": ("ascend_recipes.fast.fast_path.FAMILIES", {}),
+    "Packing": ("ascend_recipes.fast.fast_path._obstacle_to_packing", lambda *_: "it is being measured"),
+    "Shared prefixes": ("ascend_recipes.data.batches.packing.shared_length", lambda *_: 0),
+    "Fused LoRA": ("ascend_recipes.fast.lora.fuse", lambda _: False),
     "Lean norm, rotary and SwiGLU; one input for several projections": (
-        "common.fast.layers.use_lean_layers",
+        "ascend_recipes.fast.layers.use_lean_layers",
         stock_layers,
     ),
-    "The last layer's second half only at trained positions": ("common.fast.layers._layer", whole_last_layer),
-    "oneDNN's products": ("common.fast.products._HAS_ONEDNN", False),
+    "The last layer's second half only at trained positions": ("ascend_recipes.fast.layers._layer", whole_last_layer),
+    "oneDNN's products": ("ascend_recipes.fast.products._HAS_ONEDNN", False),
 }
 
 

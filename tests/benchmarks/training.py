@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.fetching import model_files
+from ascend_recipes.base.fetching import model_files
 
 ROOT = Path(__file__).resolve().parents[2]
 HOME = ROOT / ".bench"

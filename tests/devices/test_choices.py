@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 import torch
 
-from common.devices import choices
-from common.devices.selfcheck import Check
-from common.fetching.model_files import ModelSource
+from ascend_recipes.base.fetching.model_files import ModelSource
+from ascend_recipes.devices import choices
+from ascend_recipes.devices.selfcheck import Check
 from common.training import task_queue
 from tests.devices.test_npu import FLAGS
 from tests.helpers import ascend, results, support

@@ -10,11 +10,11 @@ import types
 import pytest
 import torch
 
-from common.devices import hardware
-from common.devices.hardware import Device
-from common.fast import fast_path
-from common.fast.cards import attention_check, cuda
-from common.generation.decoding import Decoder
+from ascend_recipes.answers.generation.decoding import Decoder
+from ascend_recipes.devices import hardware
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import fast_path
+from ascend_recipes.fast.cards import attention_check, cuda
 from common.training.steps import StepBuilder
 from tests.helpers import support, tiny
 from tests.helpers.reference import assert_close, gradients, random_step, stock_loss, with_lora

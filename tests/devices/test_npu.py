@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from common.base.host import free_port
+from ascend_recipes.base.host import free_port
 from tests.helpers import ascend, support, tiny
 from tests.helpers.ascend import FUSED, train_on_npu
 from tests.helpers.reference import assert_close

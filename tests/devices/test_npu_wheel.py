@@ -132,7 +132,9 @@ def test_the_simulator_takes_apart_just_the_operators_that_torch_npu_does(tables
 def test_torch_npu_has_what_we_call_on_it(wheel):
     exported = wheel.read("torch_npu/npu/__init__.py").decode().partition("__all__ = [")[2].partition("]")[0]
     source = "".join(
-        path.read_text() for folder in ("common", "tools", "recipes") for path in (ROOT / folder).rglob("*.py")
+        path.read_text()
+        for folder in ("common", "ascend_recipes", "tools", "recipes")
+        for path in (ROOT / folder).rglob("*.py")
     )
     called = set(re.findall(r"(?:\bbackend|get_device_module\([\w.]+\)|getattr\(torch, [^)]+\))\.(\w+)", source))
     called -= {"backend_tokenizer"}

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from common.base.console import UserError
-from common.devices import rendezvous
+from ascend_recipes.base.console import UserError
+from ascend_recipes.devices import rendezvous
 from tests.helpers import warm
 from tests.helpers.support import ROOT
 

@@ -10,10 +10,10 @@ from peft import LNTuningConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from common.batching.packing import pack
-from common.fast import fast_path, kernels, recompute
-from common.fast.families import FAMILIES, WITH_LEAN_LAYER, Family
-from common.fast.piece_forward import model_inputs
+from ascend_recipes.data.batches.packing import pack
+from ascend_recipes.fast import fast_path, kernels, recompute
+from ascend_recipes.fast.families import FAMILIES, WITH_LEAN_LAYER, Family
+from ascend_recipes.fast.piece_forward import model_inputs
 from tests.helpers import tiny
 from tests.helpers.proof import check_step
 from tests.helpers.reference import assert_close, gradients, random_step, sequence, stock_loss, with_lora
@@ -250,7 +250,7 @@ def test_other_kinds_of_layer(changes, options, tmp_path):
 @pytest.mark.parametrize("onednn", [False, True])
 def test_with_and_without_onednn(onednn, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "common.fast.products._HAS_ONEDNN", torch.backends.mkldnn.is_available()
+        "ascend_recipes.fast.products._HAS_ONEDNN", torch.backends.mkldnn.is_available()
     )  # whoever made the CPU
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     check_step(with_lora(tiny.model()), random_step(random.Random(5)), tmp_path, 64)

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from common.batching.packing import pack
-from common.fast import fast_path
-from common.fast.loss import CHUNK, chunked_loss, token_logprobs
-from common.fast.piece_forward import model_inputs
+from ascend_recipes.data.batches.packing import pack
+from ascend_recipes.fast import fast_path
+from ascend_recipes.fast.loss import CHUNK, chunked_loss, token_logprobs
+from ascend_recipes.fast.piece_forward import model_inputs
 from tests.helpers import tiny
 from tests.helpers.reference import sequence, with_lora
 from tests.helpers.tracing import LiveBytes

@@ -3,7 +3,7 @@
 import zipfile
 from xml.sax.saxutils import escape
 
-from common.readers.documents import formats
+from ascend_recipes.data.files.documents import formats
 
 _NAMESPACES = """xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"
 xmlns:w14="http://schemas.microsoft.com/office/word/2010/wordml"

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import softplus
 
-from common.batching.packing import IGNORE
+from ascend_recipes.data.batches.packing import IGNORE
 from common.objectives import LossSum, Objective
 
 

@@ -10,9 +10,9 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, TrainingArguments
 
-from common.base.console import printable
-from common.fast import fast_path, recompute
-from common.fetching import model_files
+from ascend_recipes.base.console import printable
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.fast import fast_path, recompute
 from common.training.trainer import PackedTrainer
 from tests.helpers import results, support
 from tests.helpers.reference import assert_close, gradients, stock_loss, with_lora

@@ -5,7 +5,7 @@ from array import array
 import torch
 from peft import LoraConfig, get_peft_model
 
-from common.batching.packing import IGNORE, Sequence
+from ascend_recipes.data.batches.packing import IGNORE, Sequence
 
 # For a TRL config: three logged steps of plain SGD in fp32, so that an update is the gradient times the rate.
 TRL_THREE_STEPS = {

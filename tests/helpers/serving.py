@@ -8,9 +8,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.fetching import model_files
-from common.generation.endpoint import TRIAL_QUESTION
-from common.tokenized.encoder import Encoder
+from ascend_recipes.answers.generation.endpoint import TRIAL_QUESTION
+from ascend_recipes.base.fetching import model_files
+from common.tokenization.encoder import Encoder
 from tests.helpers import results, support, tiny
 from tests.stand_ins import chat_servers
 

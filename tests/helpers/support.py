@@ -15,12 +15,12 @@ from unittest import mock
 
 import pytest
 
-from common.base.host import free_port
-from common.base.parser import Parser, pick
-from common.options import flags
-from common.readers import reading
-from common.readers.read_options import ReadOptions
-from common.tokenized import data, lengths
+from ascend_recipes.base.host import free_port
+from ascend_recipes.base.parser import Parser, pick
+from ascend_recipes.data.samples import lengths, run_data
+from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.schemas.read_options import ReadOptions
+from ascend_recipes.runs.options import flags
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
@@ -131,7 +131,7 @@ def read_options(*argv):
 
 
 def prepare(tokenizer, *paths, argv=(), eval_data=None, eval_fraction=0.05):
-    return data.prepare([str(path) for path in paths], read_options(*argv), tokenizer, eval_data, eval_fraction)
+    return run_data.prepare([str(path) for path in paths], read_options(*argv), tokenizer, eval_data, eval_fraction)
 
 
 def read(path, *argv):
@@ -184,8 +184,8 @@ def train(model, rows, output, *more, recipe=RECIPE, extras=False):
     """A run in this process, and its summary. The plot and the sample answers take longer than a tiny run itself."""
     with contextlib.ExitStack() as stack:
         if not extras:
-            stack.enter_context(mock.patch("common.folder.outputs._plot"))
-            stack.enter_context(mock.patch("common.folder.rewards.plot"))
+            stack.enter_context(mock.patch("ascend_recipes.runs.folder.outputs._plot"))
+            stack.enter_context(mock.patch("ascend_recipes.runs.folder.rewards.plot"))
             stack.enter_context(mock.patch.object(tool_module("answers", RECIPE), "MOST_TOKENS", 1))
         run_script(recipe / "train.py", *recipe_flags(model, rows, output, *more))
     return json.loads((output / "summary.json").read_text(encoding="utf-8"))

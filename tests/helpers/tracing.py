@@ -14,14 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AutoModelForCausalLM
 
-from common.batching.schedule import Action
-from common.devices import quantize
-from common.devices.hardware import Device
-from common.fast import fast_path, products, recompute
-from common.sizing.memory import MemoryFormula, ModelShape, Setup
-from common.sizing.workload import Workload
+from ascend_recipes.data.batches.schedule import Action
+from ascend_recipes.devices import quantize
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import fast_path, products, recompute
+from ascend_recipes.fast.walk import Walk
+from ascend_recipes.memory.formulas import MemoryFormula, ModelShape, Setup
+from ascend_recipes.memory.workload import Workload
 from common.training.steps import TreeSteps
-from common.training.walk import Walk
 
 
 class LiveBytes(TorchDispatchMode):

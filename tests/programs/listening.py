@@ -12,9 +12,9 @@ import torch.distributed as dist
 if __name__ == "__main__":
     processes = [psutil.Process()]
     if "deepspeed" in sys.argv[2:]:
-        from common.devices import zero
+        from common import ds_config
 
-        zero.start_process_group("cpu", None, 60)
+        ds_config.start_process_group("cpu", None, 60)
     else:
         dist.init_process_group("gloo")
         processes.append(psutil.Process(int(os.environ["LAUNCHER"])))

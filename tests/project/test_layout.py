@@ -8,7 +8,9 @@ import pytest
 
 from tests.helpers.support import ROOT
 
-PACKAGES = sorted(path.parent for top in ("common", "tools") for path in (ROOT / top).rglob("__init__.py"))
+PACKAGES = sorted(
+    path.parent for top in ("ascend_recipes", "common", "tools") for path in (ROOT / top).rglob("__init__.py")
+)
 
 
 def modules(folder):
@@ -16,7 +18,11 @@ def modules(folder):
 
 
 def test_no_folder_has_more_than_fifteen_modules():
-    folders = {path.parent for top in ("common", "tools", "tests", "recipes") for path in (ROOT / top).rglob("*.py")}
+    folders = {
+        path.parent
+        for top in ("ascend_recipes", "common", "tools", "tests", "recipes")
+        for path in (ROOT / top).rglob("*.py")
+    }
     assert [folder for folder in folders if len(modules(folder)) > 15] == []
 
 
@@ -28,5 +34,5 @@ def test_a_packages_docstring_lists_just_its_modules(package):
 
 def test_the_wheel_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    present = [".".join(path.relative_to(ROOT).parts) for path in PACKAGES if path.is_relative_to(ROOT / "common")]
-    assert sorted(listed) == sorted([*present, "common.bundled"])
+    present = [".".join(path.relative_to(ROOT).parts) for path in PACKAGES if not path.is_relative_to(ROOT / "tools")]
+    assert sorted(listed) == sorted([*present, "ascend_recipes.bundled"])

@@ -12,11 +12,11 @@ import subprocess
 import openpyxl
 import pytest
 
-from common.base import known_errors
-from common.judging import reward_functions
+from ascend_recipes.answers.judging import reward_functions
+from ascend_recipes.base import known_errors
+from tests.data.files import pdfs
 from tests.helpers import results, support, tickets, tiny, warm
 from tests.helpers.support import MINDSPORE, RECIPE, ROOT
-from tests.readers import pdfs
 from tests.stand_ins import chat_servers
 
 PATTERNS = ("README*.md", "docs/**/*.md", "recipes/*/*.md", ".github/*/*.md")
@@ -94,8 +94,10 @@ def test_links_their_headings_and_named_source_files_exist(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", text_of(target / "README.md" if target.is_dir() else target))
             assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], link
-    named = set(re.findall(r"`((?:common|tests|tools|scripts|recipes|data_samples)/[\w./-]+)", text_of(page)))
-    assert [name for name in named - {"common/bundled", "tools/NAME.py"} if not (ROOT / name).exists()] == []
+    named = set(
+        re.findall(r"`((?:common|ascend_recipes|tests|tools|scripts|recipes|data_samples)/[\w./-]+)", text_of(page))
+    )
+    assert [name for name in named - {"ascend_recipes/bundled", "tools/NAME.py"} if not (ROOT / name).exists()] == []
 
 
 def repeated_headings(text):
@@ -180,7 +182,7 @@ def test_a_guides_commands_run_as_they_are_written(page, laptop_programs, tmp_pa
     tiny.save_model(model, max_position_embeddings=1024)
     tiny.end_answers_often(model)
     write_a_users_files(tmp_path, *GUIDES[page])
-    for name in ("Makefile", "common", "tools", "recipes"):
+    for name in ("Makefile", "common", "ascend_recipes", "tools", "recipes"):
         (tmp_path / name).symlink_to(ROOT / name)
     support.script(tmp_path / ".venv/bin/python", f'exec {warm.variables()["PYTHON"]} "$@"')
     with chat_servers.stand_in(teacher) as address, chat_servers.ollama(laptop_programs, tmp_path) as ollama:

@@ -11,9 +11,9 @@ from unittest import mock
 
 import pytest
 
+from ascend_recipes.base import commands
 from common import cli
-from common.base import commands
-from common.options.zero_config import ZeroConfigs
+from common.ds_config import ZeroConfigs
 from tests.helpers import support
 from tests.helpers.support import ROOT
 
@@ -124,7 +124,7 @@ def test_an_installed_copy_trains_from_any_folder(source, model_folder, tmp_path
     run("bash", "my copy/run.sh", *flags, *["--deepspeed", "zero2"] * (source == "git"))
     assert support.adapter(tmp_path / "output/my-copy")
     if source == "wheel":
-        advice = run(env / "bin/python", "-c", "from common.base.known_errors import _KNOWN; print(_KNOWN)")
+        advice = run(env / "bin/python", "-c", "from ascend_recipes.base.known_errors import _KNOWN; print(_KNOWN)")
         said = advice + run(env / "bin/ascend-recipes", "evaluate", "--help")
         assert "`ascend-recipes monitor`" in said and "tools/" not in said and "make setup" not in said
         run(env / "bin/ascend-recipes", "evaluate", "output/my-copy", "--max_new_tokens", 2, "--use_cpu")

@@ -15,7 +15,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from common.base import known_errors
+from ascend_recipes.base import known_errors
 from tests.helpers.ascend import CANN_PAIRS, OLDEST_CANN
 from tests.helpers.support import ROOT, script
 from tests.stand_ins.machines import Machine, pins

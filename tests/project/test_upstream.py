@@ -12,15 +12,15 @@ import pytest
 from peft import LoraConfig
 from transformers import Trainer
 
-from common.base import upstream
-from common.base.console import UserError
+from ascend_recipes.base import upstream
+from ascend_recipes.base.console import UserError
 from common.training import safe_trainer
 from common.training.safe_trainer import SafeTrainer
 from common.training.trainer import PackedTrainer
 from tests.helpers import support
 from tests.helpers.support import ROOT
 
-SOURCE = [path for top in ("common", "recipes", "tools") for path in (ROOT / top).rglob("*.py")]
+SOURCE = [path for top in ("common", "ascend_recipes", "recipes", "tools") for path in (ROOT / top).rglob("*.py")]
 # Each name, and a module or class whose own source still uses it. Otherwise our change to it would do nothing.
 USED_UPSTREAM = {
     "_materialize_copy": "transformers.core_model_loading",

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ascend_recipes.base.console import UserError
+from ascend_recipes.runs.folder.agreement import Peers
 from common import cli
-from common.base.console import UserError
-from common.folder.agreement import Peers
 from tests.helpers.support import RECIPE, read_jsonl, recipe_flags, refusal, run_script, train
 
 TRAINER = "PackedTrainer(**ready.trainer_options)"

@@ -9,13 +9,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from common.base.console import UserError
-from common.batching.assignment import assign_to_ranks
-from common.devices.hardware import Device
-from common.fast import fast_path
-from common.fetching import model_files
-from common.options.adapter_config import ROUTED_EXPERTS
-from common.tokenized.encoder import Encoder
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.fetching.adapter_config import ROUTED_EXPERTS
+from ascend_recipes.data.batches.assignment import assign_to_ranks
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import fast_path
+from common.tokenization.encoder import Encoder
 from tests.helpers import ascend, proof, results, support, tiny, warm
 from tests.helpers.reference import assert_close, sequence, stock_loss
 from tests.helpers.support import MOE, PORTABLE, SHARED, launch, needs_shared, recipe_flags, refusal, train
@@ -142,10 +142,10 @@ def test_the_backward_pass_does_not_hold_on_to_weights_that_zero3_has_freed():
 
 @needs_shared
 def test_the_tools_know_that_4_bits_do_not_make_the_experts_fit(monkeypatch):
-    models = support.tool_module("_shared.run_models")
+    models = support.tool_module("ascend_recipes.models.run_models")
     with torch.device("meta"):
         weightless = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SHARED / "models" / DEEPSEEK))
-    monkeypatch.setattr("common.base.host.host_memory", lambda: 30 * 2**30)
+    monkeypatch.setattr("ascend_recipes.base.host.host_memory", lambda: 30 * 2**30)
     with pytest.raises(UserError, match=r"take 28\.1 GiB.*--endpoint"):
         models.require_room(weightless, Device("cpu", "", "bf16"), "nf4")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from common.base.host import free_port
-from common.fetching import model_files
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.host import free_port
 from tests.helpers import ascend, tiny
 from tests.helpers.support import PORTABLE, RECIPE, SHARED, needs_shared, read_jsonl
 from tests.recipes.test_real_model import MODEL

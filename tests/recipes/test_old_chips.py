@@ -6,13 +6,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from common.base import chips
-from common.devices import selfcheck
-from common.devices.hardware import Device
-from common.fast import attention, fast_path
-from common.fast.attention import SegmentLayout
-from common.sizing.fitting import Fitter
-from common.sizing.memory import Setup
+from ascend_recipes.base import chips
+from ascend_recipes.devices import selfcheck
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import attention, fast_path
+from ascend_recipes.fast.attention import SegmentLayout
+from ascend_recipes.memory.fitting import Fitter
+from ascend_recipes.memory.formulas import Setup
 from tests.helpers import ascend, proof, support, tiny
 from tests.helpers.reference import assert_close, sequence
 from tests.helpers.support import OLD_CHIPS, SHARED, launch, needs_shared, recipe_flags, refusal, train

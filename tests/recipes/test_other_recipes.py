@@ -7,8 +7,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from common.base.console import UserError
-from common.devices import quantize
+from ascend_recipes.base.console import UserError
+from ascend_recipes.devices import quantize
 from tests.helpers import results, support, tiny
 from tests.helpers.reference import stock_loss, stock_sequences
 from tests.helpers.support import FULL, QLORA, read_jsonl, train

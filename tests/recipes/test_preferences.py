@@ -11,7 +11,7 @@ from datasets import Dataset
 from peft import PeftModel, get_peft_model_state_dict
 from sklearn.metrics import roc_auc_score
 
-from common.folder import rewards
+from ascend_recipes.runs.folder import rewards
 from tests.helpers import ascend, proof, results, support, tiny, warm
 from tests.helpers.reference import TRL_THREE_STEPS, assert_close, stock_loss, stock_sequences, with_lora
 from tests.helpers.support import DPO, RECIPE, pairs, ratings, recipe_flags, refusal, write_jsonl

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from common.batching.packing import IGNORE
-from common.devices.hardware import Device
-from common.fast.fast_path import FastPath
+from ascend_recipes.data.batches.packing import IGNORE
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast.fast_path import FastPath
 from tests.helpers import ascend, proof, results, support, tiny
 from tests.helpers.reference import assert_close, random_step, sequence, with_lora
 from tests.helpers.support import HYBRID, SHARED, needs_shared, recipe_flags, refusal, train

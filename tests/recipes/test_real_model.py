@@ -14,13 +14,13 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from common.fetching import model_files
-from tests.exporting import test_export_onnx
+from ascend_recipes.base.fetching import model_files
 from tests.helpers import results
 from tests.helpers.proof import check_step
 from tests.helpers.reference import stock_loss, stock_sequences, with_lora
 from tests.helpers.support import ROOT, prepare, read_jsonl, run_script, write_jsonl
 from tests.stand_ins import chat_servers
+from tests.tools.exporting import test_export_onnx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -44,7 +44,7 @@ def test_a_step_equals_stock_transformers(tmp_path):
 def demo(tmp_path_factory):
     """In a copy of the sources, so that a user's own output/demo stays as it is."""
     tmp_path = tmp_path_factory.mktemp("demo")
-    for name in ("common", "recipes", "scripts", "data_samples"):
+    for name in ("common", "ascend_recipes", "recipes", "scripts", "data_samples"):
         shutil.copytree(ROOT / name, tmp_path / name)
     command = ["make", "-f", ROOT / "Makefile", "demo", f"BIN={Path(sys.executable).parent}", "READY="]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1200, check=False)

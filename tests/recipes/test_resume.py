@@ -14,8 +14,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from common.fetching import model_files
-from common.folder import run_folder
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.runs.folder import run_folder
 from common.objectives import LossSum, NextToken
 from tests.helpers import ascend, support, tiny
 from tests.helpers.reference import assert_close
@@ -160,7 +160,7 @@ def test_one_bad_loss_is_skipped_and_not_logged_as_zero(model_folder, rows, out,
 
 
 def test_two_runs_cannot_share_a_folder(model_folder, rows, out):
-    program = "import sys, pathlib; from common.folder import run_folder"
+    program = "import sys, pathlib; from ascend_recipes.runs.folder import run_folder"
     program += "; lock = run_folder.claim(pathlib.Path(sys.argv[1]), [], 2)"
     command = [sys.executable, "-c", f"{program}; print(flush=True); input()", out]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT) as other:

@@ -11,13 +11,13 @@ from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as stock_attention
 from torch_npu import costs, faults, ledger
 
-from common.base import known_errors
-from common.base.console import UserError
-from common.devices import hardware, npu_attention, selfcheck
-from common.fast import attention
-from common.generation.decoding import GREEDY, Decoder, Sampling
-from common.training import models
-from tests.generation.test_decoding import MODELS, STOPS, prompts_behind, stock
+from ascend_recipes.answers.generation.decoding import GREEDY, Decoder, Sampling
+from ascend_recipes.base import known_errors
+from ascend_recipes.base.console import UserError
+from ascend_recipes.devices import hardware, npu_attention, selfcheck
+from ascend_recipes.fast import attention
+from ascend_recipes.models import preparing
+from tests.answers.generation.test_decoding import MODELS, STOPS, prompts_behind, stock
 from tests.helpers import tiny
 from tests.helpers.ascend import CANN_PAIRS
 from tests.helpers.support import ROOT
@@ -164,11 +164,11 @@ def reference(name):
 )
 def test_answers_are_those_of_stock_transformers_on_the_host(family, name, cann, play, monkeypatch):
     """A padded batch behind a shared prefix and a lone prompt, in a cache that must grow."""
-    monkeypatch.setattr("common.generation.key_cache.SPARE_TOKENS", 1)
+    monkeypatch.setattr("ascend_recipes.answers.generation.key_cache.SPARE_TOKENS", 1)
     play(name, cann)
     device, (on_host, wanted), prompts = hardware.choose_device("fp32"), reference(family), prompts_behind(10)[:3]
     model = copy.deepcopy(on_host).to(CARD)
-    models.make_ready(model, 32, True, device)
+    preparing.make_ready(model, 32, True, device)
     assert Decoder(model, STOPS, plain=True).complete(prompts, 4) == wanted
     assert Decoder(model, STOPS).complete(prompts, 4) == wanted
     assert Decoder(model, STOPS).complete(prompts[1:2], 4) == wanted[1:2]
@@ -184,7 +184,7 @@ def test_a_prompt_of_one_token_does_not_see_the_caches_spare_room(play):
 def test_a_saved_model_does_not_name_our_attention(play, tmp_path):
     tiny.model().save_pretrained(tmp_path / "host")
     device, model = hardware.choose_device("fp32"), tiny.model().to(CARD)
-    models.make_ready(model, 32, False, device)
+    preparing.make_ready(model, 32, False, device)
     model.save_pretrained(tmp_path / "card")
     assert (tmp_path / "card/config.json").read_text() == (tmp_path / "host/config.json").read_text()
 

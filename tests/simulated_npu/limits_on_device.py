@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch_npu import chip, ledger
 from torch_npu.checks import arrivals, limits
 
-from common.devices import selfcheck
+from ascend_recipes.devices import selfcheck
 from tests.helpers.support import ROOT
 
 A2, OLD_CHIP, FIRST_910 = "Ascend910B2", "Ascend310P3", "Ascend910B"

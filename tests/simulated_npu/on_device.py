@@ -14,17 +14,17 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch_npu import chip, costs, faults, ledger
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainingArguments
 
-from common.base.console import UserError
-from common.devices import quantize, selfcheck
-from common.devices.hardware import Device
-from common.fast import attention, fast_path, functions, lora, recompute
-from common.fast.cards import backward_checks, npu
-from common.fast.cards.operators import install_checked
-from common.fast.families import WITH_LEAN_LAYER
-from common.training import models
+from ascend_recipes.base.console import UserError
+from ascend_recipes.devices import quantize, selfcheck
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import attention, fast_path, functions, lora, recompute
+from ascend_recipes.fast.cards import backward_checks, npu
+from ascend_recipes.fast.cards.operators import install_checked
+from ascend_recipes.fast.families import WITH_LEAN_LAYER
+from ascend_recipes.fast.walk import Walk
+from ascend_recipes.models import preparing
 from common.training.steps import TreeSteps
 from common.training.trainer import PackedTrainer
-from common.training.walk import Walk
 from tests.helpers import tiny
 from tests.helpers.ascend import FUSED
 from tests.helpers.reference import assert_close, gradients, random_step, sequence, stock_loss, with_lora
@@ -157,7 +157,7 @@ def test_the_doctors_training_step_sees_samples_that_leak_into_each_other(monkey
         everything = attention.SegmentLayout([len(query)], [len(query)], torch.arange(1).to(query.device))
         return attention.attend(module, query, key, value, everything)
 
-    monkeypatch.setattr("common.fast.layers.attend", across_the_piece)
+    monkeypatch.setattr("ascend_recipes.fast.layers.attend", across_the_piece)
     probe["training_step"](Device("npu", "", "bf16"))
     assert json.loads(capsys.readouterr().out)["status"] == "fault"
 
@@ -352,7 +352,7 @@ def test_a_recomputed_layer_unpacks_nf4_twice_and_has_the_same_gradient(tmp_path
         base = AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, device_map={"": CARD})
         recompute.enable(base, recomputed)
         model = with_lora(base, ["q_proj", "v_proj"]).train()
-        fast = models.make_ready(model, 99, False, None)
+        fast = preparing.make_ready(model, 99, False, None)
         step = TreeSteps(fast, 99)([[sequence(list(range(20)), range(20))]])
         ledger._counts.clear()
         model(**Walk.of(step).on(CARD).passes[0].inputs).loss.backward()

@@ -11,7 +11,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from common.base.host import free_port
+from ascend_recipes.base.host import free_port
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 Each answers with the question and "!". While it thinks, its reasoning takes 100 tokens first.
 """
 
-from common.generation.endpoint import TRIAL_QUESTION
+from ascend_recipes.answers.generation.endpoint import TRIAL_QUESTION
 from tests.stand_ins.chat_servers import completion, stand_in
 
 _REASONING_TOKENS = 100

@@ -18,7 +18,7 @@ class Machine:
     @classmethod
     def at(cls, folder, processor="x86_64", cann=None, gpu=None):
         """`gpu` is the driver's version, then each card's compute capability. Its pip knows no source of packages."""
-        for name in ("scripts", "common"):
+        for name in ("scripts", "common", "ascend_recipes"):
             shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
         for path in (*ROOT.glob("requirements*.txt"), ROOT / "Makefile", ROOT / "pyproject.toml"):
             shutil.copyfile(path, folder / path.name)

@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from common.base.console import printable
-from common.generation.decoding import Completion, Decoder
+from ascend_recipes.answers.generation.decoding import Completion, Decoder
+from ascend_recipes.base.console import printable
 from tests.helpers import results, serving, tiny
 from tests.helpers.results import CHAT, copied, read
 from tests.helpers.support import chat, refusal, run_script

@@ -9,7 +9,7 @@ from importlib import metadata
 
 import pytest
 
-from common.base import known_errors
+from ascend_recipes.base import known_errors
 from common.training.trainer import PackedTrainer
 from tests.helpers import ascend
 from tests.helpers.support import (

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from common.generation.endpoint import TRIAL_QUESTION
+from ascend_recipes.answers.generation.endpoint import TRIAL_QUESTION
 from tests.helpers import results, tickets
 from tests.helpers.support import ROOT, read_jsonl, refusal, run_script, write_jsonl
 from tests.stand_ins import chat_servers
@@ -228,9 +228,9 @@ def test_a_bad_body_is_refused_before_anything_is_sent(flags, said, job):
 def test_answers_that_were_kept_in_format_1_are_used_and_its_refusals_are_asked_again(job, monkeypatch):
     """The release kept these two files, against a server at 127.0.0.1:8000 whose account ran out after two rows."""
     shutil.copytree(KEPT_BY_THE_RELEASE, job.scratch)
-    monkeypatch.setattr("common.fetching.model_files.sample_of_weights", lambda *_: "any")
+    monkeypatch.setattr("ascend_recipes.base.fetching.model_files.sample_of_weights", lambda *_: "any")
     identity = {"url": "http://127.0.0.1:8000/v1", "model": "big", "body": {}}
-    monkeypatch.setattr("common.generation.endpoint.Endpoint.identity", lambda _: identity)
+    monkeypatch.setattr("ascend_recipes.answers.generation.endpoint.Endpoint.identity", lambda _: identity)
     if job.column == "prediction":
         job.start[1] = ROOT / "tests/stored/release-0.1/finished"
     with (service := Service()).running() as address:

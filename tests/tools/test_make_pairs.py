@@ -12,13 +12,13 @@ from collections import Counter
 import openpyxl
 import pytest
 
-from common.generation.answers import Answer
-from common.generation.local import LocalModel
-from common.readers.documents.formats import Page
-from common.tokenized.labels import count_labels
+from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.answers.generation.local import LocalModel
+from ascend_recipes.data.files.documents.formats import Page
+from ascend_recipes.data.samples.labels import count_labels
+from tests.data.files import pdfs
 from tests.helpers import support, tiny
 from tests.helpers.support import ROOT, chat, read_jsonl, refusal, run_script, tool_module
-from tests.readers import pdfs
 from tests.stand_ins.chat_servers import completion, stand_in
 
 MAKE = ROOT / "tools/make_pairs.py"

@@ -2,8 +2,8 @@
 
 import random
 
-from common.readers import files
-from common.readers.documents.formats import Page
+from ascend_recipes.data.files import file_rows
+from ascend_recipes.data.files.documents.formats import Page
 from tests.helpers import documents
 from tests.helpers.support import tool_module
 
@@ -66,7 +66,7 @@ def test_a_documents_own_text_starts_no_heading_and_a_tables_unit_is_in_each_pas
     texts = [("安装", "h"), ("# 重启服务", ""), ("```", ""), ("价格", "h"), ("（单位：万元）", "")]
     prices = documents.table(["型号", "价格"], *([f"M{number}", str(number)] for number in range(40)))
     path = documents.word(tmp_path / "a.docx", *(documents.paragraph(*one) for one in texts), prices)
-    first, *others = passages.cut("a", files.document(path, None, print), 200)
+    first, *others = passages.cut("a", file_rows.document(path, None, print), 200)
     assert (first.headings, [line.strip() for line in first.lines]) == (["安装"], ["# 重启服务", "```"])
     assert len(others) > 1
     assert {(*one.headings, *one.lines[:2]) for one in others} == {("价格", "（单位：万元）", "| 型号 | 价格 |")}

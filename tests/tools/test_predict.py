@@ -15,7 +15,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from common.generation.decoding import Decoder
+from ascend_recipes.answers.generation.decoding import Decoder
 from tests.helpers import ascend, results, support, tickets
 from tests.helpers.results import PREDICT
 from tests.helpers.support import chat, read_jsonl, refusal, run_script, write_jsonl

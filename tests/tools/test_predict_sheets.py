@@ -21,13 +21,13 @@ from openpyxl.comments import Comment
 from openpyxl.styles import Font
 from openpyxl.worksheet.table import Table
 
-from common.readers.shapes.messages import ONLY_TEXT
+from ascend_recipes.data.schemas.shapes.messages import ONLY_TEXT
+from tests.data.files.test_tables import merged_workbook
+from tests.data.files.test_workbooks import changed
+from tests.data.files.test_workbooks_pictures import floating
 from tests.helpers import support, tickets
 from tests.helpers.results import PREDICT
 from tests.helpers.support import chat, file_size_limit, read_jsonl, refusal, run_script, tool_module, write_jsonl
-from tests.readers.test_tables import merged_workbook
-from tests.readers.test_workbooks import changed
-from tests.readers.test_workbooks_pictures import floating
 from tests.stand_ins.chat_servers import completion, stand_in
 
 DAY = datetime.datetime(2026, 3, 5)
@@ -345,7 +345,7 @@ def test_the_csv_files_that_we_write_read_back_as_they_were_meant(seed, predict,
         write_pairs(tmp_path / "pairs.csv", columns, [{"question": "q", "answer": t, "source": source} for t in texts])
         assert (answers_in(tmp_path / "pairs.csv"), is_safe(tmp_path / "pairs.csv")) == (texts, True)
 
-    for_excel = tool_module("_shared.cells").for_excel
+    for_excel = tool_module("ascend_recipes.data.files.writing.cells").for_excel
     header = ["line", "question", "expected", "before", "after", "right", "confidence"]
     write_csv(tmp_path / "rows.csv", [header, *([2, "q", for_excel(text)] for text in texts)])
     assert answers_in(tmp_path / "rows.csv", "--columns", "response=expected") == texts

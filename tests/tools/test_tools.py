@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from common.batching.packing import IGNORE
+from ascend_recipes.data.batches.packing import IGNORE
 from tests.helpers.support import ROOT, chat, conversations, read, read_jsonl, refusal, run_script, write_jsonl
 
 CONVERT, PREVIEW = ROOT / "tools/convert.py", ROOT / "tools/preview.py"

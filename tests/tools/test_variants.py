@@ -10,9 +10,9 @@ import torch
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from common.base.console import printable
-from common.fast import fast_path
-from common.tokenized.encoder import TYPED_CONTROL, Encoder
+from ascend_recipes.base.console import printable
+from ascend_recipes.fast import fast_path
+from common.tokenization.encoder import TYPED_CONTROL, Encoder
 from tests.helpers import ascend, results, support, tiny, warm
 from tests.helpers.proof import FirstStep, check_step
 from tests.helpers.reference import assert_close, gradients, random_step, stock_loss, with_lora

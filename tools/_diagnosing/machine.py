@@ -14,10 +14,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ascend_recipes.base import known_errors
+from ascend_recipes.base.commands import SET_UP, pip_install
+from ascend_recipes.base.console import UserError
 from common import FOLDER, HOME
-from common.base import known_errors
-from common.base.commands import SET_UP, pip_install
-from common.base.console import UserError
 
 from _diagnosing import smi
 

@@ -21,14 +21,14 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen2Config
 
-from common.base import console
-from common.base.host import has_nvidia_card
-from common.batching.packing import Sequence, pack
-from common.devices import hardware, npu_attention, quantize, selfcheck
-from common.devices.hardware import Device
-from common.fast import attention, fast_path, piece_forward
-from common.fast.cards import backward_checks, npu
-from common.generation.decoding import Decoder
+from ascend_recipes.answers.generation.decoding import Decoder
+from ascend_recipes.base import console
+from ascend_recipes.base.host import has_nvidia_card
+from ascend_recipes.data.batches.packing import Sequence, pack
+from ascend_recipes.devices import hardware, npu_attention, quantize, selfcheck
+from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast import attention, fast_path, piece_forward
+from ascend_recipes.fast.cards import backward_checks, npu
 
 _QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
 _SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -8,8 +8,8 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
-from common.base import known_errors
-from common.base.commands import SET_UP
+from ascend_recipes.base import known_errors
+from ascend_recipes.base.commands import SET_UP
 
 from _diagnosing.machine import Finding
 

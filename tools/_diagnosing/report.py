@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ascend_recipes.base.console import UserError
 from common import HOME
-from common.base.console import UserError
 
 _START = r"(?:file://|<path>|(?<![A-Za-z0-9_./-])(?:~|\.\.?)?/(?=[^\s/]))"
 _WORD = r"""[^\s'"`,;:()\[\]]"""
@@ -72,7 +72,9 @@ def without_private_parts(whole: dict[str, Any]) -> dict[str, Any]:
 
 def _public_part(path: str) -> str:
     """Return a library's file by its place in its package, which a traceback needs, and nothing of any other path."""
-    inside = re.search(r"(?:(?:site|dist)-packages/|^<path>/(?=(?:common|recipes|tools)/))([\w./-]+\.py)$", path)
+    inside = re.search(
+        r"(?:(?:site|dist)-packages/|^<path>/(?=(?:common|ascend_recipes|recipes|tools)/))([\w./-]+\.py)$", path
+    )
     return f"<path>/{inside[1]}" if inside else "<path>"
 
 

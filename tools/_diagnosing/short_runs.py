@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ascend_recipes.base.host import free_port
 from common import FOLDER, HOME
-from common.base.host import free_port
 
 from _diagnosing import processes
 from _diagnosing.machine import Finding

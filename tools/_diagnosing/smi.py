@@ -8,8 +8,8 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-from common.base import known_errors
-from common.base.console import UserError, first_line
+from ascend_recipes.base import known_errors
+from ascend_recipes.base.console import UserError, first_line
 
 _NVIDIA = "--query-gpu=index,name,memory.used,memory.total,utilization.gpu,temperature.gpu,power.draw"
 _SEND = "Attach the output of `{}` to a bug report, and the layout can be added."

@@ -1,4 +1,4 @@
-"""The work of `evaluate.py`. The scores themselves are in `common/judging`.
+"""The work of `evaluate.py`. The scores themselves are in `ascend_recipes/answers/judging`.
 
 In reading order:
 

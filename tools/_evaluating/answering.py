@@ -15,29 +15,29 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from common.base import private
-from common.base.console import UserError, count, say
-from common.batching.packing import Side
-from common.devices import hardware
-from common.fetching import model_files
-from common.generation import journal
-from common.generation.answers import Answer, Request
-from common.generation.endpoint import Endpoint
-from common.generation.local import Batching
-from common.judging.eval_set import EvalSet, of_side
-from common.judging.scores import Results
-from common.readers.rows import BadRow
-from common.tokenized import cache, tokens
-from common.tokenized.data import Data
-from common.tokenized.encoder import Encoder
-from common.tokenized.template import Template
+from ascend_recipes.answers.generation import journal
+from ascend_recipes.answers.generation.answers import Answer, Request
+from ascend_recipes.answers.generation.endpoint import Endpoint
+from ascend_recipes.answers.generation.local import Batching
+from ascend_recipes.answers.judging.eval_set import EvalSet, of_side
+from ascend_recipes.answers.judging.scores import Results
+from ascend_recipes.base import private
+from ascend_recipes.base.console import UserError, count, say
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.data.batches.packing import Side
+from ascend_recipes.data.files.rows import BadRow
+from ascend_recipes.data.samples import cache, vocabulary
+from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.devices import hardware
+from ascend_recipes.fast.walk import Walk
+from ascend_recipes.models.run_models import Models
+from ascend_recipes.runs.results.finished_run import FinishedRun
+from common.tokenization.encoder import Encoder
+from common.tokenization.template import Template
 from common.training.steps import TreeSteps
-from common.training.walk import Walk
 
 from _evaluating.before import Before
 from _evaluating.summary import FORMAT_VERSION
-from _shared.finished_run import FinishedRun
-from _shared.run_models import Models
 
 _MOST_KEPT = 100  # files of answers in the cache
 
@@ -158,7 +158,9 @@ class Answering:
     def _is_asked_alike(self, other: FinishedRun) -> bool:
         """Whether another run was trained behind the very tokens that this one's prompts have."""
         tokenizer = self._run.tokenizer()
-        if other.prompt != self._run.prompt or tokens.fingerprint(other.tokenizer()) != tokens.fingerprint(tokenizer):
+        if other.prompt != self._run.prompt or vocabulary.fingerprint(other.tokenizer()) != vocabulary.fingerprint(
+            tokenizer
+        ):
             return False
         if not self._eval_set.questions:
             return True

@@ -4,11 +4,10 @@ from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from common.base.console import UserError
-from common.fetching import model_files
-
-from _shared import finished_run
-from _shared.finished_run import FinishedRun
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.runs.results import finished_run
+from ascend_recipes.runs.results.finished_run import FinishedRun
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from common.base.console import some
-from common.judging import reward_functions
-from common.judging.eval_set import EvalSet
-from common.judging.rewards import Rewards
-from common.judging.scores import Scores
-from common.judging.task import LABELS
+from ascend_recipes.answers.judging import reward_functions
+from ascend_recipes.answers.judging.eval_set import EvalSet
+from ascend_recipes.answers.judging.rewards import Rewards
+from ascend_recipes.answers.judging.scores import Scores
+from ascend_recipes.answers.judging.task import LABELS
+from ascend_recipes.base.console import some
+from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _evaluating.before import Before
 from _evaluating.rows import Rows
-from _shared.finished_run import FinishedRun
 
 Caution = tuple[str, dict[str, Any]]  # a sentence's key in `wording`, and what fills it
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest, bootstrap
 
-from common.base.score_names import OF_PREFERENCES, REWARD, TITLES
-from common.judging.ranking import Ranking
-from common.judging.scores import Scores
+from ascend_recipes.answers.judging.ranking import Ranking
+from ascend_recipes.answers.judging.scores import Scores
+from ascend_recipes.base.score_names import OF_PREFERENCES, REWARD, TITLES
 
 UNCLEAR = "too few rows to tell"
 VERDICTS = ("better", "worse", UNCLEAR, "no change")

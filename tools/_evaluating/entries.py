@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.base import private
-from common.base.score_names import OF_PREFERENCES, OF_THE_LOSS, TITLES
-from common.generation.answers import Answer
-from common.judging.eval_set import EvalSet
-from common.judging.metrics import is_right
-from common.judging.scores import Scores
+from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.answers.judging.eval_set import EvalSet
+from ascend_recipes.answers.judging.metrics import is_right
+from ascend_recipes.answers.judging.scores import Scores
+from ascend_recipes.base import private
+from ascend_recipes.base.score_names import OF_PREFERENCES, OF_THE_LOSS, TITLES
+from ascend_recipes.data.files.writing import cells
 
 from _evaluating.summary import Summary
-from _shared import cells
 
 
 @dataclass

@@ -7,15 +7,16 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from common.base import private
-from common.base.commands import quoted, tool
-from common.base.console import UserError, say
-from common.judging.eval_set import EvalSet
-from common.judging.scores import Results, Scores
+from ascend_recipes.answers.generation import servers
+from ascend_recipes.answers.judging.eval_set import EvalSet
+from ascend_recipes.answers.judging.scores import Results, Scores
+from ascend_recipes.base import private
+from ascend_recipes.base.commands import quoted, tool
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.runs.results import finished_run, result_folder
 
 from _evaluating import before, entries, report_page, rows, run_rewards, summary, wording
 from _evaluating.answering import Answering, results_from
-from _shared import finished_run, result_folder, servers
 
 
 def evaluate(options: Namespace) -> None:

@@ -3,10 +3,10 @@
 from statistics import fmean
 from typing import Any
 
-from common.generation.answers import Answer
-from common.judging.eval_set import EvalSet
-from common.judging.ranking import Ranking
-from common.judging.scores import Scores
+from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.answers.judging.eval_set import EvalSet
+from ascend_recipes.answers.judging.ranking import Ranking
+from ascend_recipes.answers.judging.scores import Scores
 
 from _evaluating import comparing
 from _evaluating.wording import Words

@@ -6,15 +6,15 @@ from typing import Any
 
 import jinja2
 
-from common.base import private
-from common.base.console import printable
-from common.base.score_names import shown
+from ascend_recipes.base import private
+from ascend_recipes.base.console import printable
+from ascend_recipes.base.score_names import shown
+from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _evaluating import preferences
 from _evaluating.entries import ReportEntry
 from _evaluating.summary import Summary
 from _evaluating.wording import Words
-from _shared.finished_run import FinishedRun
 
 _ON_THE_PAGE = 200  # answers
 _MIX_UPS = 10

@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from common.base.console import UserError, count, say
-from common.readers import sources
-from common.readers.columns import Columns, normalise
-from common.readers.read_options import PREFERENCES, PROMPTS, ReadOptions
-from common.readers.reading import entries
-from common.tokenized import lengths, prepared, row_files
-from common.tokenized.data import Samples, usable
-from common.tokenized.questions import Questions
-from common.tokenized.row_files import EarlierRun
-
-from _shared.finished_run import FinishedRun
+from ascend_recipes.base.console import UserError, count, say
+from ascend_recipes.data.files import sources
+from ascend_recipes.data.samples import lengths, prepared, row_files
+from ascend_recipes.data.samples.questions import Questions
+from ascend_recipes.data.samples.row_files import EarlierRun
+from ascend_recipes.data.samples.run_data import Samples, usable
+from ascend_recipes.data.schemas.columns import Columns, normalise
+from ascend_recipes.data.schemas.read_options import PREFERENCES, PROMPTS, ReadOptions
+from ascend_recipes.data.schemas.reading import entries
+from ascend_recipes.runs.results.finished_run import FinishedRun
 
 _OF_MAKE_PAIRS = {"source", "quote"}  # the columns that it writes beside a question and its answer
 

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from transformers import TrainerState
 
-from common.base.commands import quoted
-from common.base.console import UserError, printable
-from common.judging import reward_code, reward_functions
-from common.judging.reward_functions import RewardFunction
-from common.judging.rewards import Rewards
-from common.tokenized.data import Samples
-
-from _shared.finished_run import FinishedRun
+from ascend_recipes.answers.judging import reward_code, reward_functions
+from ascend_recipes.answers.judging.reward_functions import RewardFunction
+from ascend_recipes.answers.judging.rewards import Rewards
+from ascend_recipes.base.commands import quoted
+from ascend_recipes.base.console import UserError, printable
+from ascend_recipes.data.samples.run_data import Samples
+from ascend_recipes.runs.results.finished_run import FinishedRun
 
 
 def load(run: FinishedRun, options: Namespace) -> list[RewardFunction]:

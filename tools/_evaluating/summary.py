@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from common.base.console import count, printable
-from common.base.score_names import OF_PREFERENCES, REWARD, TITLES, shown
-from common.generation.answers import Answer
-from common.judging.classes import Classified
-from common.judging.eval_set import EvalSet
-from common.judging.metrics import is_right
-from common.judging.rewards import Rewards
-from common.judging.scores import Scores
-from common.judging.task import LABELS, TEXT
+from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.answers.judging.classes import Classified
+from ascend_recipes.answers.judging.eval_set import EvalSet
+from ascend_recipes.answers.judging.metrics import is_right
+from ascend_recipes.answers.judging.rewards import Rewards
+from ascend_recipes.answers.judging.scores import Scores
+from ascend_recipes.answers.judging.task import LABELS, TEXT
+from ascend_recipes.base.console import count, printable
+from ascend_recipes.base.score_names import OF_PREFERENCES, REWARD, TITLES, shown
+from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _evaluating import cautions, comparing, preferences
 from _evaluating.before import Before
 from _evaluating.rows import Rows
 from _evaluating.wording import ENGLISH, Words
-from _shared.finished_run import FinishedRun
 
 FORMAT_VERSION = 1  # of scores.json and answers.json
 _CONFIDENCES = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)

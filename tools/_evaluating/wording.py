@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from common.base import score_names
-from common.tokenized.data import Samples
+from ascend_recipes.base import score_names
+from ascend_recipes.data.samples.run_data import Samples
 
 _ROWS_READ = 200  # to tell the language
 _LETTERS_IN_A_CHARACTER = 3  # a Chinese character says about as much

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from common.base.console import say, some
-
-from _shared.finished_run import FinishedRun
+from ascend_recipes.base.console import say, some
+from ascend_recipes.runs.results.finished_run import FinishedRun
 
 _FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 

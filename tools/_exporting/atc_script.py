@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from common.base.console import say
+from ascend_recipes.base.console import say
 
 from _exporting import onnx_graph
 

@@ -11,17 +11,17 @@ import torch
 from tqdm import tqdm
 from transformers import AutoConfig
 
-from common.base.console import UserError, say
-from common.fetching import yarn
-from common.serving import limits, script, stock_files
-from common.serving.stock_files import read
-from common.tokenized import row_files
-from common.tokenized.tokens import stop_ids
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.fetching import yarn
+from ascend_recipes.data.samples import row_files
+from ascend_recipes.data.samples.vocabulary import stop_ids
+from ascend_recipes.runs.results import finished_run, result_folder
+from ascend_recipes.runs.results.finished_run import FinishedRun
+from ascend_recipes.runs.serving import limits, script, stock_files
+from ascend_recipes.runs.serving.stock_files import read
 
 from _exporting import added_tokens, parity, weight_files
 from _exporting.tuned import TunedWeights
-from _shared import finished_run, result_folder
-from _shared.finished_run import FinishedRun
 
 # Copied, never saved anew: transformers 5 would write them in a form that version 4, and so many servers, misread.
 _CARRIED = """config.json generation_config.json tokenizer* vocab.* merges.txt special_tokens_map.json added_tokens.json

@@ -11,21 +11,21 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from common.base import chips, host
-from common.base.commands import missing_extra, tool
-from common.base.console import UserError, say, size
-from common.devices import hardware
-from common.fast import fast_path
-from common.fast.families import WITH_LEAN_LAYER
-from common.fetching import model_files
-from common.folder.checkpoint import MARKER
-from common.readers.sources import RUN_MARKER
-from common.sizing.fitting import GIB
-from common.training import models
+from ascend_recipes.base import chips, host
+from ascend_recipes.base.commands import missing_extra, tool
+from ascend_recipes.base.console import UserError, say, size
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.data.files.sources import RUN_MARKER
+from ascend_recipes.devices import hardware
+from ascend_recipes.fast import fast_path
+from ascend_recipes.fast.families import WITH_LEAN_LAYER
+from ascend_recipes.memory.fitting import GIB
+from ascend_recipes.models import preparing, run_models
+from ascend_recipes.runs.folder.checkpoint import MARKER
+from ascend_recipes.runs.results import finished_run, result_folder
 
 from _exporting import parity, updates
 from _exporting.tuned import TunedWeights
-from _shared import finished_run, result_folder, run_models
 
 _TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
 _SERVE = f"Serve it with vllm-ascend instead: {tool('merge')} writes a serve.sh, which spreads it over several cards."
@@ -47,7 +47,9 @@ def export(options: Namespace) -> None:
     is_checkpoint = (source / MARKER).exists()  # which has no tokenizer of its own
     tokenizer = run.tokenizer() if run else model_files.load_tokenizer(str(source.parent if is_checkpoint else folder))
     yarn_factor = run.yarn_factor if run else None
-    weightless = models.without_weights(str(folder), adapter.base_tokenizer() if adapter else tokenizer, 1, yarn_factor)
+    weightless = preparing.without_weights(
+        str(folder), adapter.base_tokenizer() if adapter else tokenizer, 1, yarn_factor
+    )
     config, dtype = weightless.config, hardware.Device("cpu", "", options.dtype).dtype
     max_length = min(options.max_length, getattr(config, "max_position_embeddings", options.max_length))
     if config.model_type not in WITH_LEAN_LAYER or not fast_path.predict_fast_path(config, max_length).packing:
@@ -63,7 +65,7 @@ def export(options: Namespace) -> None:
         folder = adapter.base_folder() if adapter else model_files.fetch(name, hub=options.hub)
         with model_files.loading(str(folder)):
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
-        models.apply_yarn(model, yarn_factor)
+        preparing.apply_yarn(model, yarn_factor)
         ids = onnx_graph.probe(config)
         model = run_models.with_adapter(model, adapter.weights) if adapter else model
         with torch.no_grad():

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from common.base.console import UserError
+from ascend_recipes.base.console import UserError
 
 OPSET = 17  # ATC reads 11 to 18
 INPUTS = ["input_ids", "attention_mask", "position_ids"]

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from common.base.console import UserError
-from common.fetching import model_files
-from common.tokenized.encoder import Encoder
-from common.training import models
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.models import preparing
+from ascend_recipes.runs.results.finished_run import FinishedRun
+from common.tokenization.encoder import Encoder
 
 from _exporting import streamed
 from _exporting.weight_files import EMBEDDING, HEAD, Weights
-from _shared.finished_run import FinishedRun
 
 if TYPE_CHECKING:
     from _exporting.tuned import TunedWeights
@@ -79,7 +79,7 @@ class Reference:
         elif run.is_adapter:
             with tempfile.TemporaryDirectory(dir=scratch) as room:
                 model = streamed.from_disk(weights.base, Path(room), adapter=run.weights)
-                models.apply_yarn(model, run.yarn_factor)
+                preparing.apply_yarn(model, run.yarn_factor)
                 self._want, untuned = _with_and_without(model, self._ids)
         else:
             self._want = self._logits_of(run.weights)
@@ -109,7 +109,7 @@ class Reference:
     def _logits_of(self, folder: Path, yarn_factor: float | None = None) -> Tensor:
         with tempfile.TemporaryDirectory(dir=self._scratch) as room:
             model = streamed.from_disk(folder, Path(room))
-            models.apply_yarn(model, yarn_factor)
+            preparing.apply_yarn(model, yarn_factor)
             return model(self._ids, use_cache=False).logits[0]
 
 

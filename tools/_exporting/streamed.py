@@ -13,10 +13,10 @@ from peft import PeftConfig, get_peft_model
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from common.devices import quantize
-from common.fast import recompute
-from common.fetching import model_files
-from common.training import adapters
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.devices import quantize
+from ascend_recipes.fast import recompute
+from ascend_recipes.models import adapters
 
 from _exporting.weight_files import EMBEDDING, HEAD, Weights, with_mean_rows
 

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from common.base.commands import tool
-from common.base.console import UserError, say
-from common.fetching import model_files
-from common.options import adapter_config
-from common.training import models
+from ascend_recipes.base.commands import tool
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.fetching import adapter_config, model_files
+from ascend_recipes.models import preparing
+from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _exporting import parity, updates
 from _exporting.weight_files import EMBEDDING, HEAD, Weights, with_mean_rows
-from _shared.finished_run import FinishedRun
 
 
 class TunedWeights:
@@ -76,7 +75,7 @@ def _checked_base(run: FinishedRun) -> Path:
     """Return the folder that has the maker's config: the base's, with its weights if they are needed."""
     if run.is_merged:
         return run.folder
-    models.without_weights(str(run.base_folder(weights=False)), run.base_tokenizer(), 1)  # refuses a quantised base
+    preparing.without_weights(str(run.base_folder(weights=False)), run.base_tokenizer(), 1)  # refuses a quantised base
     if run.settings.get("quantize", "none") != "none":
         say(
             f"The adapter was trained on {run.settings['quantize']} weights, and goes into the original ones, since "

@@ -9,16 +9,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from common.base import host
-from common.base.console import UserError, first_line, say, size
-from common.fetching import model_files
-from common.options import adapter_config
-from common.options.adapter_config import ROUTED_EXPERTS
-from common.training import adapters, models
+from ascend_recipes.base import host
+from ascend_recipes.base.console import UserError, first_line, say, size
+from ascend_recipes.base.fetching import adapter_config, model_files
+from ascend_recipes.base.fetching.adapter_config import ROUTED_EXPERTS
+from ascend_recipes.models import adapters, preparing, run_models
+from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _exporting.weight_files import EMBEDDING, HEAD, Weights
-from _shared import run_models
-from _shared.finished_run import FinishedRun
 
 _NEW_ROWS = ".token_adapter.trainable_tokens_delta"  # which replace the base's, whatever the name says
 
@@ -114,7 +112,7 @@ class MergedByPeft:
             raise UserError(f"This machine has {size(host.host_memory())}, which is too little. Merge on a larger one.")
         with model_files.loading(str(base.folder)):
             model = AutoModelForCausalLM.from_pretrained(base.folder, dtype=dtype, trust_remote_code=False)
-        models.apply_yarn(model, run.yarn_factor)
+        preparing.apply_yarn(model, run.yarn_factor)
         adapted = run_models.with_adapter(model, run.weights)
         with torch.no_grad():
             with adapted.disable_adapter():

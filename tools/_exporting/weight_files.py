@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from common.base.console import UserError
-from common.fetching import model_files
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.fetching import model_files
 
 SHARD_BYTES = 2 * 2**30
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"

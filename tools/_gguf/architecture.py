@@ -6,8 +6,8 @@ import gguf
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from common.base.commands import tool
-from common.base.console import UserError
+from ascend_recipes.base.commands import tool
+from ascend_recipes.base.console import UserError
 
 FAMILIES = ("qwen2", "qwen3", "llama")  # llama.cpp's names for them are transformers'
 _ROPE_SETTINGS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import gguf
 
-from common.base.console import say, size
-from common.serving import template
+from ascend_recipes.base.console import say, size
+from ascend_recipes.runs.results import finished_run, result_folder
+from ascend_recipes.runs.results.finished_run import FinishedRun
+from ascend_recipes.runs.serving import template
 
 from _exporting import parity
 from _exporting.tuned import TunedWeights
 from _gguf import architecture, modelfile, tensors, vocabulary
-from _shared import finished_run, result_folder
-from _shared.finished_run import FinishedRun
 
 _MAY_BE_NOISE = 0.5  # of the update's effect, in 8 bits. Those disturb the base's own weights too, as the user expects
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from common.base.console import say
-from common.readers.rows import BadRow
-from common.serving.chat_settings import ChatSettings
-from common.tokenized.template import NO_REASONING, Template
+from ascend_recipes.base.console import say
+from ascend_recipes.data.files.rows import BadRow
+from ascend_recipes.data.schemas.answer_text import NO_REASONING
+from ascend_recipes.runs.serving.chat_settings import ChatSettings
+from common.tokenization.template import Template
 
 from _gguf.vocabulary import adds_a_start_token
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from common.serving import decoding
-from common.serving.chat_settings import ChatSettings
-from common.tokenized.template import Template
-from common.tokenized.tokens import stop_tokens
+from ascend_recipes.data.samples.vocabulary import stop_tokens
+from ascend_recipes.runs.serving import decoding
+from ascend_recipes.runs.serving.chat_settings import ChatSettings
+from common.tokenization.template import Template
 
 from _gguf import go_template
 

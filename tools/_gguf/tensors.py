@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 from tqdm import tqdm
 
-from common.base.console import UserError
+from ascend_recipes.base.console import UserError
 
 from _exporting.tuned import TunedWeights
 from _exporting.weight_files import HEAD

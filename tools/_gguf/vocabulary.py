@@ -6,7 +6,7 @@ from typing import Any
 import gguf
 from transformers import PreTrainedTokenizerBase
 
-from common.tokenized.tokens import stop_ids
+from ascend_recipes.data.samples.vocabulary import stop_ids
 
 from _gguf.architecture import refusal
 

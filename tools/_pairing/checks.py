@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 
-from common.readers.documents.text import HAN
+from ascend_recipes.data.files.documents.text import HAN
 
 from _pairing import numbers
 from _pairing.passages import Passage, length

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from common.base.console import UserError, printable, say
-from common.generation.answers import Answer
-from common.readers import files, opening, sources
+from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.base.console import UserError, printable, say
+from ascend_recipes.data.files import file_rows, opening, sources
 
 from _pairing import checks, outline, passages
 from _pairing.passages import Passage
@@ -69,7 +69,7 @@ class FromDocuments:
         """Yield the passages. Among several documents, one that can't be read is reported and passed over."""
         for path in self.paths:
             try:
-                pages = files.document(path, self._options.encoding, say)
+                pages = file_rows.document(path, self._options.encoding, say)
                 cut = passages.cut(printable(str(path)), pages, self._options.passage_length)
                 yield from map(dataclasses.asdict, cut)
             except UserError as error:

@@ -4,12 +4,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from common.base.console import UserError, printable, say
-from common.generation.answers import Answer
-from common.readers import reading, sources
-from common.readers.columns import QuestionColumns
-from common.readers.records import Cleaner
-from common.readers.rows import BadRow
+from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.base.console import UserError, printable, say
+from ascend_recipes.data.files import sources
+from ascend_recipes.data.files.rows import BadRow
+from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.schemas.columns import QuestionColumns
+from ascend_recipes.data.schemas.records import Cleaner
 
 from _pairing.teacher import Ask
 

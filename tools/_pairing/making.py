@@ -11,18 +11,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from common.base.commands import quoted, tool
-from common.base.console import UserError, count, printable, say
-from common.folder import log_lines
-from common.generation.answers import Answer
-from common.generation.journal import Journal
+from ascend_recipes.answers.generation import kept_answers, servers
+from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.answers.generation.journal import Journal
+from ascend_recipes.base.commands import quoted, tool
+from ascend_recipes.base.console import UserError, count, printable, say
+from ascend_recipes.runs.folder import log_lines
+from ascend_recipes.runs.results.output_file import OutputFile
 
 from _pairing import teacher, writing
 from _pairing.from_documents import FromDocuments
 from _pairing.from_questions import FromQuestions
 from _pairing.teacher import Ask
-from _shared import kept_answers, servers
-from _shared.output_file import OutputFile
 
 CUT_OFF = "the reply was cut off"
 CUT_OFF_IN_REASONING = "the reply was cut off while the teacher was still reasoning"

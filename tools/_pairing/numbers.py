@@ -2,10 +2,10 @@
 
 import re
 
-from common.judging import numbers, numerals
-from common.judging.final_number import LIST_MARK
-from common.judging.notation import plain
-from common.judging.numbers import NumberInText, Value
+from ascend_recipes.answers.judging import numbers, numerals
+from ascend_recipes.answers.judging.final_number import LIST_MARK
+from ascend_recipes.answers.judging.notation import plain
+from ascend_recipes.answers.judging.numbers import NumberInText, Value
 
 
 def mentioned(text: str) -> set[Value]:

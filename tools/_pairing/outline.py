@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from common.base.console import count
+from ascend_recipes.base.console import count
 
 from _pairing.passages import Passage
 

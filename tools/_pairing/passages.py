@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from common.base.console import say
-from common.readers.documents import formats
-from common.readers.documents.formats import Page
-from common.readers.documents.text import HAN
+from ascend_recipes.base.console import say
+from ascend_recipes.data.files.documents import formats
+from ascend_recipes.data.files.documents.formats import Page
+from ascend_recipes.data.files.documents.text import HAN
 
 _HEADING = re.compile(r" {0,3}(#{1,6})\s(.*)")
 _STARTS_A_TABLE = re.compile(r"\s*(?:<(?!table)\w[^<>]*>\s*){0,4}<table\b", re.IGNORECASE)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from common.generation.address import address_of
-from common.generation.answers import Answer, Request, Tools
-from common.generation.endpoint import Endpoint
-from common.readers.records import Message
+from ascend_recipes.answers.generation.address import address_of
+from ascend_recipes.answers.generation.answers import Answer, Request, Tools
+from ascend_recipes.answers.generation.endpoint import Endpoint
+from ascend_recipes.data.schemas.records import Message
 
 # A server reads these in a message as its own tokens. We don't have its tokenizer, so they are known by their form.
 _START_OF_A_TOKEN = re.compile(
@@ -60,10 +60,9 @@ class Local:
     """It imports torch only once it is made, so a served teacher needs none."""
 
     def __init__(self, options: Namespace) -> None:
-        from common.fetching import model_files
-        from common.tokenized.encoder import Encoder
-
-        from _shared import finished_run
+        from ascend_recipes.base.fetching import model_files
+        from ascend_recipes.runs.results import finished_run
+        from common.tokenization.encoder import Encoder
 
         self._options, self.name = options, options.model
         if (Path(options.model).expanduser() / "summary.json").is_file():
@@ -80,7 +79,7 @@ class Local:
 
     def identity(self) -> dict[str, Any]:
         """Return what the replies depend on, beside what is asked."""
-        from common.fetching import model_files
+        from ascend_recipes.base.fetching import model_files
 
         weights = model_files.sample_of_weights(self._run.weights, "*model*.safetensors")
         return {
@@ -91,9 +90,8 @@ class Local:
         }
 
     def answer(self, asks: Iterable[Ask], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
-        from common.generation.local import Batching
-
-        from _shared import cards
+        from ascend_recipes.answers.generation.local import Batching
+        from ascend_recipes.models import cards
 
         positions, too_long = cards.positions_of(self._run), list[int]()
 

@@ -9,7 +9,7 @@ from typing import Any
 from openpyxl.styles import Alignment
 from openpyxl.utils import get_column_letter
 
-from _shared import cells, workbooks
+from ascend_recipes.data.files.writing import cells, workbooks
 
 Rows = Iterable[dict[str, Any]]
 _WIDTHS = {"source": 30}  # in characters; the other columns hold sentences

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
-from common.readers import opening
+from ascend_recipes.data.files import opening
 
 _CHUNK_BYTES = 2**20
 

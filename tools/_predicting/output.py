@@ -9,15 +9,15 @@ from typing import Any
 
 from openpyxl.utils.cell import get_column_letter
 
-from common.base.console import UserError, some
-from common.readers.rows import Role
+from ascend_recipes.base.console import UserError, some
+from ascend_recipes.data.files.rows import Role
+from ascend_recipes.data.files.writing import cells, workbooks
 
 from _predicting import values, workbook_copy
 from _predicting.questions import AskedRows, InputSheet
 from _predicting.sheet_extension import NewCells, NewColumns
 from _predicting.table import MOST_FIELDS, InputRow, OutputTable
 from _predicting.workbook_parts import LAST_COLUMN, Package
-from _shared import cells, workbooks
 
 ROWS_IN_A_SHEET = 1_048_576
 _MOST_ADDED = MOST_FIELDS + len(["prediction", "confidence", "reason", "row"])

@@ -6,22 +6,24 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from common.base.console import UserError, count, say, some
-from common.base.ranks import Ranks
-from common.fetching import model_files
-from common.folder import log_lines
-from common.generation.answers import Answer, Request
-from common.generation.endpoint import Endpoint
-from common.generation.journal import Journal
-from common.generation.local import Batching
-from common.readers import sources
+from ascend_recipes.answers.generation import kept_answers, servers
+from ascend_recipes.answers.generation.answers import Answer, Request
+from ascend_recipes.answers.generation.endpoint import Endpoint
+from ascend_recipes.answers.generation.journal import Journal
+from ascend_recipes.answers.generation.local import Batching
+from ascend_recipes.base.console import UserError, count, say, some
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.ranks import Ranks
+from ascend_recipes.data.files import sources
+from ascend_recipes.models import cards
+from ascend_recipes.runs.folder import log_lines
+from ascend_recipes.runs.results import finished_run
+from ascend_recipes.runs.results.finished_run import FinishedRun, say_how_to_ship
+from ascend_recipes.runs.results.output_file import OutputFile
 
 from _predicting import input_copy, output
 from _predicting.questions import AskedRows
 from _predicting.table import OutputTable
-from _shared import cards, finished_run, kept_answers, servers
-from _shared.finished_run import FinishedRun, say_how_to_ship
-from _shared.output_file import OutputFile
 
 _WITHOUT_A_HINT = 1024  # tokens of an answer, where the run does not tell how long its own were
 

@@ -6,18 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.base.console import UserError, count, printable, say, some
-from common.generation.answers import Request
-from common.readers import limits, opening, reading
-from common.readers.columns import PredictionColumns
-from common.readers.read_options import ReadOptions
-from common.readers.records import Cleaner, Record
-from common.readers.rows import BadRow, Role, Row
-from common.tokenized.encoder import Encoder
+from ascend_recipes.answers.generation.answers import Request
+from ascend_recipes.base.console import UserError, count, printable, say, some
+from ascend_recipes.data.files import limits, opening
+from ascend_recipes.data.files.rows import BadRow, Role, Row
+from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.schemas.columns import PredictionColumns
+from ascend_recipes.data.schemas.read_options import ReadOptions
+from ascend_recipes.data.schemas.records import Cleaner, Record
+from ascend_recipes.runs.results.finished_run import FinishedRun
+from common.tokenization.encoder import Encoder
 
 from _predicting.input_copy import InputCopy
 from _predicting.workbook_parts import Package
-from _shared.finished_run import FinishedRun
 
 UNREAD = "unread"  # the column for the text of a row that has no columns, such as a broken line of JSON
 

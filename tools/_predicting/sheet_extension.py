@@ -9,10 +9,10 @@ from xml.sax.xmlreader import AttributesImpl
 
 from openpyxl.utils.cell import get_column_letter, range_boundaries
 
-from common.base.console import UserError
+from ascend_recipes.base.console import UserError
+from ascend_recipes.data.files.writing import cells
 
 from _predicting.workbook_parts import Attributes, column_of, local_name
-from _shared import cells
 
 NewCells = tuple[int, list[str | float | None]]  # a row's number, and its cell in each new column
 _WIDTH = "20"  # of a new column, in characters

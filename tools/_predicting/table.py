@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from common.generation.answers import Answer
-from common.judging.task import fields_of, parse_json
-from common.readers import json_rows
-from common.readers.rows import BadRow, Role
+from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.answers.judging.task import fields_of, parse_json
+from ascend_recipes.data.files import json_rows
+from ascend_recipes.data.files.rows import BadRow, Role
+from ascend_recipes.data.files.writing import cells
 
 from _predicting.questions import AskedRows, InputSheet, cells_of
-from _shared import cells
 
 CUT = "the answer was cut at --max_new_tokens"
 EMPTY = "the answer is empty"

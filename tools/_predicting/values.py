@@ -9,12 +9,11 @@ from typing import Any
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.cell.cell import ERROR_CODES
 
-from common.readers.json_rows import JsonNumber
-from common.readers.rows import Shown
-from common.readers.shapes.values import json_text
-from common.readers.tables.marks import Struck
-
-from _shared import cells
+from ascend_recipes.data.files.json_rows import JsonNumber
+from ascend_recipes.data.files.rows import Shown
+from ascend_recipes.data.files.tables.marks import Struck
+from ascend_recipes.data.files.writing import cells
+from ascend_recipes.data.schemas.shapes.values import json_text
 
 _DIGITS_IN_EXCEL = 15
 _SHOWN_IN_FULL = 10**11  # Excel shows a whole number of twelve digits as 1.2E+11

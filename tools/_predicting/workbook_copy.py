@@ -18,9 +18,10 @@ from openpyxl.packaging.relationship import get_rels_path
 from openpyxl.utils.cell import absolute_coordinate, range_boundaries
 from openpyxl.xml.constants import ARC_CONTENT_TYPES, ARC_STYLE, XLSX
 
+from ascend_recipes.data.files.writing import cells
+
 from _predicting.sheet_extension import NewCells, NewColumns, SheetExtension
 from _predicting.workbook_parts import Package
-from _shared import cells
 
 _TEXT_FORMAT = "49"  # the built-in "@": a cell with it is no formula even when someone edits it
 _MACROS = re.compile(r"(.*/)?vba\w*\.(bin|xml)(\.rels)?", re.IGNORECASE)  # Excel refuses an .xlsx file that has them

@@ -17,7 +17,9 @@ from . import recording
 from .limits import KEPT_WHOLE, LEFT_TO_TORCH, LIMITS, WITHOUT_A_KERNEL
 
 _Key = torch._C.DispatchKey
-_PRODUCT = tuple(f"{Path(__file__).parents[4] / folder}{os.sep}" for folder in ("common", "recipes", "tools"))
+_PRODUCT = tuple(
+    f"{Path(__file__).parents[4] / folder}{os.sep}" for folder in ("common", "ascend_recipes", "recipes", "tools")
+)
 _library = torch.library.Library("aten", "IMPL")
 
 

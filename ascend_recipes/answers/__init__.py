@@ -1,0 +1,6 @@
+"""A model's answers.
+
+- `generation`: from prompts to answers, by a model in this process or by a server.
+- `judging`: from answers to scores and rewards.
+- `rollouts`: several answers to each prompt, drawn in order to be trained on.
+"""

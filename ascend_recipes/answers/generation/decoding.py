@@ -1,0 +1,294 @@
+"""From a batch of prompts' ids to the answers' ids, on the model's own forward pass and transformers' cache.
+
+Unlike stock `generate`, it computes the prompts' shared prefix once, skips most padding, and drops a finished row. It
+all runs on the calling thread, since another has no NPU context, and draws nothing from torch's random generators.
+"""
+
+import contextlib
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicCache, GenerationConfig, LogitsProcessor
+
+from ascend_recipes.answers.generation.key_cache import new_cache
+from ascend_recipes.base.console import UserError
+from ascend_recipes.devices import collectives
+from ascend_recipes.fast import fast_path
+from ascend_recipes.fast.families import FAMILIES
+
+_PADDING_WORTH_A_PASS = 256  # tokens. Another pass has to read the weights and copy the cache again
+_DRAWN_AHEAD = 256  # tokens. Sending random numbers to a card waits for it, so they go in blocks
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the next token is chosen. At temperature 0 it is the likeliest; otherwise each row draws by its own seed."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+
+
+GREEDY = Sampling()
+
+
+@dataclass
+class Completion:
+    """The tokens that a model wrote, without the one that stopped it."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # of each of those, and of the stop token if there was one
+    stopped: bool = False
+    stop_id: int | None = field(default=None, compare=False)  # the token that stopped it
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        """All tokens that were chosen, with the one that stopped it."""
+        return self.ids if self.stop_id is None else [*self.ids, self.stop_id]
+
+
+class Decoder:
+    """Writes answers with one model.
+
+    With `plain`, or for a family that we don't know, stock `generate` runs the model. With `in_step`, as ZeRO-3 needs,
+    all ranks make the same number of forward passes, and each must call `wait_for_the_others` when it is done.
+    """
+
+    def __init__(self, model: Any, stops: list[int], plain: bool = False, in_step: bool = False) -> None:
+        self._model, self._stops, self._in_step = model, stops, in_step
+        self._is_stock = plain or model.config.model_type not in FAMILIES
+        self.positions: int = getattr(model.config, "max_position_embeddings", 2**31)  # the most that it can read
+
+    @torch.no_grad()
+    def complete(
+        self,
+        prompts: list[list[int]],
+        max_new_tokens: int,
+        sampling: Sampling = GREEDY,
+        seeds: list[int] | None = None,
+        on_token: Callable[[int], None] | None = None,
+    ) -> list[Completion]:
+        """Return each prompt's answer. `on_token` gets the tokens of a lone prompt's answer as they come."""
+        room = max(1, min(max_new_tokens, self.positions - max(map(len, prompts))))
+        writer = _Writer(len(prompts), self._stops, sampling, seeds, on_token)
+        with _evaluating(self._model):
+            if self._is_stock:
+                self._decode_with_generate(prompts, room, writer)
+            else:
+                self._decode(prompts, room, writer)
+        return writer.completions
+
+    @torch.no_grad()
+    def wait_for_the_others(self) -> None:
+        """Run empty passes for as long as another rank needs this one's share of the weights."""
+        with _evaluating(self._model):
+            while self._in_step and collectives.total(0, self._model.device):
+                self._model(input_ids=self._tensor([self._stops[:1]]), use_cache=False)
+
+    def _decode(self, prompts: list[list[int]], room: int, writer: "_Writer") -> None:
+        logits, cache, mask, positions = self._read_prompts(prompts, room)
+        for written in range(1, room + 1):
+            tokens = writer.choose(logits)
+            if written == room or all(completion.stopped for completion in writer.completions):
+                return
+            if (kept := writer.drop_finished_rows(tokens.device)) is not None:
+                tokens, mask, positions = _keep_rows(kept, cache, tokens, mask, positions)
+            mask, positions = pad(mask, (0, 1), value=1), positions + 1
+            logits = self._forward(tokens, mask, positions, cache)
+
+    def _read_prompts(self, prompts: list[list[int]], room: int) -> tuple[Tensor, DynamicCache, Tensor, Tensor]:
+        """Return each row's first logits, the cache, the mask over the cache, and each row's last position.
+
+        Equal prompts are read once. The cache holds the shared prefix, then padding, then the rest of the prompt.
+        """
+        distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
+        allows_gaps = self._allows_gaps(len(distinct[0]) + room)
+        shared = _shared_length(distinct) if allows_gaps else 0
+        cache = new_cache(self._model.config, self._model.device)
+        if shared:
+            prefix = self._tensor([prompts[0][:shared]])
+            self._forward(prefix, torch.ones_like(prefix), self._tensor([list(range(shared))]), cache)
+        rests = [list(prompt[shared:]) for prompt in distinct]
+        ids, mask = self._padded(rests)
+        positions = shared + (mask.cumsum(1) - 1).clamp(min=0)
+        mask = pad(mask, (shared, 0), value=1)
+        held, start = 1, 0
+        for rows, end in _passes(rests) if allows_gaps else [(len(rests), len(rests[0]))]:
+            if shared or start:  # a row that joins copies the first: its mask hides all of that but the prefix
+                cache.reorder_cache(self._tensor([*range(held)] + [0] * (rows - held)))
+            part = (slice(rows), slice(start, end))
+            logits = self._forward(ids[part], mask[:rows, : shared + end], positions[part], cache)
+            held, start = rows, end
+        positions = positions[:, -1:]
+        places = [distinct.index(tuple(prompt)) for prompt in prompts]
+        if places != list(range(len(prompts))):
+            logits, mask, positions = _keep_rows(self._tensor(places), cache, logits, mask, positions)
+        return logits, cache, mask, positions
+
+    def _allows_gaps(self, longest: int) -> bool:
+        """Whether padding may stand in the middle of a row. What stands in the way of packing forbids that too."""
+        return fast_path.predict_fast_path(self._model.config, longest).packing
+
+    def _forward(self, ids: Tensor, mask: Tensor, positions: Tensor, cache: DynamicCache) -> Tensor:
+        self._announce_a_pass()
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "cache": cache}
+        return self._model(**inputs, use_cache=True, logits_to_keep=1).logits[:, -1]
+
+    def _announce_a_pass(self, *_: Any) -> None:
+        if self._in_step:
+            collectives.total(1, self._model.device)
+
+    def _decode_with_generate(self, prompts: list[list[int]], room: int, writer: "_Writer") -> None:
+        ids, mask = self._padded(prompts)
+        base = fast_path.base_of(self._model)
+        # `generate` fills a config's gaps from the model's own, and Qwen's samples and penalises repeats.
+        own_config, base.generation_config = base.generation_config, GenerationConfig()
+        try:
+            with base.register_forward_pre_hook(self._announce_a_pass):
+                self._model.generate(
+                    input_ids=ids,
+                    attention_mask=mask,
+                    max_new_tokens=room,
+                    eos_token_id=self._stops,
+                    pad_token_id=self._stops[0],
+                    logits_processor=[_ChosenBy(writer)],
+                    use_cache=True,
+                    synced_gpus=False,
+                )
+        finally:
+            base.generation_config = own_config
+
+    def _padded(self, rows: list[list[int]]) -> tuple[Tensor, Tensor]:
+        """Return the rows padded on the left, and the mask of their real tokens."""
+        width = max(map(len, rows))
+        ids = [[self._stops[0]] * (width - len(row)) + row for row in rows]
+        return self._tensor(ids), self._tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+
+    def _tensor(self, numbers: list[Any]) -> Tensor:
+        return torch.tensor(numbers, device=self._model.device)
+
+
+class NotANumber(UserError):
+    """The model's output is NaN or infinite."""
+
+
+def require_finite(value: float) -> float:
+    """Return a loss or a log-probability, or refuse it if it is NaN or infinite."""
+    if not math.isfinite(value):
+        raise NotANumber(
+            "The model's output is not a number. Under fp16 that is an overflow: use --dtype bf16 or fp32. Otherwise "
+            "try --plain and, in a tool, --batch_size 1. If it lasts, the weights are damaged."
+        )
+    return value
+
+
+class _Writer:
+    """Chooses each row's next token, and keeps what the rows have written."""
+
+    def __init__(
+        self,
+        rows: int,
+        stops: list[int],
+        sampling: Sampling,
+        seeds: list[int] | None,
+        on_token: Callable[[int], None] | None,
+    ) -> None:
+        self.completions = [Completion() for _ in range(rows)]
+        self._stops, self._sampling, self._on_token = stops, sampling, on_token
+        self._generators = [random.Random(seeds[row] if seeds else None) for row in range(rows)]
+        self._rows = list(range(rows))  # those that are still in the batch
+        self._draws = torch.empty(0, rows)  # for each of their next tokens, a number in (0, 1]
+
+    def choose(self, logits: Tensor) -> Tensor:
+        """Add a token to each row in the batch, and return the tokens as a column. It reads from the device once."""
+        temperature = self._sampling.temperature
+        logprobs = (logits.float() / temperature if temperature else logits.float()).log_softmax(-1)
+        chosen = (self._draw(logprobs) if temperature else logprobs.argmax(-1))[:, None]
+        both = torch.cat([chosen.float(), logprobs.gather(1, chosen)], 1).tolist()  # fp32 holds any token's id
+        for row, (token, logprob) in zip(self._rows, both, strict=True):
+            self._add(self.completions[row], int(token), logprob)
+        return chosen
+
+    def drop_finished_rows(self, device: torch.device) -> Tensor | None:
+        """Take the rows that have stopped out of the batch. Return the places of the others, or None if none has."""
+        places = [place for place, row in enumerate(self._rows) if not self.completions[row].stopped]
+        if len(places) == len(self._rows):
+            return None
+        kept, self._rows = torch.tensor(places, device=device), [self._rows[place] for place in places]
+        if len(self._draws):
+            self._draws = self._draws.index_select(1, kept)
+        return kept
+
+    def _draw(self, logprobs: Tensor) -> Tensor:
+        if not len(self._draws):
+            numbers = [[1 - self._generators[row].random() for row in self._rows] for _ in range(_DRAWN_AHEAD)]
+            self._draws = torch.tensor(numbers, device=logprobs.device)
+        draws, self._draws = self._draws[0, :, None], self._draws[1:]
+        weights = logprobs.exp()
+        if (top_k := self._sampling.top_k) and top_k < weights.shape[1]:
+            weights = weights * (weights >= weights.topk(top_k).values[:, -1:])
+        totals = weights.cumsum(1)
+        return (totals < draws * totals[:, -1:]).sum(1)
+
+    def _add(self, completion: Completion, token: int, logprob: float) -> None:
+        if completion.stopped:  # stock `generate` runs a finished row on
+            return
+        completion.logprobs.append(require_finite(logprob))
+        completion.stopped = token in self._stops
+        if completion.stopped:
+            completion.stop_id = token
+        else:
+            completion.ids.append(token)
+            if self._on_token:
+                self._on_token(token)
+
+
+class _ChosenBy(LogitsProcessor):
+    """Makes stock `generate` take the tokens that a writer chooses."""
+
+    def __init__(self, writer: _Writer) -> None:
+        self._writer = writer
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return torch.zeros_like(scores).scatter_(1, self._writer.choose(scores), 1.0)
+
+
+def _shared_length(prompts: list[tuple[int, ...]]) -> int:
+    """Return how many first tokens several prompts share. Each keeps one of its own, for its first logits."""
+    first, last, most = min(prompts), max(prompts), min(map(len, prompts)) - 1
+    return next((i for i in range(most) if first[i] != last[i]), most) if len(prompts) > 1 else 0
+
+
+def _passes(rows: list[list[int]]) -> Iterator[tuple[int, int]]:
+    """Yield, for each pass over rows that come longest first, how many of them it reads, and up to which column.
+
+    The rows are padded on the left, so the shorter ones can sit out the first columns.
+    """
+    width, start = len(rows[0]), 0
+    for longer, row in enumerate(rows):
+        padding = width - len(row)
+        if (len(rows) - longer) * (padding - start) >= _PADDING_WORTH_A_PASS:
+            yield longer, padding
+            start = padding
+    yield len(rows), width
+
+
+def _keep_rows(rows: Tensor, cache: DynamicCache, *tensors: Tensor) -> list[Tensor]:
+    """Leave just these rows in the cache, and return them of each tensor. A row may be named several times."""
+    cache.reorder_cache(rows)
+    return [tensor.index_select(0, rows) for tensor in tensors]
+
+
+@contextlib.contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)

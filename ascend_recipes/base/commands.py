@@ -1,0 +1,58 @@
+"""The commands that messages name, which differ between a checkout and an installed package."""
+
+from __future__ import annotations  # the doctor may run under an old Python
+
+import contextlib
+import importlib.util
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from ascend_recipes import HOME, LIBRARY
+
+IS_INSTALLED = LIBRARY.parent != HOME
+SET_UP = f"install the packages as {HOME / 'docs/setup.md'} says" if IS_INSTALLED else "run `make setup`"
+
+
+def tool(name: str, *words: str) -> str:
+    """Return the command that runs one of our tools, in backticks, ready to paste into the shell that started us."""
+    launcher = Path(sys.executable).with_name("ascend-recipes")
+    if IS_INSTALLED:
+        start = f"ascend-recipes {name}"
+    elif os.environ.get("ASCEND_HOME_PATH") and launcher.exists():  # it sources CANN, which that shell may not have
+        start = f"{_as_typed(launcher)} {name}"
+    else:
+        start = f"{_as_typed(Path(sys.executable))} {_as_typed(HOME / 'tools' / f'{name}.py')}"
+    return "`" + " ".join([start, *words]) + "`"
+
+
+def recipe(name: str, *words: str) -> str:
+    """Return the command that runs a recipe, as `tool` does. An installed recipe is copied out first."""
+    if IS_INSTALLED:
+        return f"`ascend-recipes copy {name} DIR` once, and then `{' '.join(['bash DIR/run.sh', *words])}`"
+    return "`" + " ".join(["bash", _as_typed(HOME / "recipes" / name / "run.sh"), *words]) + "`"
+
+
+def quoted(word: object) -> str:
+    """Return a word as a shell must get it. Unlike `shlex.quote`, it leaves Chinese names bare."""
+    return str(word) if re.fullmatch(r"[\w@%+=:,./-]+", str(word)) else shlex.quote(str(word))
+
+
+def _as_typed(path: Path) -> str:
+    """Return a path from the current folder if it lies below that, and otherwise whole."""
+    with contextlib.suppress(ValueError, OSError):
+        return quoted(path.relative_to(Path.cwd()) if path.parent != Path.cwd() else path)
+    return quoted(path)
+
+
+def pip_install(extra: str) -> str:
+    """Return the command that installs an extra into the running Python, at the versions that we tested."""
+    return shlex.join([sys.executable, "-m", "pip", "install", "-r", str(HOME / f"requirements-{extra}.txt")])
+
+
+def missing_extra(extra: str, *modules: str) -> str:
+    """Return a phrase that names the missing modules and the command that installs them, or "" if none is."""
+    missing = [module for module in modules if not importlib.util.find_spec(module)]
+    return f"needs {' and '.join(missing)}. Run: {pip_install(extra)}" if missing else ""

@@ -1,0 +1,10 @@
+"""From a user's files to the pieces of a training step. It needs no torch.
+
+Its packages, in the order in which a row passes through them:
+
+- `files`: from bytes to rows, by the file's format.
+- `schemas`: from rows, in any shape, to clean records.
+- `kinds`: what a run reads rows as, which is answers, preferences or prompts.
+- `samples`: from records to token ids on the disk, split into training and held-out ones.
+- `batches`: from samples to steps, ranks and pieces.
+"""

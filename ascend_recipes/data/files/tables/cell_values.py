@@ -1,0 +1,158 @@
+"""What a person sees in each column of a row of data, and why such a row can't be used."""
+
+import re
+from itertools import zip_longest
+
+from ascend_recipes.base.console import UserError
+from ascend_recipes.data.files.rows import BadRow, Shown
+from ascend_recipes.data.files.tables import omissions
+from ascend_recipes.data.files.tables.header_rows import is_named
+from ascend_recipes.data.files.tables.marks import Blanked, Marks, Place, Struck, Unformatted
+from ascend_recipes.data.files.tables.omissions import Omissions
+from ascend_recipes.data.schemas.columns import Columns, normalise
+from ascend_recipes.data.schemas.shapes import ratings
+from ascend_recipes.data.schemas.shapes.messages import ONLY_TEXT
+
+WPS_PICTURE = re.compile(r'=@?(_xlfn\.)?DISPIMG\("')  # the text that WPS stores for a picture, also in CSV
+_NOT_CALCULATED = "is a formula with no stored value; open the workbook in Excel or LibreOffice, and save it"
+_NOTICES = {Struck: omissions.STRUCK_TEXT, Blanked: omissions.BLANKED, Unformatted: omissions.UNFORMATTED}
+
+
+class CellReader:
+    """Reads the cells of one table's rows. A hidden column is read only if `--columns` names it."""
+
+    def __init__(self, file: str, all_names: list[str], columns: Columns, marks: Marks, left_out: Omissions) -> None:
+        self._columns, self._marks, self._left_out = columns, marks, left_out
+        named = {position for position, name in enumerate(all_names) if is_named(name, columns)}
+        self._hidden = marks.hidden_columns - named
+        self.names = self.visible(all_names)
+        hidden_names = [name for name, shown in zip(all_names, self.names, strict=True) if name != shown]
+        try:
+            choices = columns.choices(self.names)
+        except BadRow as conflict:
+            raise UserError(f"In {file}, {conflict.reason}.") from None
+        self._report_hidden(file, hidden_names, are_needed=not choices)
+        # The part of each column that plays one, by its position.
+        self.used = {self.names.index(name): part for part, choice in choices.items() for name in choice.columns}
+        self._met_pictures: set[Place] = set()
+
+    def visible(self, cells: list[str]) -> list[str]:
+        """Return a row with its hidden columns empty."""
+        if not self._hidden:
+            return cells
+        return ["" if position in self._hidden else cell for position, cell in enumerate(cells)]
+
+    def by_name(self, line: int, cells: list[str]) -> dict[str, str]:
+        """Return a row's trimmed cells by the names of their columns."""
+        cells = self._with_merged_cells_spread(line, cells)
+        if not self._columns.needs_answer:
+            return by_column(self.names, cells)
+        return {name: cell for name, cell in zip_longest(self.names, cells, fillvalue="") if name}
+
+    def fault(self, line: int, raw: list[str]) -> BadRow | None:
+        """Return why a row can't be used: it has a picture, or needs a value that the workbook lacks."""
+        return self._picture(line, raw) or self._lacking_value(raw)
+
+    def is_struck_out(self, raw: list[str]) -> bool:
+        """Whether all the text of a cell that plays a part is struck through."""
+        cells = (raw[position] for position in self.used if position < len(raw))
+        return any(isinstance(cell, Struck) and not cell.strip() for cell in cells)
+
+    def is_a_heading(self, line: int, cells: list[str]) -> bool:
+        """Whether a row's only text is merged across several columns, as the heading of a section is."""
+        merges = self._marks.merges.get(line)
+        if not merges or sum(map(bool, cells)) != 1:
+            return False
+        return any(sum(map(bool, self.names[merge.left : merge.right + 1])) > 1 for merge in merges)
+
+    def count_changed_cells(self, line: int, raw: list[str]) -> None:
+        """Count the cells that are not read as they are stored, for a notice."""
+        for position, cell in enumerate(raw):
+            if (kind := _NOTICES.get(type(cell))) and not self._is_ignored(position):
+                self._left_out.add(kind, Place(line, position))
+
+    def count_what_lies_outside(self) -> None:
+        """Count the drawings, and the pictures that no row of data has met."""
+        pictures = {place for places in self._marks.pictures.values() for place in places}
+        for place in sorted(pictures - self._met_pictures):
+            if place.row not in self._marks.hidden_rows and place.column not in self._hidden:
+                self._left_out.add(omissions.PICTURE, place)
+        for place in self._marks.drawings:
+            self._left_out.add(omissions.DRAWING, place)
+
+    def _report_hidden(self, file: str, names: list[str], are_needed: bool) -> None:
+        names = [name for name in names if are_needed or normalise(name) not in self._columns.ignored]
+        if are_needed:
+            raise UserError(
+                f"{file} has no known columns but hidden ones: {', '.join(names)}. Unhide those to be read, or "
+                f"{self._columns.how_to_name}."
+            )
+        for rule in ratings.rules_for(names, None) if self._columns.needs_answer else ():
+            if rule.kind != "doubtful":
+                raise UserError(
+                    f'In {file}, the hidden column "{rule.column}" may say which answers are bad. To have it read, '
+                    f"unhide it. To train every row: {self._columns.flag_with(ignore=rule.column)}"
+                )
+        for name in names:
+            self._left_out.add(omissions.HIDDEN_COLUMN, name)
+
+    def _with_merged_cells_spread(self, line: int, cells: list[str]) -> list[str]:
+        """Put a text that is merged across columns into those of the first part that it covers.
+
+        It is never two parts at once, such as a question and its own answer.
+        """
+        for merge in self._marks.merges.get(line, ()):
+            covered = sorted(position for position in self.used if merge.left <= position <= merge.right)
+            if covered and merge.left < covered[-1] and merge.left < len(cells):
+                cells = cells + [""] * (covered[-1] + 1 - len(cells))
+                for position in covered:
+                    if self.used[position] == self.used[covered[0]]:
+                        cells[position] = cells[merge.left]
+        return cells
+
+    def _picture(self, line: int, raw: list[str]) -> BadRow | None:
+        places = self._marks.pictures.get(line, [])
+        if "DISPIMG" in "".join(raw):
+            places = places + [Place(line, position) for position, cell in enumerate(raw) if WPS_PICTURE.match(cell)]
+        if not places:
+            return None
+        self._met_pictures.update(places)
+        places = [place for place in places if place.column not in self._hidden and not self._is_ignored(place.column)]
+        if not places:
+            return None
+        detail = f"a picture in cell {places[0]}"
+        if any(place.column in self.used for place in places):
+            return BadRow(ONLY_TEXT, detail)
+        names = "+".join(dict.fromkeys(self._name_of(place.column) for place in places))
+        return BadRow(f"{ONLY_TEXT}. If the pictures don't matter: {self._columns.flag_with(ignore=names)}", detail)
+
+    def _name_of(self, position: int) -> str:
+        return "".join(self.names[position : position + 1]) or f"(column {position + 1})"
+
+    def _is_ignored(self, position: int) -> bool:
+        return normalise(self._name_of(position)) in self._columns.ignored
+
+    def _lacking_value(self, raw: list[str]) -> BadRow | None:
+        """Return the fault of a row that needs a formula's value, where the workbook has none or only an error."""
+        cells = {self.names[position]: raw[position] for position in self.used if position < len(raw)}
+        for name, cell in cells.items():
+            if isinstance(cell, Shown) and not cell:
+                if type(cell) is Shown and cell.is_uncalculated:
+                    return BadRow(f'"{name}" {_NOT_CALCULATED}')
+                if not self._columns.needs_answer and not any(cells.values()):
+                    return BadRow(f'"{name}" {_why_empty(cell)}')
+        return None
+
+
+def _why_empty(cell: Shown) -> str:
+    if isinstance(cell, Struck):
+        return "is struck through"
+    return "has a number format that shows nothing" if isinstance(cell, Blanked) else f"holds the error {cell.value}"
+
+
+def by_column(names: list[str], cells: list[str]) -> dict[str, str]:
+    """Return a row's cells by column. A column with no name, or with an earlier one's, is known by its number."""
+    row: dict[str, str] = {}
+    for number, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
+        row[name if name and name not in row else f"{name} (column {number})".lstrip()] = cell
+    return row

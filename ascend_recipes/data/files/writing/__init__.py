@@ -1,0 +1,7 @@
+"""Writing the tables that tools hand back.
+
+In reading order:
+
+    cells      writing text into a table, where it must stay text
+    workbooks  writing a new workbook row by row
+"""

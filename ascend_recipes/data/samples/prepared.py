@@ -1,0 +1,270 @@
+"""Tokenised data on disk, memory-mapped. The cache and `preview.py --save` use the same folder format.
+
+`prepared.json` holds the version, settings and notices. `arrow_files` describes and writes the rest.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from transformers import PreTrainedTokenizerBase
+
+from ascend_recipes import LIBRARY
+from ascend_recipes.base import private
+from ascend_recipes.base.console import UserError, first_line, say
+from ascend_recipes.data.files import sources
+from ascend_recipes.data.files.sources import MANIFEST
+from ascend_recipes.data.samples import arrow_files, cache, vocabulary
+from ascend_recipes.data.samples.questions import Questions
+from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.schemas.columns import Columns
+from ascend_recipes.data.schemas.read_options import ANSWERS, PROMPTS, ReadOptions
+from ascend_recipes.data.schemas.reading import Entry
+from common.tokenization.encoder import Encoder
+
+# Version 2 added preferences and prompts. In version 3, an empty reasoning block is part of the prompt.
+FORMAT_VERSION = 3
+
+_OR_PREPARE_AGAIN = "or prepare the data again from its files"
+_SETTINGS = ("columns", "encoding", "system", "tools", "max_length")
+# The libraries that decide a file's text or its tokens.
+_LIBRARIES = """charset-normalizer cssselect2 jinja2 openpyxl pyarrow pypdfium2 selectolax
+    tinycss2 tokenizers transformers xlrd"""
+# Writes the rows' entries to a path, adds notices to a list, and returns whether any row is a conversation.
+_RecordWriter = Callable[[Path, list[str]], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """An open folder of tokenised data: its manifest, and its table of samples and rejected rows."""
+
+    folder: Path
+    manifest: dict[str, Any]
+    table: pa.Table
+
+    @property
+    def reads(self) -> str:
+        """What the rows were read for: `ANSWERS`, `PREFERENCES` or `PROMPTS`."""
+        return self.manifest["settings"].get("reads", ANSWERS)
+
+    @functools.cached_property
+    def starts_row(self) -> np.ndarray:
+        """Whether each line of the table is the first of its row."""
+        return pc.greater(pc.binary_length(self.table["record"]), 0).to_numpy()
+
+    @functools.cached_property
+    def is_usable(self) -> np.ndarray:
+        """Whether each line of the table is a sample, and no rejected row."""
+        return pc.equal(self.table["reason"], "").to_numpy()
+
+    @functools.cached_property
+    def questions(self) -> Questions:
+        """What the usable rows ask."""
+        batches = self.table.select(["record"]).to_batches(10_000)
+        records = (record for batch in batches for record in batch["record"].to_pylist())
+        return Questions.of(compress(records, self.starts_row & self.is_usable))
+
+    @functools.cached_property
+    def row_of_line(self) -> np.ndarray:
+        """For each line that is a sample, the number of its row in `questions`."""
+        return (self.starts_row & self.is_usable).cumsum() - 1
+
+    def entries(self, lines: np.ndarray) -> Iterator[Entry]:
+        """Return the rows at these lines of the table."""
+        names = [name for name in arrow_files.READ.names if name in self.table.column_names]
+        entries = (Entry(**{name: self.table[name][int(line)].as_py() for name in names}) for line in lines)
+        if self.manifest["format_version"] < 3 and (ignored := Columns(self.manifest["settings"]["columns"]).ignored):
+            return (reading.without_ignored(entry, ignored) for entry in entries)
+        return entries
+
+
+def load(names: list[str], options: ReadOptions, tokenizer: PreTrainedTokenizerBase, heldout: bool = False) -> Prepared:
+    """Open a prepared folder or the cache, or else read and tokenise. `heldout` is as in `sources.find`."""
+    closes_reasoning = options.reads != PROMPTS if options.closes_reasoning is None else options.closes_reasoning
+    settings = {name: getattr(options, name) for name in _SETTINGS}
+    if folder := sources.prepared_folder(names):
+        prepared = open_folder(folder)
+        if folder.resolve().parent == cache.root().resolve():  # an entry of the cache, given by its path
+            cache.hold(folder, prepared)
+        _require_match(prepared, options, tokenizer)
+        settings = {name: prepared.manifest["settings"][name] for name in _SETTINGS}
+        was_closed = prepared.manifest["settings"].get("closes_reasoning", False)
+        if was_closed == closes_reasoning or not _can_close_reasoning(tokenizer):
+            return prepared
+        # Its rows are tokenised again, since the empty reasoning block must change sides.
+        paths, longest_allowed = [folder / name for name in prepared.manifest["shards"]], None
+        write_records = functools.partial(_copy_records, prepared)
+    else:
+        paths, longest_allowed = sources.find(names, heldout, options.hub), options.longest_allowed
+        write_records = functools.partial(_write_records, paths, options)
+    if options.reads != ANSWERS:
+        settings["reads"] = options.reads
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "model": options.model,
+        "tokenizer": vocabulary.fingerprint(tokenizer),
+        "settings": settings | {"closes_reasoning": closes_reasoning},
+        "longest_allowed": longest_allowed,
+        "prompts_as_in_version_1": options.prompts_as_in_version_1,
+    }
+    try:
+        return _cached(paths, manifest, write_records, tokenizer)
+    except OSError as error:
+        raise UserError(
+            f"The data could not be prepared: {first_line(error)}. Check the files' permissions and the space in "
+            f"{cache.root()}, which HF_DATASETS_CACHE moves."
+        ) from None
+
+
+def _can_close_reasoning(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return "<think>" in str(tokenizer.chat_template)
+
+
+def open_folder(folder: Path) -> Prepared:
+    """Open a prepared folder. Refuse one that is damaged, or that a newer release wrote."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{folder} was prepared by a newer Ascend Recipes. Upgrade, or prepare the data again.")
+        shards = [datasets.Dataset.from_file(str(folder / name)).data.table for name in manifest["shards"]]
+        table = pa.concat_tables(shards)
+        if len(table) != manifest["lines"]:
+            raise ValueError("part of it is missing")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"The prepared folder {folder} is damaged ({first_line(error)}). Prepare it again.") from None
+    return Prepared(folder, manifest, table)
+
+
+def require_same_system_and_tools(prepared: Prepared, options: ReadOptions) -> None:
+    """Refuse a `--system` or `--tools` that differs from the one that the folder was prepared with."""
+    for name in ("system", "tools"):
+        if getattr(options, name) not in (None, prepared.manifest["settings"][name]):
+            raise UserError(
+                f"{prepared.folder} was prepared with another --{name}. Leave the flag out, {_OR_PREPARE_AGAIN}."
+            )
+
+
+def _require_match(prepared: Prepared, options: ReadOptions, tokenizer: PreTrainedTokenizerBase) -> None:
+    manifest = prepared.manifest
+    if manifest["tokenizer"] != vocabulary.fingerprint(tokenizer):
+        raise UserError(
+            f"{prepared.folder} was prepared with the tokenizer of {manifest['model']}, which differs from this "
+            f"model's in its vocabulary, chat template or end token. Use that model, {_OR_PREPARE_AGAIN}."
+        )
+    if prepared.reads != options.reads:
+        flag = f"without --{prepared.reads}" if options.reads == ANSWERS else f"with --{options.reads}"
+        raise UserError(
+            f"{prepared.folder} was prepared as {prepared.reads}, and {options.reads} are needed here. Give the data's "
+            f"own files, or prepare them again {flag}."
+        )
+    require_same_system_and_tools(prepared, options)
+    length = manifest["settings"]["max_length"]
+    if options.longest_allowed:  # no length was given, so the folder's stands
+        return
+    if length > options.max_length:
+        raise UserError(
+            f"{prepared.folder} was prepared for longer sequences. Pass --max_length {length}, {_OR_PREPARE_AGAIN}."
+        )
+    if length < options.max_length:
+        say(f"{prepared.folder} was prepared with --max_length {length}, which stands.")
+
+
+def _cached(
+    paths: list[Path], manifest: dict[str, Any], write_records: _RecordWriter, tokenizer: PreTrainedTokenizerBase
+) -> Prepared:
+    """Open the cache's entry for these files and settings, building it first if need be."""
+    folder = cache.root() / _cache_key(paths, manifest)
+    private.make_folder(cache.root())
+    cache.remove_leftovers()
+    # The first process of a machine does the work. The others wait on a file: a device barrier would time out.
+    with cache.lock(folder):
+        try:
+            prepared, is_new = open_folder(folder), False
+            say(f"Using the tokens cached in {folder}.")
+        except UserError:
+            _build(folder, manifest, write_records, tokenizer)
+            prepared, is_new = open_folder(folder), True
+        cache.hold(folder, prepared)
+    if is_new:
+        cache.trim()
+    return prepared
+
+
+def _cache_key(paths: list[Path], manifest: dict[str, Any]) -> str:
+    """Return a hash of the files, the settings and the code, so that a mended reader serves no old result."""
+    names = [str(path.resolve()) for path in paths]
+    digest = hashlib.sha256(json.dumps([{**manifest, "model": None}, names, _library_versions()]).encode())
+    for path in [*_source_files(), *paths]:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:32]
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # it belongs to an extra
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _source_files() -> list[Path]:
+    """Return the source files that decide the tokens. An edit of any other leaves the cache valid."""
+    return sorted([*LIBRARY.glob("readers/**/*.py"), *LIBRARY.glob("tokenized/*.py")])
+
+
+def _build(
+    folder: Path, manifest: dict[str, Any], write_records: _RecordWriter, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    """Read and tokenise the files into `folder`. The manifest is written last, so a folder with one is complete."""
+    shutil.rmtree(folder, ignore_errors=True)
+    private.make_folder(folder)
+    settings = manifest["settings"]
+    try:
+        notices: list[str] = []
+        has_chats = write_records(folder / "records.tmp", notices)
+        limit = manifest["longest_allowed"] or settings["max_length"]
+        encoder = Encoder(tokenizer, limit, settings["max_length"], settings["closes_reasoning"])
+        if has_chats and encoder.end_of_answer != encoder.template.end_of_turn:
+            notices.append(
+                f"This is a base model, which does not stop on {encoder.template.end_of_turn}. Its answers are trained "
+                f"to end with its own {encoder.end_of_answer}."
+            )
+        schema = arrow_files.ENCODED_WITH_SIDES if "reads" in settings else arrow_files.ENCODED
+        lines, longest = arrow_files.write_samples(folder / "samples.arrow", folder / "records.tmp", encoder, schema)
+        (folder / "records.tmp").unlink()
+        settings = settings | {"max_length": max(settings["max_length"], longest)}
+        whole = {**manifest, "settings": settings, "notices": notices, "shards": ["samples.arrow"], "lines": lines}
+        (folder / MANIFEST).write_text(json.dumps(whole, indent=2), encoding="utf-8")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _write_records(paths: list[Path], options: ReadOptions, path: Path, notices: list[str]) -> bool:
+    """Write every row's entry to `path`, and return whether any row is a conversation.
+
+    Data with too many bad rows is refused here, before the slow tokenising.
+    """
+    bad, rows, has_chats = arrow_files.write_entries(path, reading.entries(paths, options, notices.append))
+    reading.require_usable(bad, rows, options.max_bad_fraction, notices)
+    return has_chats
+
+
+def _copy_records(prepared: Prepared, path: Path, notices: list[str]) -> bool:
+    """Write the entries of a prepared folder to `path`, as `_write_records` once did. Its notices say all there is."""
+    notices += prepared.manifest["notices"]
+    arrow_files.write_entries(path, prepared.entries(np.flatnonzero(prepared.starts_row)))
+    return False

@@ -1,0 +1,232 @@
+"""The data of a run: prepared, split into training and held-out samples, and accounted for."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+from transformers import PreTrainedTokenizerBase
+
+from ascend_recipes.base import private
+from ascend_recipes.base.console import UserError, count, say, some
+from ascend_recipes.data.files import sources
+from ascend_recipes.data.kinds import preferences
+from ascend_recipes.data.samples import labels, lengths, prepared, row_files, splitting
+from ascend_recipes.data.samples.row_files import EarlierRun
+from ascend_recipes.data.samples.samples import Samples
+from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.schemas.answer_text import split_reasoning
+from ascend_recipes.data.schemas.read_options import PROMPTS, ReadOptions
+from ascend_recipes.data.schemas.reading import Entry
+from common.tokenization import encoder
+
+VERSION = 2  # of how rows are split and masked, which a checkpoint records. One that names none has version 1
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run's training samples, its held-out samples, and the rows that were skipped."""
+
+    train: Samples
+    heldout: Samples
+    rejected: list[Entry]
+    start: EarlierRun = field(default_factory=EarlierRun)
+    version: int = VERSION
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that the training rows were prepared with: `system`, `tools`, `max_length` and the like."""
+        own, of_the_heldout = (part.source.manifest["settings"] for part in (self.train, self.heldout))
+        return own | {"max_length": max(own["max_length"], of_the_heldout["max_length"])}
+
+    @property
+    def longest(self) -> int:
+        """The length in tokens of the longest sequence, training or held out."""
+        return max(int(part.column("length").max()) for part in (self.train, self.heldout) if part)
+
+    @cached_property
+    def longest_prompt(self) -> int:
+        """The most tokens before a sample's first target, training or held out."""
+        return max(part.longest_prompt() for part in (self.train, self.heldout) if part)
+
+    def rules(self) -> dict[str, Any]:
+        """Return what a checkpoint must record, so that a resumed run prepares its data in the same way."""
+        return {} if self.version == 1 else {"data_version": self.version, "max_length": self.settings["max_length"]}
+
+    def fingerprint(self) -> str:
+        """Return a hash of the rows, their order, the split and the tokenizer. The files' names don't affect it."""
+        manifest = self.train.source.manifest
+        digest = hashlib.sha256(f"{manifest['tokenizer']} {manifest['settings']['max_length']}".encode())
+        for part in (self.train, self.heldout):
+            digest.update(part.column("key").tobytes() + b"/")
+        return digest.hexdigest()
+
+    def describe_training_rows(self) -> dict[str, Any]:
+        """Return what the tools need to know of the training rows.
+
+        That includes the 32 smallest row hashes, so that evaluation can detect rows that were trained on.
+        """
+        records = [json.loads(record) for record in islice(self.train.records(), 1000)]
+        first = [record.get("messages", []) + record.get("chosen", []) for record in records]
+        reasons = [any(split_reasoning(m)[0] for m in chat if m["role"] == "assistant") for chat in first if chat]
+        has_calls = any("tool_calls" in message for chat in first for message in chat)
+        return {
+            **shared_prompt(self.train.records()),
+            "has_chats": any(first),
+            "has_reasoning": any(reasons),
+            "mostly_reasons": any(reasons) and 2 * sum(reasons) >= len(reasons),
+            "has_tools": any("tools" in record for record in records) or has_calls,
+            "lowest_keys": np.unique(self.train.column("key"))[:32].astype("<i8").tobytes().hex(),
+            "labels": labels.inherited(self.start.labels, self.train.labels(), labels.answers_in(self.train.records())),
+            "longest_answer": self.train.longest_answer(),
+        }
+
+    def write_rows(self, folder: Path) -> None:
+        """Write the held-out rows, the files of `row_files` and, if rows were skipped, `rejected.jsonl`."""
+        with private.open_for_writing(folder / row_files.HELDOUT) as out:
+            out.writelines(record + "\n" for record in self.heldout.records())
+        row_files.write_origins(folder, self.heldout.source.entries(self.heldout.rows().lines))
+        row_files.write_questions(folder, np.concatenate([self.train.questions(), self.start.questions]))
+        (folder / "rejected.jsonl").unlink(missing_ok=True)
+        if self.rejected:
+            reading.write_rejected(folder / "rejected.jsonl", self.rejected)
+            say(f"The skipped rows are listed in {folder / 'rejected.jsonl'}.")
+
+
+def prepare(
+    names: list[str],
+    options: ReadOptions,
+    tokenizer: PreTrainedTokenizerBase,
+    eval_names: list[str] | None = None,
+    eval_fraction: float | None = 0,
+    start: str | None = None,
+    version: int = VERSION,
+) -> Data:
+    """Read and tokenise the data. The held-out rows are those of `eval_names`, or else that share of the others.
+
+    They ask nothing that this run trains on, or that the run at `start` did. A share of None is the usual one.
+    """
+    earlier = EarlierRun.at(start)
+    if version == 1:
+        options = replace(options, closes_reasoning=False, prompts_as_in_version_1=True)
+    elif options.reads == PROMPTS:  # the model reasons as it likes, unless it was tuned with thinking off
+        options = replace(options, closes_reasoning=earlier.answers_without_reasoning)
+    if version > 1 and not sources.prepared_folder(names):
+        options = _ignoring(earlier.ignored_columns, options)
+    samples, rejected = usable(names, options, tokenizer)
+    if eval_names:
+        # Rows that bring no system prompt or tools get those of the training rows, wherever those came from.
+        settings = samples.source.manifest["settings"]
+        eval_options = replace(options, system=settings["system"], tools=settings["tools"])
+        heldout, also_rejected = usable(eval_names, eval_options, tokenizer, heldout=True)
+        if version > 1:
+            heldout = _without_trained_questions(heldout, np.concatenate([samples.questions(), earlier.questions]))
+        data = Data(samples, heldout, rejected + also_rejected, earlier, version)
+    elif version == 1:
+        fraction = splitting.USUAL_FRACTION if eval_fraction is None else eval_fraction
+        data = Data(*samples.hold_out_as_in_version_1(fraction, earlier.questions), rejected, earlier, version)
+    else:
+        data = Data(*samples.hold_out(eval_fraction, earlier.questions), rejected, earlier, version)
+        _say_if_few_are_held_out(data, samples, eval_fraction)
+        _warn_of_a_large_share(data, eval_fraction or splitting.USUAL_FRACTION)
+    say(f"Training on {count(len(data.train.rows()), 'row')}; {len(data.heldout.rows()):,} held out.")
+    if counts := samples.labels():
+        say(f"The answers are {len(counts):,} labels.")
+        for doubt in labels.doubts(counts, samples, data.heldout):
+            say(doubt)
+    return data
+
+
+def _ignoring(ignored: str, options: ReadOptions) -> ReadOptions:
+    """Return the options with the columns that an earlier run ignored, unless they name their own."""
+    if not ignored or "ignore" in (options.columns or {}):
+        return options
+    say(f"Ignored, as in the earlier run: {ignored}. To ignore others instead, give --columns ignore=NAME.")
+    return replace(options, columns={**(options.columns or {}), "ignore": ignored})
+
+
+def _without_trained_questions(heldout: Samples, trained: np.ndarray) -> Samples:
+    """Return the rows of --eval_data that are not trained on. If that leaves none, they all stay."""
+    new = heldout.where(~heldout.begin_among(trained))
+    if not new:
+        say("Every question of --eval_data is trained on, so its scores show only what the model remembers.")
+        return heldout
+    if left_out := len(heldout.rows()) - len(new.rows()):
+        say(f"Left out of --eval_data, since their questions are trained on: {count(left_out, 'row')}.")
+    return new
+
+
+def _say_if_few_are_held_out(data: Data, samples: Samples, fraction: float | None) -> None:
+    held = len(data.heldout.rows())
+    if fraction == 0 or (held and 2 * held >= splitting.rows_to_hold_out(len(samples.rows()), fraction)):
+        return
+    how_many = f"Only {count(held, 'row')} can be held out" if held else "No row is held out"
+    if samples.begin_among(data.start.questions).any():
+        say(f"{how_many}, since the earlier run trained on the other questions. Give new ones as --eval_data.")
+    else:
+        say(f"{how_many}, because there are too few different questions.")
+
+
+def _warn_of_a_large_share(data: Data, wanted: float) -> None:
+    """Say so if few rows, such as the passages of a short handbook, hold out much more than was asked."""
+    held = len(data.heldout.rows())
+    was_rounded_up = wanted * (held + len(data.train.rows())) < held < 10
+    heldout = data.heldout.tokens().sum() if was_rounded_up else 0
+    share = heldout / (heldout + data.train.tokens().sum()) if heldout else 0
+    if share > max(0.1, 2 * wanted):
+        say(
+            f"There are so few rows that {share:.0%} of the data is held out, and that part is never taught. To train "
+            "on all of it, pass --eval_fraction 0."
+        )
+
+
+def usable(
+    names: list[str], options: ReadOptions, tokenizer: PreTrainedTokenizerBase, heldout: bool = False
+) -> tuple[Samples, list[Entry]]:
+    """Return every sample and every rejected row. Print what became of the rows, and refuse data unfit to train."""
+    source = prepared.load(names, options, tokenizer, heldout)
+    samples = Samples(source, np.flatnonzero(source.is_usable))
+    rejected = list(source.entries(np.flatnonzero(~source.is_usable)))
+    rows = int(source.starts_row.sum())
+    # A row with nothing to learn is sound, so it does not count toward --max_bad_fraction.
+    sound = (encoder.PROMPT_TOO_LONG, encoder.ANSWER_TOO_LONG, encoder.ALL_MASKED)
+    bad = [entry for entry in rejected if entry.reason not in sound]
+    reading.require_usable(bad, rows, options.max_bad_fraction, source.manifest["notices"])
+    for notice in source.manifest["notices"]:
+        say(notice)
+    # A prepared folder's length was settled when it was made.
+    advice = lengths.advice(source, None if sources.prepared_folder(names) else options.longest_allowed)
+    if not samples:
+        remedy = advice or 'Remove `"weight": 0` from the answers that should be learnt.'
+        raise UserError(f"There is no token to train on:\n{reading.describe(rejected)}\n{remedy}")
+
+    keys = samples.rows().column("key")
+    duplicates = len(keys) - len(np.unique(keys))
+    say(f"Read {count(rows, 'row')} from {some(names)}: {len(keys):,} usable, {count(duplicates, 'duplicate')}.")
+    if samples.are_preferences:
+        say(f"{preferences.count(samples)}; different prompts: {len(np.unique(samples.split_keys())):,}.")
+    notes = pc.value_counts(pc.list_flatten(source.table["notes"])).to_pylist()
+    reading.say_changes({note["values"]: note["counts"] for note in notes}, rejected)
+    if advice:
+        say(advice)
+    return samples, rejected
+
+
+def shared_prompt(records: Iterable[str | bytes]) -> dict[str, Any]:
+    """Return the `system` prompt and the `tools` that all these conversations share, each None if they share none."""
+    shared: dict[str, Any] = {}
+    for record in map(json.loads, records):
+        if "messages" not in record:
+            continue
+        first = record["messages"][0]
+        own = {"system": first["content"] if first["role"] == "system" else None, "tools": record.get("tools")}
+        shared = {name: value if shared.get(name, value) == value else None for name, value in own.items()}
+        if not any(shared.values()):
+            break
+    return shared or {"system": None, "tools": None}

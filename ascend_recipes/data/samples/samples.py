@@ -1,0 +1,150 @@
+"""Samples as a run reads them from a prepared folder, and their split into training and held-out ones."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ascend_recipes.data.batches.packing import IGNORE, Sample, Sequence, Side
+from ascend_recipes.data.samples import labels, splitting
+from ascend_recipes.data.samples.prepared import Prepared
+from ascend_recipes.data.schemas.read_options import ANSWERS, PREFERENCES, PROMPTS
+
+
+class Samples:
+    """Some of the samples of a prepared folder, read from disk one at a time."""
+
+    def __init__(self, source: Prepared, lines: np.ndarray) -> None:
+        self.source, self.lines = source, lines
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, index: int) -> Sample:
+        line, table = int(self.lines[index]), self.source.table
+        sequences = zip(table["input_ids"][line].as_py(), table["trained"][line].as_py(), strict=True)
+        sample = [_sequence(ids, edges) for ids, edges in sequences]
+        if self.are_prompts:
+            return [replace(sample[0], extras={"entry": next(self.source.entries(self.lines[[index]]))})]
+        if not self.are_preferences:
+            return sample
+        sides = [Side.PREFERRED if one else Side.DISPREFERRED for one in table["preferred"][line].as_py()]
+        return [replace(sequence, extras={"side": side}) for sequence, side in zip(sample, sides, strict=True)]
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def are_preferences(self) -> bool:
+        return self.source.reads == PREFERENCES
+
+    @property
+    def are_prompts(self) -> bool:
+        return self.source.reads == PROMPTS
+
+    def split_keys(self) -> np.ndarray:
+        """Return a hash for each sample. Those that share one are no independent cases, and are held out together."""
+        return self.source.questions.groups[self._row_numbers]
+
+    def are_among(self, trained: np.ndarray) -> np.ndarray:
+        """Return whether each sample's question is one of `trained`, which is as `questions` gives it."""
+        return self.source.questions.are_among(trained)[self._row_numbers]
+
+    def begin_among(self, trained: np.ndarray) -> np.ndarray:
+        """Return whether each sample's question is one of `trained`, or goes on from one. A shared greeting is none."""
+        return self.are_among(trained) | np.isin(self.split_keys(), trained)
+
+    def questions(self) -> np.ndarray:
+        """Return the hashes of all that these samples ask."""
+        return self.source.questions.to_remember(self._row_numbers)
+
+    @property
+    def _row_numbers(self) -> np.ndarray:
+        return self.source.row_of_line[self.lines]
+
+    def column(self, name: str) -> np.ndarray:
+        """Return these samples' values in one column of the prepared table."""
+        return self.source.table[name].to_numpy()[self.lines]
+
+    def tokens(self) -> np.ndarray:
+        """Return the number of tokens of each sample, summed over its sequences."""
+        ids = self.source.table["input_ids"]
+        lengths = pc.list_value_length(pc.list_flatten(ids)).to_numpy()
+        return np.bincount(pc.list_parent_indices(ids).to_numpy(), lengths, len(ids))[self.lines]
+
+    def longest_answer(self) -> int:
+        """Return the most tokens that are trained in one stretch."""
+        edges = pc.list_flatten(self._trained_edges()).to_numpy()
+        return int((edges[1::2] - edges[::2]).max(initial=0))
+
+    def longest_prompt(self) -> int:
+        """Return the most tokens that come before a sequence's first target."""
+        return pc.max(pc.list_element(self._trained_edges(), 0)).as_py()
+
+    def _trained_edges(self) -> Any:
+        return pc.list_flatten(self.source.table["trained"].take(self.lines))
+
+    def labels(self) -> dict[str, int]:
+        """Return how often each label is the answer, or nothing if the answers are not labels."""
+        counts, rows = labels.count_labels(labels.answers_in(self.records())), self.rows()
+        if counts:  # an answer that repeats only because its question does is no label
+            first_of_each = np.unique(self.source.questions.with_system[rows._row_numbers], return_index=True)[1]
+            different = Samples(self.source, rows.lines[first_of_each])
+            if len(different) < len(rows) and len(set(labels.answers_in(different.records()))) > len(different) / 2:
+                return {}
+        return {} if self.are_prompts and labels.are_numbers(counts) else counts
+
+    def hold_out(self, fraction: float | None, trained: np.ndarray | None = None) -> tuple["Samples", "Samples"]:
+        """Return the samples to train on, and those to hold out, which ask none of the same or `trained` questions."""
+        rows = self.rows()
+        if not (room := splitting.rows_to_hold_out(len(rows), fraction)):
+            return self._parted(np.zeros(len(self), bool))
+        is_taken = self.source.questions.begin_another_group()[rows._row_numbers]
+        if trained is not None:
+            is_taken |= rows.begin_among(trained)
+        chosen = splitting.groups_to_hold_out(rows.split_keys(), rows._label_numbers(), is_taken, room)
+        if not chosen:  # as when each label has only one question
+            chosen = splitting.groups_to_hold_out(rows.split_keys(), np.zeros(len(rows), int), is_taken, room)
+        return self._parted(np.isin(self.split_keys(), chosen))
+
+    def hold_out_as_in_version_1(self, fraction: float, trained: np.ndarray) -> tuple["Samples", "Samples"]:
+        """Return the split of a run with data of version 1, which parted supervised rows by question and answer."""
+        is_by_row = self.source.reads == ANSWERS
+        keys = self.column("key") if is_by_row else self.source.questions.as_typed[self._row_numbers]
+        of_rows, seen = keys[self.source.starts_row[self.lines]], trained if self.are_prompts else None
+        return self._parted(np.isin(keys, splitting.keys_to_hold_out_in_version_1(of_rows, fraction, seen)))
+
+    def _parted(self, is_held: np.ndarray) -> tuple["Samples", "Samples"]:
+        return self.where(~is_held), self.where(is_held)
+
+    def _label_numbers(self) -> np.ndarray:
+        """Number each row by its label or else by its rating. Rows with neither all get the same number."""
+        if known := self.labels():
+            numbers = {label: number for number, label in enumerate(sorted(known), 1)}
+            last_answers = ("".join(labels.answers_of(record)[-1:]) for record in self.records())
+            return np.array([numbers.get(answer, 0) for answer in last_answers])
+        if self.are_preferences:
+            return pc.list_element(self.source.table["preferred"].take(self.lines), 0).to_numpy().astype(int)
+        return np.zeros(len(self.rows()), int)
+
+    def where(self, chosen: np.ndarray) -> "Samples":
+        """Return the samples that a boolean mask selects."""
+        return Samples(self.source, self.lines[chosen])
+
+    def rows(self) -> "Samples":
+        """Return one sample for each row. A long text that was split is represented by its first sample."""
+        return self.where(self.source.starts_row[self.lines])
+
+    def records(self) -> Iterator[str]:
+        """Return the clean record of each row, as JSON."""
+        return (self.source.table["record"][int(line)].as_py() for line in self.rows().lines)
+
+
+def _sequence(ids: list[int], edges: list[int]) -> Sequence:
+    input_ids, targets = array("i", ids), array("i", [IGNORE]) * len(ids)
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        targets[start:end] = input_ids[start:end]
+    return Sequence(input_ids, targets)

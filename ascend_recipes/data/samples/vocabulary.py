@@ -1,0 +1,52 @@
+"""What a tokenizer's files say: the tokens that a model stops on, and whether two tokenizers give the same ids."""
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+_PLACEHOLDER = "\ufdd0"  # a Unicode noncharacter, so no template holds it
+
+
+def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Return the tokens that end generation, according to the model's files in the tokenizer's folder."""
+    folder = Path(tokenizer.name_or_path)
+    config, generation = (_json(folder / name) for name in ("config.json", "generation_config.json"))
+    listed = generation.get("eos_token_id") or config.get("text_config", config).get("eos_token_id") or []
+    added = tokenizer.added_tokens_decoder
+    stops = [added[i].content for i in (listed if isinstance(listed, list) else [listed]) if i in added]
+    # Qwen3.5's chat models list only the end of text in their config, as base models do. Their tokenizer is right.
+    if not stops or config.get("model_type", "").startswith("qwen3_5"):
+        stops.insert(0, tokenizer.eos_token)
+    return list(dict.fromkeys(stops))
+
+
+def stop_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    return tokenizer.convert_tokens_to_ids(stop_tokens(tokenizer))
+
+
+def written_by_the_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return what the chat template writes around messages of each role. It may put a token together from parts."""
+    written = []
+    for roles in (("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool")):
+        with contextlib.suppress(Exception):  # it may refuse a role, with any error
+            chat = [{"role": role, "content": _PLACEHOLDER} for role in roles]
+            written.append(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+    return _PLACEHOLDER.join(written)
+
+
+def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return a hash that is equal for tokenizers that give the same ids.
+
+    It depends neither on their folder nor on the library version that saved them.
+    """
+    probe = tokenizer.encode("Don't  split 12345,\n\n这句话 or e\u0301!", add_special_tokens=False)
+    facts = [sorted(tokenizer.get_vocab().items()), probe, tokenizer.chat_template, stop_tokens(tokenizer)]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -1,0 +1,16 @@
+"""From rows to clean records. A record is a row made clean, such as a conversation or a text.
+
+The package `shapes` knows the dialects of other trainers and platforms.
+
+In reading order:
+
+    reading          the whole way, with an account of the rows that can't be used
+    read_options     the flags that decide how files are read
+    columns          which column plays which part
+    records          from a row to a record
+    left_out         a column that plays no part, and yet bears on what should be learnt
+    blanks           the ways in which an answer's fields say "nothing"
+    preference_rows  from a row to a pair or a rated answer
+    prompt_rows      from a row to a prompt, with the columns that a reward reads
+    answer_text      an answer's reasoning and tool calls
+"""

@@ -1,0 +1,125 @@
+"""The forward pass over a piece: the model takes the piece's targets, and returns their log-probabilities."""
+
+import contextlib
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.modeling_outputs import CausalLMOutput
+
+from ascend_recipes.base import patches
+from ascend_recipes.data.batches.packing import Piece
+from ascend_recipes.fast.attention import SegmentLayout
+from ascend_recipes.fast.loss import mean_loss, token_logprobs
+from ascend_recipes.fast.trunk import Past
+
+# Keywords that Trainer, PEFT or a trainer's own `compute_loss` pass on, and that change nothing here.
+_HARMLESS = ("use_cache", "return_dict", "num_items_in_batch", "loss_of")
+
+
+class PieceInputs(TypedDict):
+    """The keywords with which a model on the fast path scores a piece. `Piece` says what they mean."""
+
+    input_ids: Tensor  # [1, tokens], or a row for each sequence
+    position_ids: Tensor
+    sources: Tensor
+    targets: Tensor
+    segments: NotRequired[tuple[list[int], list[int], Tensor]]  # if packed: query lengths, key lengths and key index
+    attention_mask: NotRequired[Any]  # if not packed
+    temperature: NotRequired[float]
+    # For a piece of a tree.
+    past: NotRequired[Past]
+    runs_again: NotRequired[bool]  # in a trunk's first pass
+    calls: NotRequired[list[int]]  # see `TreePiece.attention_calls`
+
+
+@dataclass
+class PieceOutput(CausalLMOutput):
+    """`loss` is the mean over the piece's targets. There are no logits."""
+
+    logprobs: Tensor | None = None  # of each target, in fp32
+
+
+def model_inputs(piece: Piece, packed: bool) -> PieceInputs:
+    """Turn a piece into the tensors that the model takes."""
+    inputs: PieceInputs = {
+        "input_ids": torch.tensor([piece.input_ids]),
+        "position_ids": torch.tensor([piece.position_ids]),
+        "sources": torch.tensor(piece.sources, dtype=torch.long),
+        "targets": torch.tensor(piece.targets, dtype=torch.long),
+    }
+    if packed:
+        inputs["segments"] = (piece.query_lengths, piece.key_lengths, torch.tensor(piece.key_index))
+    return inputs
+
+
+def accept_pieces(model: PreTrainedModel, own_backward: bool = True) -> None:
+    """Let the model take `PieceInputs`. Without `targets`, as in generation, it runs as before.
+
+    The scoring runs inside the model's own forward, so that DDP and autocast wrap it as they would the stock loss.
+    """
+
+    @functools.wraps(type(model).forward)  # `generate` reads the signature
+    def forward(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        if "targets" in kwargs:
+            return _score_piece(model, **kwargs)
+        return patches.earlier_forward(model)(*args, **kwargs)
+
+    def head_forward(head: Any, hidden: Tensor, *args: Any, targets: Tensor | None = None, **kwargs: Any) -> Tensor:
+        # All chunks are in one call of the head, for which ZeRO-3 gathers its weights once.
+        if targets is None:
+            return patches.earlier_forward(head)(hidden, *args, **kwargs)
+        return token_logprobs(head, hidden, targets, own_backward=own_backward, **kwargs)
+
+    patches.replace_forward(model, forward)
+    patches.replace_forward(model.lm_head, head_forward)
+    if is_deepspeed_zero3_enabled():  # fewer collectives, and fused code may read a child's weight
+        adapted_head = [model.lm_head] if hasattr(model.lm_head, "base_layer") else []
+        gather_whole(model, *adapted_head)
+
+
+def _score_piece(
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    position_ids: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+    segments: tuple[list[int], list[int], Tensor] | None = None,
+    attention_mask: Any = None,
+    temperature: float = 1.0,
+    past: Past | None = None,
+    runs_again: bool = False,
+    calls: list[int] | None = None,
+    **others: Any,
+) -> PieceOutput:
+    if unused := [name for name, value in others.items() if value is not None and name not in _HARMLESS]:
+        warnings.warn(f"A forward pass over a piece does not use {', '.join(unused)}.", stacklevel=2)
+    masks = {"attention_mask": attention_mask}
+    if segments:
+        query_lengths, key_lengths, key_index = segments
+        if past:
+            key_lengths, key_index = past.paths(key_lengths, key_index)
+        masks = SegmentLayout(
+            query_lengths, key_lengths, key_index, read=sources, past=past, calls=calls
+        ).model_inputs()
+    with past.repeating_dropout(input_ids.device, runs_again) if past else contextlib.nullcontext():
+        decoded = model.model(input_ids, position_ids=position_ids, use_cache=False, **masks)
+        hidden = decoded.last_hidden_state.flatten(0, 1)
+        if not segments:  # with them, the last layer has selected the sources already
+            hidden = hidden.index_select(0, sources)
+        logprobs = model.lm_head(hidden, targets=targets, temperature=temperature)
+    return PieceOutput(loss=mean_loss(logprobs), logprobs=logprobs)
+
+
+def gather_whole(model: Any, *more: Any) -> None:
+    """Make ZeRO-3 gather each layer's weights together, whichever are used, and likewise those of `more` modules."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    for leaf in (*model.model.layers, *more):
+        set_z3_leaf_module(leaf, True)
+    model.enable_input_require_grads()  # a leaf's gradients are sent when that of its input arrives

@@ -1,0 +1,122 @@
+"""One model on each of several cards, each in a process of its own, which gets a batch whenever it is free."""
+
+import functools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from ascend_recipes.answers.generation.answers import Answer, Answerer, Request
+from ascend_recipes.answers.generation.local import Batching, LocalModel
+from ascend_recipes.base.console import UserError
+from ascend_recipes.base.ranks import Ranks
+from ascend_recipes.models.run_models import Models
+from ascend_recipes.runs.results.finished_run import FinishedRun
+
+
+def wanted() -> int:
+    """Return the number of cards that NPROC or a launcher asks for."""
+    if (ranks := Ranks.current()).is_launched:
+        return ranks.local_world_size
+    text = os.environ.get("NPROC") or "1"
+    if text in ("auto", "gpu"):
+        return max(1, (torch.npu if hasattr(torch, "npu") else torch.cuda).device_count())
+    if not (text.isdecimal() and int(text)):
+        raise UserError(f"NPROC={text} is no number of cards. Give a whole number, as in NPROC=8.")
+    return int(text)
+
+
+def positions_of(run: FinishedRun) -> int:
+    """Return the most tokens that the model reads. Only its config is fetched for that."""
+    return getattr(run.config().get_text_config(), "max_position_embeddings", sys.maxsize)
+
+
+def answerer(run: FinishedRun, options: Namespace, batching: Batching) -> Answerer:
+    """Return the run's model, in this process or on as many cards as are wanted."""
+    if (cards := wanted()) == 1:
+        return load(run, options, batching)
+    if run.is_adapter:
+        run.base_folder()  # fetched once, and not by every card
+    return SeveralCards(cards, run, options, batching, positions_of(run))
+
+
+def load(run: FinishedRun, options: Namespace, batching: Batching) -> LocalModel:
+    models = Models(run, options)
+    models.use(tuned=True)
+    return models.answerer(batching)
+
+
+@dataclass(frozen=True)
+class SeveralCards:
+    """An `Answerer`. This process only deals out the batches, and never touches a card."""
+
+    cards: int
+    run: FinishedRun
+    options: Namespace
+    batching: Batching
+    positions: int
+
+    def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
+        batches = self.batching.batches(requests, max_new_tokens, self.positions)
+        context = multiprocessing.get_context("spawn")  # a fork would inherit the card's runtime, half started
+        pools = [ProcessPoolExecutor(1, context, _start, (self, card)) for card in range(self.cards)]
+        others = set(multiprocessing.active_children())
+        free, busy = pools[::-1], dict[Future[list[tuple[int, Answer]]], ProcessPoolExecutor]()
+        try:
+            while True:
+                while free and (batch := next(batches, None)):
+                    pool = free.pop()
+                    busy[pool.submit(_answer, batch, max_new_tokens)] = pool
+                if not busy:
+                    return
+                for future in wait(busy, return_when=FIRST_COMPLETED).done:
+                    yield from future.result()
+                    free.append(busy.pop(future))
+        except BrokenProcessPool:
+            raise UserError(
+                "The process of a card was killed. Unless someone did that, the host's memory ran out (see `dmesg`): "
+                "lower NPROC."
+            ) from None
+        finally:
+            for process in set(multiprocessing.active_children()) - others if busy else ():
+                process.kill()  # or Ctrl-C would wait for their batches
+            for pool in pools:
+                pool.shutdown()
+
+
+_job: SeveralCards  # in a card's process
+
+
+def _start(job: SeveralCards, card: int) -> None:
+    global _job
+    _job = job
+    os.environ.update(LOCAL_RANK=str(card), LOCAL_WORLD_SIZE=str(job.cards))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends them all
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), (psutil.cpu_count() or 1) // job.cards)))
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+
+
+def _end_with_the_parent() -> None:
+    """After `kill -9`, a process that lived on would keep its card."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+@functools.cache
+def _model() -> LocalModel:
+    """Load the model for the first batch, and not in `_start`, whose errors would not reach the parent."""
+    return load(_job.run, _job.options, _job.batching)
+
+
+def _answer(batch: list[Request], max_new_tokens: int) -> list[tuple[int, Answer]]:
+    return list(_model().answer(batch, max_new_tokens))

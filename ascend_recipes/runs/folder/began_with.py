@@ -1,0 +1,33 @@
+"""The settings that a stopped run began with, for those defaults that a run works out by itself."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from ascend_recipes.data.samples import lengths, run_data
+from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.data.schemas.read_options import ReadOptions
+from ascend_recipes.runs.folder import checkpoint
+from ascend_recipes.runs.options.recipe_flags import Flags
+
+
+def settings(flags: Flags) -> dict[str, Any]:
+    """Return what the checkpoint that this command would continue has recorded, or nothing for a new run."""
+    named = flags.resume_from_checkpoint
+    candidates = [Path(named)] if named and named.lower() != "true" else checkpoint.whole_in(Path(flags.output_dir))
+    marker = checkpoint.read_marker(candidates[-1]) if candidates else {}
+    return marker.get("run", {}) | marker.get("further_settings", {})
+
+
+def prepare_data(flags: Flags, options: ReadOptions, tokenizer: PreTrainedTokenizerBase, limit: int) -> Data:
+    """Prepare the data of the flags, with `--max_length auto` up to `limit`. A resumed run gets it as it first did."""
+    recorded = settings(flags)
+    version = recorded.get("data_version", 1) if recorded else run_data.VERSION
+    if flags.max_length == lengths.AUTO and version == 1:  # which had no `auto`
+        options = replace(options, max_length=lengths.usual(options.reads))
+    elif flags.max_length == lengths.AUTO:
+        options = replace(options, **lengths.up_to(recorded.get("max_length", limit), options.reads))
+    start = flags.adapter or flags.model
+    return run_data.prepare(flags.data, options, tokenizer, flags.eval_data, flags.eval_fraction, start, version)

@@ -1,0 +1,198 @@
+"""A recipe's whole command line: our flags and those of `TrainingArguments`."""
+
+import argparse
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.fetching import adapter_config, clients
+from ascend_recipes.base.parser import Parser, number
+from ascend_recipes.data.files import sources
+from ascend_recipes.runs.options import plan_flags, stock_flags
+from ascend_recipes.runs.options.flags import add_eval_fraction, add_model_flags, add_reading_flags
+from common import ds_config
+
+Adjust = Callable[[Parser], object]
+
+# The values of the flags that a recipe without LoRA or without quantisation does not take.
+_NOT_TAKEN = {
+    "lora_rank": None,
+    "lora_alpha": None,
+    "lora_dropout": None,
+    "lora_targets": None,
+    "lora_variant": None,
+    "add_tokens": None,
+    "adapter": None,
+    "quantize": "none",
+}
+
+
+class Flags(argparse.Namespace):
+    """A recipe's parsed flags. They can't be changed; `replace` makes a changed copy."""
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"Parsed flags can't be changed. Use flags = flags.replace({name}=...).")
+
+    def replace(self, **changes: Any) -> "Flags":
+        if unknown := changes.keys() - vars(self).keys():
+            raise AttributeError(f"There is no flag {min(unknown)}.")
+        return Flags(**vars(self) | changes)
+
+
+def parse(
+    description: str | None,
+    defaults: Mapping[str, Any],
+    adjust: Adjust | None = None,
+    argv: Sequence[str] | None = None,
+    can_generate: bool = False,
+) -> Flags:
+    """Read and check the command line.
+
+    A recipe takes LoRA's flags if `defaults` has a `lora_rank`, and `--lora_variant`, `--add_tokens` and `--quantize`
+    if it has those. `adjust` gets the finished parser, to add the recipe's own flags. With `can_generate`,
+    --metric_for_best_model takes any score.
+    """
+    parser = make_parser(description, defaults, adjust, takes_adapter="lora_rank" in defaults, takes_yarn=True)
+    flags = read(parser, argv, can_generate)
+    plan_flags.check_and_resolve(flags)
+    return Flags(**_NOT_TAKEN | vars(flags))
+
+
+def make_parser(
+    description: str | None,
+    defaults: Mapping[str, Any],
+    adjust: Adjust | None,
+    takes_adapter: bool,
+    takes_plan: bool = True,
+    takes_yarn: bool = False,
+) -> Parser:
+    parser = _RecipeParser(description)
+    add = parser.add_argument_group("data").add_argument
+    paths: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATH"}
+    add("--data", **paths, required=True, help="files, folders, a prepared folder or a hub id")
+    add("--eval_data", **paths, help="rows to evaluate on, in place of a held-out share")
+    add_eval_fraction(parser.group("data"))
+    add_reading_flags(parser)
+    add_model_flags(parser)
+    clients.add_flag(parser.group("model"))
+
+    add = parser.add_argument_group("running").add_argument
+    add("--dtype", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="precision (%(default)s)")
+    add("--recompute", type=_recompute, default="auto", metavar="auto|all|none|N", help="layers to recompute (auto)")
+    add("--plain", action="store_true", help="stock attention and loss, one sample at a time")
+    add("--patience", type=number(int, 1), metavar="N", help="stop after N evaluations with no better held-out score")
+    if "quantize" in defaults:
+        add("--quantize", choices=["none", "nf4", "int8"], help="how the frozen base is held (%(default)s)")
+
+    add = parser.add_argument_group("LoRA").add_argument
+    if "lora_rank" in defaults:
+        add("--lora_rank", type=number(int, 1), metavar="N", help="(%(default)s)")
+        add("--lora_alpha", type=number(int, 1), metavar="N", help="(%(default)s)")
+        add("--lora_dropout", type=number(float, 0, 0.99), metavar="X", help="(%(default)s)")
+        add("--lora_targets", nargs="+", metavar="NAME", help="layers, such as q_proj,v_proj (%(default)s)")
+    if "lora_variant" in defaults:
+        add("--lora_variant", choices=adapter_config.VARIANTS, metavar="NAME", help="%(choices)s (%(default)s)")
+    if "add_tokens" in defaults:
+        add("--add_tokens", nargs="+", metavar="A,B", help="new tokens, whose rows are trained too")
+    if takes_adapter:
+        add("--adapter", metavar="RUN", help="start from this run's adapter, with its model and LoRA's settings")
+
+    if takes_yarn:
+        parser.group("model").add_argument(
+            "--yarn_factor", type=_yarn_factor, metavar="X", help="read X times the model's native length, with YaRN"
+        )
+    if takes_plan:
+        plan_flags.add(parser)
+    stock_flags.add(parser)
+    if adjust:
+        adjust(parser)
+    if unknown := defaults.keys() - {action.dest for action in parser._actions}:
+        raise UserError(f"The recipe sets {min(unknown)}, which is no flag. Correct it in train.py.")
+    parser.set_defaults(**defaults)
+    return parser
+
+
+def read(parser: Parser, argv: Sequence[str] | None, can_generate: bool = False) -> argparse.Namespace:
+    """Parse, with the settings of `--adapter` in place of the recipe's defaults, and refuse what makes no sense."""
+    flags = parser.read(argv)
+    if adapter := vars(flags).get("adapter"):
+        inherited = {name: value for name, value in adapter_config.settings(adapter).items() if value}
+        for name in ("yarn_factor", "add_tokens"):
+            if name in inherited and name not in flags:
+                raise UserError(f"{adapter} was trained with --{name}, which this older recipe lacks. Copy it anew.")
+        parser.set_defaults(**inherited)
+        flags = parser.read(argv)
+        if "add_tokens" in inherited and _listed(flags.add_tokens) != inherited["add_tokens"]:
+            raise UserError(
+                f"{adapter} brings its own tokens, so leave out --add_tokens. To add others, merge it, and give the "
+                "result as --model."
+            )
+    if flags.deepspeed != "auto" and not stock_flags.is_off(flags.deepspeed):
+        flags = _with_the_values_of_its_zero_config(parser, argv, flags)
+    if "add_tokens" in flags:
+        flags.add_tokens = _listed(flags.add_tokens) or None
+    stock_flags.check_and_resolve(flags, can_generate)
+    sources.require_existing(flags.data + (flags.eval_data or []))
+    if isinstance(vars(flags).get("lora_targets"), list):
+        names = re.findall(r"[^\s,，]+", " ".join(flags.lora_targets))
+        flags.lora_targets = "all-linear" if names in (["all-linear"], ["all"], []) else names
+    return flags
+
+
+def _with_the_values_of_its_zero_config(
+    parser: Parser, argv: Sequence[str] | None, flags: argparse.Namespace
+) -> argparse.Namespace:
+    """Parse again, with the values of the DeepSpeed config in place of the recipe's defaults."""
+    config = ds_config.ZeroConfigs().read(flags.deepspeed)
+    cards = vars(flags).get("cards") or plan_flags.cards(vars(flags).get("plan", False))
+    if not (values := ds_config.as_flags(config, flags.per_device_train_batch_size, cards)):
+        return flags
+    parser.set_defaults(**values)
+    again = parser.read(argv)
+    if taken := [f"--{name} {value}" for name, value in values.items() if vars(again)[name] != vars(flags)[name]]:
+        say(f"From {flags.deepspeed}: {' '.join(taken)}")
+    return again
+
+
+def _listed(words: str | list[str] | None) -> list[str]:
+    """Return the different items of a flag that takes several, with commas or as words of their own."""
+    items = re.split("[,，]", words if isinstance(words, str) else ",".join(words or ()))
+    return list(dict.fromkeys(filter(None, map(str.strip, items))))
+
+
+class _RecipeParser(Parser):
+    """`--help` leaves out the rarer flags of `TrainingArguments`, of which there are some sixty."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description)
+        self.usage = "bash run.sh --data PATH [flags]"
+        self.add_argument("--help_all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        self._option_string_actions["--help"].help = argparse.SUPPRESS  # the last line of the help covers both
+
+    def format_help(self) -> str:
+        stock_flags.shorten_help(self)
+        return f"{super().format_help()}\nDefaults are in brackets. --help_all lists the other flags of transformers.\n"
+
+    def format_all_help(self) -> str:
+        return super().format_help()
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
+        print(parser.format_all_help(), end="")
+        parser.exit()
+
+
+def _yarn_factor(text: str) -> float | None:
+    factor = number(float, 1, 1024)(text)
+    return None if factor == 1 else factor
+
+
+def _recompute(text: str) -> str:
+    if not re.fullmatch("auto|all|none|[0-9]+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, all, none or a number of layers")
+    return text

@@ -1,0 +1,291 @@
+"""A finished run's output folder, read for what the tools need to know."""
+
+import contextlib
+import json
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedTokenizerBase
+
+from ascend_recipes.base.commands import quoted, tool
+from ascend_recipes.base.console import UserError, first_line, say
+from ascend_recipes.base.fetching import model_files, yarn
+from ascend_recipes.base.parser import Remembered, pick
+from ascend_recipes.data.files.sources import RUN_MARKER
+from ascend_recipes.data.samples.run_data import shared_prompt
+from ascend_recipes.data.schemas.read_options import PROMPTS, ReadOptions
+from ascend_recipes.runs.folder import outputs
+from ascend_recipes.runs.folder.checkpoint import MARKER
+from ascend_recipes.runs.serving.chat_settings import ChatSettings
+
+MERGED_SUMMARY = "tuning.json"  # in a merged folder: what the tools need of the run's summary
+_GIVE = "Give the --output_dir of a finished run, or one of its checkpoint-N folders."
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """A finished run: its folder, its trained weights, its summary and its base model."""
+
+    folder: Path
+    weights: Path  # the folder itself, or one of its checkpoints
+    summary: dict[str, Any]
+    base: str  # a folder or a hub id
+    is_base_named: bool  # with --model
+    hub: str | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.summary["settings"]
+
+    @property
+    def yarn_factor(self) -> float | None:
+        return self.settings.get("yarn_factor")
+
+    @property
+    def name(self) -> str:
+        return self.folder.name if self.weights == self.folder else f"{self.folder.name}/{self.weights.name}"
+
+    @property
+    def base_weights(self) -> str:
+        """A hash of part of the weights that the run was trained on, or "" if an older summary lacks it."""
+        return self.summary.get("base_model", {}).get("weights") or ""
+
+    @property
+    def reasons(self) -> bool:
+        """Whether it was trained, in most rows, to reason before it answers."""
+        return self.chat_settings.mostly_reasons
+
+    @property
+    def learnt_from_a_reward(self) -> bool:
+        return self.settings.get("reads") == PROMPTS
+
+    @property
+    def closes_reasoning(self) -> bool:
+        """Whether its answers without reasoning were asked for with the template's thinking switched off."""
+        return bool(self.settings.get("closes_reasoning"))
+
+    @property
+    def start_adapter(self) -> dict[str, str]:
+        """The `folder` of the adapter that it started from and, but for release 0.1, a hash of its `weights`."""
+        named = self.settings.get("adapter")
+        return (self.summary.get("start_adapter") or {"folder": named}) if named else {}
+
+    @property
+    def chosen_checkpoint(self) -> str | None:
+        """The name of the checkpoint with the best held-out score, if these weights are that one's."""
+        best = self.summary.get("best_checkpoint")
+        if self.weights != self.folder:
+            return best if self.weights.name == best else None
+        asked_for_the_best = self.settings.get("load_best_model_at_end") or self.settings.get("patience")
+        return self.summary.get("delivered_checkpoint", best if asked_for_the_best else None)
+
+    @property
+    def chat_settings(self) -> ChatSettings:
+        return replace(ChatSettings.of(self.summary), **self.prompt)
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether it is a standalone model, and no run's own folder."""
+        return not (self.folder / "summary.json").is_file()
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.weights / "adapter_config.json").is_file()
+
+    @property
+    def prompt(self) -> dict[str, Any]:
+        """Return the run's `system` and `tools`: as the flags gave them, or else those that all rows share."""
+        shared, heldout = self.summary.get("training_rows"), self.folder / "heldout.jsonl"
+        if shared is None:  # an older summary
+            shared = shared_prompt(heldout.read_bytes().splitlines() if heldout.is_file() else [])
+        return {name: self.settings.get(name) or shared[name] for name in ("system", "tools")}
+
+    def training_rows_fact(self, name: str, default: Any) -> Any:
+        """Return an entry of `Data.describe_training_rows`, or `default` if an older summary lacks it."""
+        return self.summary.get("training_rows", {}).get(name, default)
+
+    def read_options(self, options: Namespace, is_its_own: bool = False) -> ReadOptions:
+        """Return how to read new rows as the run read its own, where the flags don't say otherwise.
+
+        Rows that are `its_own`, the held-out ones, are clean already.
+        """
+        known = {name: vars(options).get(name) or self.settings.get(name) for name in ("system", "tools", "max_length")}
+        for name in () if is_its_own else ("system", "tools"):
+            if not known[name] and self.prompt[name]:
+                known[name] = self.prompt[name]
+                what = "system prompt" if name == "system" else name
+                say(f"Rows that bring none get the {what} of the training rows.")
+        reading = pick(ReadOptions, options, **known, model=self.base, closes_reasoning=self.closes_reasoning)
+        return reading if is_its_own else replace(reading, columns=self._columns_beside(options.columns or {}))
+
+    def _columns_beside(self, given: dict[str, str]) -> dict[str, str] | None:
+        """Return the parts that --columns names, or else the run's. What either of the two ignores is ignored."""
+        own = self.settings.get("columns") or {}
+        columns = dict(given) if given.keys() - {"ignore"} else Remembered(own)
+        if ignored := [one["ignore"] for one in (own, given) if one.get("ignore")]:
+            columns["ignore"] = "+".join(dict.fromkeys(ignored))
+        return columns or None
+
+    def summary_once_merged(self) -> dict[str, Any]:
+        """Return the contents of `MERGED_SUMMARY`, which name no file of the training data."""
+        names = ["system", "tools", "max_length", "max_bad_fraction", "columns", "yarn_factor", "reads"]
+        names += ["closes_reasoning"]
+        if self.learnt_from_a_reward:  # a reward of the user's own is a path, and is left out
+            are_scores = not any(":" in name for name in self.settings["reward"])
+            names += ["max_new_tokens", "reward", "reward_weights"] if are_scores else ["max_new_tokens"]
+        return {
+            "format_version": outputs.format_version_for(self.settings),
+            "base_model": self.summary.get("base_model", {}) | {"name": self.base},
+            "training_rows": {**self.summary.get("training_rows", {}), **self.prompt, "lowest_keys": ""},
+            "settings": {"data": [], **{name: self.settings.get(name) for name in names}},
+        }
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return model_files.load_tokenizer(str(self.folder))
+
+    def config_folder(self) -> Path:
+        """Return the folder with the model's config: for an adapter, its base's. No weights are fetched."""
+        return self.base_folder(weights=False) if self.is_adapter else self.weights
+
+    def config(self) -> Any:
+        """Return the model's config, with the run's YaRN factor."""
+        folder = str(self.config_folder())
+        with model_files.loading(folder):
+            return yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), self.yarn_factor)
+
+    def base_tokenizer(self) -> PreTrainedTokenizerBase:
+        """Return the base model's own tokenizer, which lacks any tokens that the run added."""
+        return model_files.load_tokenizer(str(self.base_folder(weights=False)))
+
+    def base_folder(self, weights: bool = True) -> Path:
+        """Return the base model's folder, fetched if need be.
+
+        Weights other than those that the run was trained on are refused.
+        """
+        source = model_files.ModelSource(self.base, self.hub, model_files.TrainedOn.in_summary(self.summary))
+        try:
+            folder = source.unchecked_folder(weights)
+        except UserError as error:
+            if self.is_base_named:
+                raise
+            is_gone = self.base.startswith("/") and not Path(self.base).exists()
+            cause = "is no longer there" if is_gone else "can not be opened"
+            detail = "" if is_gone else f" {error}"
+            raise UserError(
+                f"The run's base model, {self.base}, {cause}. If it has moved, say where it is now with --model "
+                f"FOLDER.{detail}"
+            ) from None
+        if not (folder / "config.json").is_file():
+            raise UserError(f"{folder} has no config.json. Give the base model's own folder with --model.")
+        _refuse_named_kernels(folder)
+        if weights:
+            source.require_unchanged(folder)
+        return folder
+
+
+def say_how_to_ship(run: FinishedRun, name: str) -> None:
+    """Name the commands that put a run to use. `name` is the run as the user typed it."""
+    if not run.is_merged:
+        say(f"To serve it with vLLM: {tool('merge', quoted(name), 'my-model')}")
+    elif (run.folder / "serve.sh").is_file():  # a maker's own model has none
+        say(f"To serve it with vLLM: `bash {quoted(Path(name, 'serve.sh'))}`")
+    say(f"To run it in Ollama: {tool('export_gguf', quoted(name), 'my-gguf')}")
+
+
+def open_run(options: Namespace) -> FinishedRun:
+    """Return the run that the RUN argument names. Refuse one that is unfinished, damaged or no run at all."""
+    return _open_run(options.run, options.model, options.hub)
+
+
+def open_result(name: str, options: Namespace, moved_base: bool = True, or_any_model: bool = False) -> FinishedRun:
+    """Return the run, checkpoint or merged folder of that name. With `moved_base`, --model says where its base is."""
+    folder, model = Path(name).expanduser().resolve(), options.model if moved_base else None
+    _refuse_named_kernels(folder)
+    if (folder / MERGED_SUMMARY).is_file():
+        summary, base = _read_summary(folder / MERGED_SUMMARY)
+        return FinishedRun(folder, folder, summary, model or base, bool(model), options.hub)
+    is_of_a_run = _is_checkpoint(folder) or any((folder / file).exists() for file in (RUN_MARKER, "summary.json"))
+    if or_any_model and (folder / "config.json").is_file() and not is_of_a_run:
+        say(f"{folder} does not tell how it was trained. If that was with --system or --tools, give them again.")
+        return FinishedRun(folder, folder, {"settings": {}}, str(folder), False, options.hub)
+    return _open_run(name, model, options.hub)
+
+
+def _open_run(name: str, model: str | None, hub: str | None) -> FinishedRun:
+    weights = Path(name).expanduser().resolve()
+    if not weights.is_dir():
+        raise UserError(f"{name} is not a folder. {_GIVE}")
+    _refuse_named_kernels(weights)
+    folder = weights if (weights / RUN_MARKER).exists() or not _is_checkpoint(weights) else weights.parent
+    if not (folder / "summary.json").is_file():
+        if (folder / RUN_MARKER).exists():
+            raise UserError(
+                f"The run in {folder} is unfinished. Wait for it or, if it was interrupted, give its training command "
+                "again, which resumes."
+            )
+        if (folder / "config.json").is_file():
+            raise UserError(f"{folder} is a model, and no run. If it was merged from one, give that. {_GIVE}")
+        inside = sorted(str(path.parent) for path in folder.glob("*/summary.json"))
+        raise UserError(f"{folder} is no run: it has no summary.json. {f'Try {inside[0]}.' if inside else _GIVE}")
+    if weights != folder and not (weights / MARKER).is_file():
+        raise UserError(f"{weights} is only half written. {_GIVE}")
+    summary, base = _read_summary(folder / "summary.json")
+    run = FinishedRun(folder, weights, summary, model or base, bool(model), hub)
+    if not any(weights.glob("adapter_model.safetensors" if run.is_adapter else "model*.safetensors")):
+        raise UserError(f"{weights} lacks the trained weights or their config. Copy the whole folder again.")
+    if model and _is_another_result(Path(model).expanduser(), run):
+        raise UserError(
+            f"--model says where this run's base model is, and {model} is the result of a run. To compare the two: "
+            f"{tool('evaluate', quoted(name), '--against', quoted(model))}"
+        )
+    return run
+
+
+def _refuse_named_kernels(folder: Path) -> None:
+    """Refuse a config that names a kernel on the Hub, which transformers would fetch and run as it builds the model."""
+
+    def check(section: dict[str, Any]) -> dict[str, Any]:
+        for key, value in section.items():
+            if "_implementation" in key and "/" in str(value):
+                raise UserError(
+                    f"{folder / 'config.json'} names code to download and run, as {key!r}: {value!r}. "
+                    "Remove that entry."
+                )
+        return section
+
+    with contextlib.suppress(OSError, ValueError):  # whoever loads the config says what else is wrong with it
+        json.loads((folder / "config.json").read_bytes(), object_hook=check)
+
+
+def _read_summary(path: Path) -> tuple[dict[str, Any], str]:
+    """Return a summary, and the name of its base model."""
+    folder = path.parent
+    try:
+        summary = json.loads(path.read_bytes())
+        if summary["format_version"] > outputs.FORMAT_VERSION:
+            raise UserError(f"{folder} was written by a newer Ascend Recipes. Upgrade.")
+        return summary, summary.get("base_model", {}).get("name") or _base_of_an_older_run(folder, summary)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder} is no run, or its summary is damaged ({first_line(error)}). {_GIVE}") from None
+
+
+def _is_another_result(folder: Path, run: FinishedRun) -> bool:
+    """Whether a folder holds an adapter, or a run's whole model other than the one that `run` was trained on."""
+    if (folder / "adapter_config.json").is_file():
+        return True
+    is_a_result = (folder / RUN_MARKER).is_file() or _is_checkpoint(folder)
+    return is_a_result and run.base_weights not in ("", model_files.sample_of_weights(folder))
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return folder.name.startswith("checkpoint-") and (folder.parent / RUN_MARKER).exists()
+
+
+def _base_of_an_older_run(folder: Path, summary: dict[str, Any]) -> str:
+    """Return the base model's name for a run whose summary has no `base_model`."""
+    config = folder / "adapter_config.json"
+    if config.is_file():
+        return json.loads(config.read_bytes())["base_model_name_or_path"]
+    return summary["settings"]["model"]

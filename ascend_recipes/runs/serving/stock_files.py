@@ -1,0 +1,84 @@
+"""Editing a model's own files, so that any program that loads the folder asks it as the run did."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedTokenizerBase
+
+from ascend_recipes.base.fetching import model_files
+from ascend_recipes.runs.serving import decoding, template
+from ascend_recipes.runs.serving.chat_settings import ChatSettings
+
+
+def write_for_a_run(folder: Path, summary: dict[str, Any], base: Path) -> None:
+    """Do all of that in a run's own folder, which holds a tokenizer, and an adapter or a whole model."""
+    carry_the_run(folder, model_files.load_tokenizer(str(folder)), ChatSettings.of(summary))
+    saved, makers = read(folder / "config.json"), read(base / "config.json")
+    if saved and saved["model_type"] == makers["model_type"]:
+        makers.pop("auto_map", None)  # it names Python files that the folder lacks
+        write(folder / "config.json", makers | saved)
+    add_the_keys_of_transformers_4(folder)
+
+
+def carry_the_run(folder: Path, tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings) -> None:
+    """Put the run's prompt into each copy of the chat template, and its decoding into the generation config.
+
+    They replace those of an earlier run, whose merged model was this one's base.
+    """
+    write(folder / decoding.FILE, decoding.as_judged(folder, chat_settings))
+    defaults = template.defaults(tokenizer, chat_settings)
+
+    def with_defaults(source: str) -> str:
+        return defaults + model_files.makers_template(source)
+
+    for path in [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")]:
+        path.write_bytes(with_defaults(path.read_bytes().decode()).encode())
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        contents = read(path)
+        if isinstance(held := contents.get("chat_template"), str):
+            write(path, contents | {"chat_template": with_defaults(held)})
+        elif held:  # several, each with a name
+            named = [one | {"template": with_defaults(one["template"])} for one in held]
+            write(path, contents | {"chat_template": named})
+
+
+def add_the_keys_of_transformers_4(folder: Path) -> None:
+    """Make the files that transformers 5 has saved mean the same to version 4, which many servers have."""
+    config = read(folder / "config.json")
+    if "rope_parameters" in config:
+        write(folder / "config.json", config | _config_keys(folder, config))
+    saved = read(folder / "tokenizer_config.json")
+    if "backend" not in saved:  # which only version 5 writes
+        return
+    if isinstance(saved.get("extra_special_tokens"), list):  # version 4 wants a mapping under that name
+        saved["additional_special_tokens"] = saved.pop("extra_special_tokens")
+    if saved.get("tokenizer_class") == "TokenizersBackend":
+        saved["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if (folder / "chat_template.jinja").is_file():
+        saved["chat_template"] = (folder / "chat_template.jinja").read_bytes().decode()
+    write(folder / "tokenizer_config.json", saved)
+
+
+def _config_keys(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries that version 5 has renamed or moved, under their earlier names."""
+    keys: dict[str, Any] = {"torch_dtype": config["dtype"]} if "dtype" in config else {}
+    renamed = AutoConfig.from_pretrained(folder, trust_remote_code=False).attribute_map
+    if renamed.get("num_experts") == "num_local_experts" and "num_local_experts" in config:
+        keys["num_experts"] = config["num_local_experts"]
+    rope = dict(config["rope_parameters"] or {})
+    if "rope_theta" in rope:  # and not one set of parameters for each kind of layer
+        keys |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        keys["rope_scaling"] = None if rope in ({}, {"rope_type": "default"}) else rope
+    return keys
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Return the contents of a JSON file, or {} if it is missing."""
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def write(path: Path, contents: dict[str, Any]) -> None:
+    """Write a JSON file, unless it says that already. A maker's file then stays as it is, byte for byte."""
+    if contents != read(path):
+        path.write_text(json.dumps(contents, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

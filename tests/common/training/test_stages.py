@@ -1,0 +1,57 @@
+"""`common.recipe`, and the recipes that are written with it."""
+
+import ast
+
+import pytest
+
+from ascend_recipes.runs.options import recipe_flags
+from tests.helpers import support
+from tests.helpers.support import RECIPE, ROOT
+
+STAGES = ["parse_flags", "choose_device", "read_inputs", "start", "loading", "prepare_model", "train", "main"]
+RECIPES = sorted(path for path in ROOT.glob("recipes/*/train.py") if "mindspore" not in path.parent.name)
+
+
+def test_the_reference_is_short_and_makes_its_own_calls():
+    text = (RECIPE / "train.py").read_text()
+    assert len(text.splitlines()) <= 80
+    assert all(f"{call}(" in text for call in ("from_pretrained", "LoraConfig", "BitsAndBytesConfig", "get_peft_model"))
+
+
+@pytest.mark.parametrize("script", RECIPES, ids=lambda path: path.parent.name)
+def test_every_recipe_goes_through_the_same_stages(script):
+    nodes = [node for node in ast.walk(ast.parse(script.read_text())) if isinstance(node, ast.Attribute)]
+    stages = sorted((node.lineno, node.attr) for node in nodes if ast.unparse(node.value) == "recipe")
+    method = script.parent.name.rpartition("-")[2]
+    reading = {"dpo": "read_preferences", "grpo": "read_prompts"}.get(method, "read_inputs")
+    assert [name for _, name in stages] == [reading if name == "read_inputs" else name for name in STAGES]
+
+
+@pytest.mark.parametrize("edit", [("    model = get_peft_model(", "    # ("), ("(inputs, lora)", "(inputs)")])
+def test_a_model_that_is_not_the_planned_one_is_refused(edit, model_folder, chats, tmp_path):
+    (tmp_path / "train.py").write_text((RECIPE / "train.py").read_text().replace(*edit).replace("import answers", ""))
+    said = support.refusal(tmp_path / "train.py", *support.recipe_flags(model_folder, chats, tmp_path / "out"))
+    assert "planned for another model" in said
+
+
+def test_parsed_flags_cannot_be_changed_but_can_be_copied(chats):
+    flags = recipe_flags.parse(None, {}, argv=["--data", str(chats)])
+    with pytest.raises(AttributeError, match=r"flags\.replace\(seed="):
+        flags.seed = 1
+    with pytest.raises(AttributeError, match="no flag sead"):
+        flags.replace(sead=1)
+    assert (flags.replace(seed=1).seed, flags.seed, flags.quantize, flags.adapter) == (1, 42, "none", None)
+
+
+@pytest.mark.parametrize("script", RECIPES, ids=lambda path: path.parent.name)
+def test_help_is_about_two_screens_and_says_how_to_list_the_rest(script, capsys):
+    def shown(flag):
+        with pytest.raises(SystemExit, match="0"):
+            support.run_script(script, flag)
+        return capsys.readouterr().out
+
+    short, whole = shown("--help"), shown("--help_all")
+    assert len(short.splitlines()) <= 72
+    assert all(flag in short for flag in ("--columns", "--plan", "--learning_rate", "--deepspeed", "--help_all"))
+    assert ("--lora_routed_experts" in short) == ("deepseek" in script.parent.name)
+    assert ("--adam_beta1" in short, "--adam_beta1" in whole, "--fsdp" in whole) == (False, True, False)
