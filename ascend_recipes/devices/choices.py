@@ -55,7 +55,7 @@ class OperatorChoices:
             partial.replace(folder / FILE)
 
     def is_faster(self, name: str, benchmark: Check, device: torch.device, dtype: torch.dtype) -> bool:
-        """Whether `benchmark.fast` takes no longer than `benchmark.plain`, forward and backward, summed over all ranks."""
+        """Whether the fast way takes no longer than the plain one, forward and backward, summed over all ranks."""
         if name not in self.made and self.takes_all:
             self.made[name] = True
         if name not in self.made:

@@ -115,7 +115,8 @@ def _warn_of_unquantised_experts(plan: Plan) -> None:
         say(
             f"--quantize {quantize} leaves the routed experts unquantised: they are "
             f"{formula.shape.experts / formula.shape.frozen:.0%} of the weights, and still take "
-            f"{size(formula.shape.experts * formula.device.dtype.itemsize)}. --quantize none --deepspeed zero3 spreads them "
+            f"{size(formula.shape.experts * formula.device.dtype.itemsize)}. "
+            "--quantize none --deepspeed zero3 spreads them "
             "over the cards."
         )
 

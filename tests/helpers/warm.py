@@ -24,8 +24,8 @@ import threading
 from pathlib import Path
 
 # Not bitsandbytes: a run decides how that is imported.
-IMPORTED = """ascend_recipes.memory.plan common.training.report common.training.trainer deepspeed matplotlib.figure networkx
-    openai openpyxl torch._inductor.compile_fx torch.utils.tensorboard"""
+IMPORTED = """ascend_recipes.memory.plan common.training.report common.training.trainer deepspeed
+    matplotlib.figure networkx openai openpyxl torch._inductor.compile_fx torch.utils.tensorboard"""
 
 
 @functools.cache

@@ -28,7 +28,7 @@ def hashes_of(file: Path) -> Hashes:
             found[str(path)] = _hash_of_file(path)
             for name in _imported_by(path):
                 waiting += file.parent.glob(f"{name}.py")
-                if file.parent / name != LIBRARY:
+                if file.parent / name not in (LIBRARY, LIBRARY.with_name("common")):  # which are ours
                     waiting += file.parent.glob(f"{name}/**/*.py")
     return found
 

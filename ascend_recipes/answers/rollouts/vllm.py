@@ -57,8 +57,8 @@ class Server:
         if cold - hot < _MORE_THAN_ROUNDING:
             raise UserError(
                 "The server gives log-probabilities from before the temperature, so training would weight its tokens "
-                f"wrongly. Use --temperature 1. Or: {WITHOUT_A_SERVER}. On vLLM itself, --logprobs-mode processed_logprobs "
-                f"mends this; vllm-ascend 0.23 ignores that flag. {self.how_to_start}"
+                f"wrongly. Use --temperature 1. Or: {WITHOUT_A_SERVER}. On vLLM itself, --logprobs-mode "
+                f"processed_logprobs mends this; vllm-ascend 0.23 ignores that flag. {self.how_to_start}"
             )
 
     def _logprob_of_the_likeliest_token(self, temperature: float) -> float:

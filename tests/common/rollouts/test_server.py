@@ -1,4 +1,4 @@
-"""Rollouts from a server. tests/runs/serving/test_vllm.py holds the requests and the stand-in against vLLM's own code."""
+"""Rollouts from a server. `test_vllm.py` holds the requests and the stand-in against vLLM's own code."""
 
 import contextlib
 import os
