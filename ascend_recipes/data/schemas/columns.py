@@ -49,8 +49,6 @@ _CANDIDATE = re.compile(r"(response|answer|output|completion|reply|model|assista
 # The columns that say which of two answers is the better one, the likeliest first.
 _WINNERS = """betterresponseid betterresponse betteranswer better winner overallresponse
     更好的回答 哪个更好 更好 胜出 胜者"""
-# Beside a prompt with no answer, these hold what is expected. The first is verl's, and `label` is OpenRLHF's.
-_EXPECTED = ("rewardmodel", "groundtruth", "label", "gold", "goldanswer", "reference", "expected", "标签")
 _SPEAKER = {"role", "from", "speaker", "角色"}
 _PEOPLE = {"user", "human", "assistant", "用户", "客户", "助手", "客服"}
 _SAID = {
@@ -179,18 +177,6 @@ class Columns:
         return named
 
 
-class PreferenceColumns(Columns):
-    """Finds the columns of pairs and of rated answers."""
-
-    usual_header = "question,chosen,rejected"
-    how_to_name = (
-        "name them with --columns prompt=NAME,chosen=NAME,rejected=NAME, or --columns "
-        "prompt=NAME,response=NAME,rating=NAME, or, if a column says which of two answers is better, --columns "
-        "prompt=NAME,candidates=NAME+NAME,winner=NAME"
-    )
-    may_be_guessed = False  # a wrong guess at which answer is the better one would teach the opposite
-
-
 class QuestionColumns(Columns):
     """Finds the columns of rows that are yet to be answered. Any answer that they have plays no part."""
 
@@ -208,27 +194,6 @@ class PredictionColumns(QuestionColumns):
     """Finds the columns of a file that is written back whole, with an answer beside each question."""
 
     keeps_every_row = True
-
-
-class PromptColumns(Columns):
-    """Finds the columns of prompts, which may have an expected answer."""
-
-    asks_each_line = True
-    how_to_name = "name them with --columns prompt=NAME, or --columns prompt=NAME,response=NAME"
-
-    def __init__(self, named: dict[str, str] | None = None, finds_expected: bool = True) -> None:
-        super().__init__(named)
-        self.expected_names = _EXPECTED if finds_expected else ()
-
-    def is_part(self, name: str) -> bool:
-        return super().is_part(name) or normalise(name) in self.expected_names
-
-    def _match(self, names: tuple[str, ...]) -> dict[str, ColumnChoice]:
-        if self.expected_names and {"prompt", "reward_model"} <= set(names):  # verl reads no other column
-            rivals = [name for name in names if Columns.is_part(self, name) and name not in ("prompt", "tools")]
-            named = {column for choice in self._named_among(names).values() for column in choice.columns}
-            names = tuple(name for name in names if name not in rivals or name in named)
-        return self._match_a_question(names, leaving_out=())
 
 
 def _choose(part: str, text: str, names: tuple[str, ...]) -> ColumnChoice | None:

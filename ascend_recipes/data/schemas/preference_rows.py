@@ -9,7 +9,7 @@ from typing import Any
 
 from ascend_recipes.data.files.rows import BadRow
 from ascend_recipes.data.schemas import left_out
-from ascend_recipes.data.schemas.columns import normalise
+from ascend_recipes.data.schemas.columns import Columns, normalise
 from ascend_recipes.data.schemas.records import Cleaner, Record, RowLayout, without_weights
 from ascend_recipes.data.schemas.shapes import exchanges, exports, pairs, ratings
 from ascend_recipes.data.schemas.shapes.messages import Message
@@ -50,6 +50,18 @@ def conversations(record: Record) -> dict[bool, Record]:
     prompt = as_context(record["messages"])
     tools = {"tools": record["tools"]} if "tools" in record else {}
     return {side == "chosen": {"messages": prompt + record[side], **tools} for side in ("chosen", "rejected")}
+
+
+class PreferenceColumns(Columns):
+    """Finds the columns of pairs and of rated answers."""
+
+    usual_header = "question,chosen,rejected"
+    how_to_name = (
+        "name them with --columns prompt=NAME,chosen=NAME,rejected=NAME, or --columns "
+        "prompt=NAME,response=NAME,rating=NAME, or, if a column says which of two answers is better, --columns "
+        "prompt=NAME,candidates=NAME+NAME,winner=NAME"
+    )
+    may_be_guessed = False  # a wrong guess at which answer is the better one would teach the opposite
 
 
 class PreferenceCleaner(Cleaner):

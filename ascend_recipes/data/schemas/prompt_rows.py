@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.schemas.columns import ColumnChoice, PromptColumns, normalise
+from ascend_recipes.data.schemas.columns import ColumnChoice, Columns, normalise
 from ascend_recipes.data.schemas.preference_rows import as_context
 from ascend_recipes.data.schemas.records import Cleaner, Record, RowLayout, without_weights
 from ascend_recipes.data.schemas.shapes import exchanges, written
@@ -17,6 +17,29 @@ from ascend_recipes.data.schemas.shapes.messages import Conversation, is_message
 from ascend_recipes.data.schemas.shapes.values import is_empty
 
 COLUMNS = "reward_columns"
+# Beside a prompt with no answer, these hold what is expected. The first is verl's, and `label` is OpenRLHF's.
+_EXPECTED = ("rewardmodel", "groundtruth", "label", "gold", "goldanswer", "reference", "expected", "标签")
+
+
+class PromptColumns(Columns):
+    """Finds the columns of prompts, which may have an expected answer."""
+
+    asks_each_line = True
+    how_to_name = "name them with --columns prompt=NAME, or --columns prompt=NAME,response=NAME"
+
+    def __init__(self, named: dict[str, str] | None = None, finds_expected: bool = True) -> None:
+        super().__init__(named)
+        self.expected_names = _EXPECTED if finds_expected else ()
+
+    def is_part(self, name: str) -> bool:
+        return super().is_part(name) or normalise(name) in self.expected_names
+
+    def _match(self, names: tuple[str, ...]) -> dict[str, ColumnChoice]:
+        if self.expected_names and {"prompt", "reward_model"} <= set(names):  # verl reads no other column
+            rivals = [name for name in names if Columns.is_part(self, name) and name not in ("prompt", "tools")]
+            named = {column for choice in self._named_among(names).values() for column in choice.columns}
+            names = tuple(name for name in names if name not in rivals or name in named)
+        return self._match_a_question(names, leaving_out=())
 
 
 class PromptCleaner(Cleaner):

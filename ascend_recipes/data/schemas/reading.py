@@ -14,9 +14,9 @@ from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, printable, say, some
 from ascend_recipes.data.files import file_rows
 from ascend_recipes.data.files.rows import BadRow, Row
-from ascend_recipes.data.schemas.columns import Columns, PreferenceColumns, PromptColumns
-from ascend_recipes.data.schemas.preference_rows import Counts, PreferenceCleaner
-from ascend_recipes.data.schemas.prompt_rows import COLUMNS, PromptCleaner
+from ascend_recipes.data.schemas.columns import Columns
+from ascend_recipes.data.schemas.preference_rows import Counts, PreferenceCleaner, PreferenceColumns
+from ascend_recipes.data.schemas.prompt_rows import COLUMNS, PromptCleaner, PromptColumns
 from ascend_recipes.data.schemas.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
 from ascend_recipes.data.schemas.records import OF_A_PAIR, Cleaner, Doubt, Record
 from ascend_recipes.data.schemas.shapes.paths import without

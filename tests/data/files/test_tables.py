@@ -13,7 +13,8 @@ from ascend_recipes.base.console import UserError
 from ascend_recipes.data.files import file_rows, tables
 from ascend_recipes.data.files.rows import MAX_CHARACTERS, TOO_LONG
 from ascend_recipes.data.files.tables import splitting, unknown_headers
-from ascend_recipes.data.schemas.columns import Columns, PromptColumns, QuestionColumns
+from ascend_recipes.data.schemas.columns import Columns, QuestionColumns
+from ascend_recipes.data.schemas.prompt_rows import PromptColumns
 from tests.data.files.test_files import CLEAN, GRID, PAIRS, saved, table, workbook
 from tests.helpers.support import SHARED, chat, needs_shared, read
 

@@ -12,7 +12,7 @@ from openpyxl.cell.text import InlineFont
 from openpyxl.styles import Font
 
 from ascend_recipes.base.console import UserError
-from ascend_recipes.data.schemas.columns import PromptColumns
+from ascend_recipes.data.schemas.prompt_rows import PromptColumns
 from tests.data.files.test_files import CLEAN, GRID, PAIRS, saved, workbook
 from tests.data.files.test_tables import advised_flag, merged_workbook, old_workbook, values
 from tests.helpers.support import chat, read
