@@ -3,13 +3,14 @@
 import contextlib
 import os
 import shutil
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import core_model_loading
-from transformers.utils import is_torch_npu_available
+from transformers.utils import is_torch_npu_available, logging
 
 from ascend_recipes.base import chips, upstream
 from ascend_recipes.base.commands import SET_UP, tool
@@ -18,7 +19,6 @@ from ascend_recipes.base.host import has_nvidia_card
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.devices import npu_attention
 from ascend_recipes.devices.choices import OperatorChoices
-from ascend_recipes.runs.folder import log_lines
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _ASCEND_DRIVER = Path("/dev/davinci_manager")
@@ -88,7 +88,8 @@ def choose_device(precision: str = "auto", use_cpu: bool = False, chip: str | No
 
 def configure_process(device_type: str) -> None:
     """Set the variables that libraries read to find the device, and keep their progress bars out of a log file."""
-    log_lines.replace_bars()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
     os.environ["DS_ACCELERATOR"] = device_type  # Trainer imports DeepSpeed, which would guess, and say so
     # By default, transformers puts code from the Hub in the place of layers, ours too, and checks none of it.
     os.environ.setdefault("USE_HUB_KERNELS", "0")

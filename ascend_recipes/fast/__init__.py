@@ -5,6 +5,7 @@ In reading order:
 
     fast_path      deciding what is exact for a model, and switching it on
     families       the model families that it serves
+    model_parts    finding a model's decoder and head
     piece_forward  the model's forward pass over a piece
     attention      attention over a packed piece
     trunk          the keys and values that a piece leaves for those that continue it

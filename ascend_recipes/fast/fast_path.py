@@ -8,11 +8,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ascend_recipes.base import patches
 from ascend_recipes.base.console import say
+from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import attention, kernels, layers, lora, piece_forward, variants
 from ascend_recipes.fast.cards import backward_checks, cuda, npu
 from ascend_recipes.fast.cards.operators import Operator, install_checked
 from ascend_recipes.fast.families import FAMILIES
+from ascend_recipes.fast.model_parts import base_of
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,14 @@ def enable(
     longest: int,
     plain: bool = False,
     device: Device | None = None,
+    choices: OperatorChoices | None = None,
     own: Mapping[str, Operator] | None = None,
 ) -> FastPath:
     """Switch on what is exact for this model on `device`, for sequences of up to `longest` tokens.
 
-    It changes the model in place, so call it once the adapter is there. Calling it again does no harm. `own` are a
-    recipe's operators for this device; on an NPU, they take the place of the usual ones.
+    It changes the model in place, so call it once the adapter is there. Calling it again does no harm. `choices` has
+    what the run has timed on its card so far, and gains what is timed here. `own` are a recipe's operators for this
+    device; on an NPU, they take the place of the usual ones.
     """
     model = base_of(model)
     if plain or not _is_known(model.config):
@@ -55,8 +59,9 @@ def enable(
         say(f"Fast path: off{why}.")
         return FastPath()
 
+    choices = choices or (device.choices if device else OperatorChoices())
     if device and device.type != "cpu":  # our own backward passes are checked on a card, as its operators are
-        _choose_how_lora_adds(model, device)
+        _choose_how_lora_adds(model, device, choices)
         fused_lora = backward_checks.lora_is_sound(model, device.own, device.dtype) and lora.fuse(model)
         piece_forward.accept_pieces(model, backward_checks.loss_is_sound(model, device.own, device.dtype))
     else:
@@ -68,7 +73,7 @@ def enable(
         layers.use_lean_layers(model)
         if fused_lora:
             layers.join_projections(model)
-    operators = _install_operators(model, device, own) if device else ()
+    operators = _install_operators(model, device, choices, own) if device else ()
 
     lean = variants.use_lean_forwards(model)
     fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=fused_lora, operators=operators, variants=lean)
@@ -93,25 +98,22 @@ def predict_fast_path(config: PreTrainedConfig, longest: int, plain: bool = Fals
     return FastPath(packing=is_known and not _obstacle_to_packing(config, longest), chunked_loss=is_known)
 
 
-def base_of(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
-    """Return transformers' model, with or without PEFT's wrapper around it."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
-
-
-def _install_operators(model: PreTrainedModel, device: Device, own: Mapping[str, Operator] | None) -> tuple[str, ...]:
+def _install_operators(
+    model: PreTrainedModel, device: Device, choices: OperatorChoices, own: Mapping[str, Operator] | None
+) -> tuple[str, ...]:
     if device.type == "npu":
         operators = npu.operators_for(model) if own is None else own
     elif device.type == "cuda" and attention.is_packed(model):  # CUDA's one operator is the packed attention
         operators = {**cuda.operators_for(device.dtype), **(own or {})}
     else:
         operators = own or {}
-    return install_checked(model, device.own, device.dtype, operators, device.choices if device.type != "cpu" else None)
+    return install_checked(model, device.own, device.dtype, operators, choices if device.type != "cpu" else None)
 
 
-def _choose_how_lora_adds(model: PreTrainedModel, device: Device) -> None:
+def _choose_how_lora_adds(model: PreTrainedModel, device: Device, choices: OperatorChoices) -> None:
     if device.type == "npu" and any(map(lora.is_plain_lora, model.modules())):
-        benchmark = backward_checks.adding_benchmark(model, device.choices.tokens)
-        adds = device.choices.is_faster("lora_adds_in_products", benchmark, device.own, device.dtype)
+        benchmark = backward_checks.adding_benchmark(model, choices.tokens)
+        adds = choices.is_faster("lora_adds_in_products", benchmark, device.own, device.dtype)
         kernels.attach(model).adds_in_products = adds
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ascend_recipes.base import patches, upstream
+from ascend_recipes.fast import model_parts
 
 Kernel = Callable[..., Tensor]
 
@@ -62,7 +63,7 @@ def use_swiglu(model: PreTrainedModel, kernel: Kernel) -> None:
 def use_stock_rotary(model: PreTrainedModel, name: str, function: Callable[..., Any]) -> None:
     """Make this model's stock attention call `function` in place of its source file's function of that name."""
     attach(model).stock_rotary = name, function
-    for layer in model.model.layers:
+    for layer in model_parts.of(model).layers:
         patches.replace_forward(layer.self_attn, _attention_forward)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ascend_recipes.base import patches
-from ascend_recipes.fast import kernels
+from ascend_recipes.fast import kernels, model_parts
 from ascend_recipes.fast.attention import SegmentLayout, attend
 from ascend_recipes.fast.families import WITH_LEAN_LAYER
 from ascend_recipes.fast.functions import plain_joined_swiglu, plain_rms_norm, plain_swiglu, rotated
@@ -17,7 +17,7 @@ from ascend_recipes.fast.lora import has_hooks, join_weights, project, project_j
 
 def use_lean_layers(model: PreTrainedModel) -> None:
     """Give each decoder layer the forward below. Without a `SegmentLayout`, as in generation, a layer runs as stock."""
-    *others, last = model.model.layers
+    *others, last = model_parts.of(model).layers
     for layer in others:
         patches.replace_forward(layer, _forward)
     patches.replace_forward(last, _last_forward)
@@ -26,7 +26,7 @@ def use_lean_layers(model: PreTrainedModel) -> None:
 def join_projections(model: PreTrainedModel) -> None:
     """Let each lean layer compute q, k and v as one product, and gate and up as another, where they are frozen."""
     if model.config.model_type in WITH_LEAN_LAYER:
-        for layer in model.model.layers:
+        for layer in model_parts.of(model).layers:
             join_weights(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj)
             join_weights(layer.mlp.gate_proj, layer.mlp.up_proj)
 

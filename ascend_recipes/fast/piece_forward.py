@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
@@ -14,6 +13,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from ascend_recipes.base import patches
 from ascend_recipes.data.batches.packing import Piece
+from ascend_recipes.fast import model_parts
 from ascend_recipes.fast.attention import SegmentLayout
 from ascend_recipes.fast.loss import mean_loss, token_logprobs
 from ascend_recipes.fast.trunk import Past
@@ -76,10 +76,11 @@ def accept_pieces(model: PreTrainedModel, own_backward: bool = True) -> None:
             return patches.earlier_forward(head)(hidden, *args, **kwargs)
         return token_logprobs(head, hidden, targets, own_backward=own_backward, **kwargs)
 
+    head = model_parts.of(model).head
     patches.replace_forward(model, forward)
-    patches.replace_forward(model.lm_head, head_forward)
+    patches.replace_forward(head, head_forward)
     if is_deepspeed_zero3_enabled():  # fewer collectives, and fused code may read a child's weight
-        adapted_head = [model.lm_head] if hasattr(model.lm_head, "base_layer") else []
+        adapted_head = [head] if hasattr(head, "base_layer") else []
         gather_whole(model, *adapted_head)
 
 
@@ -97,22 +98,25 @@ def _score_piece(
     calls: list[int] | None = None,
     **others: Any,
 ) -> PieceOutput:
-    if unused := [name for name, value in others.items() if value is not None and name not in _HARMLESS]:
-        warnings.warn(f"A forward pass over a piece does not use {', '.join(unused)}.", stacklevel=2)
+    """Run the decoder and the head over a piece. Raise for an unknown input, which would be left out of training."""
+    if unknown := [name for name, value in others.items() if value is not None and name not in _HARMLESS]:
+        raise TypeError(
+            f"The fast path's forward pass does not take {', '.join(unknown)}. Leave that input out, or pass --plain."
+        )
+    parts = model_parts.of(model)
     masks = {"attention_mask": attention_mask}
     if segments:
         query_lengths, key_lengths, key_index = segments
         if past:
             key_lengths, key_index = past.paths(key_lengths, key_index)
-        masks = SegmentLayout(
-            query_lengths, key_lengths, key_index, read=sources, past=past, calls=calls
-        ).model_inputs()
+        layout = SegmentLayout(query_lengths, key_lengths, key_index, read=sources, past=past, calls=calls)
+        masks = layout.model_inputs()
     with past.repeating_dropout(input_ids.device, runs_again) if past else contextlib.nullcontext():
-        decoded = model.model(input_ids, position_ids=position_ids, use_cache=False, **masks)
+        decoded = parts.decoder(input_ids, position_ids=position_ids, use_cache=False, **masks)
         hidden = decoded.last_hidden_state.flatten(0, 1)
         if not segments:  # with them, the last layer has selected the sources already
             hidden = hidden.index_select(0, sources)
-        logprobs = model.lm_head(hidden, targets=targets, temperature=temperature)
+        logprobs = parts.head(hidden, targets=targets, temperature=temperature)
     return PieceOutput(loss=mean_loss(logprobs), logprobs=logprobs)
 
 
@@ -120,6 +124,6 @@ def gather_whole(model: Any, *more: Any) -> None:
     """Make ZeRO-3 gather each layer's weights together, whichever are used, and likewise those of `more` modules."""
     from deepspeed.utils import set_z3_leaf_module
 
-    for leaf in (*model.model.layers, *more):
+    for leaf in (*model_parts.of(model).layers, *more):
         set_z3_leaf_module(leaf, True)
     model.enable_input_require_grads()  # a leaf's gradients are sent when that of its input arrives

@@ -2,10 +2,12 @@
 
 In reading order:
 
-    preparing   checking, loading and preparing a model
-    adapters    reading a saved adapter
-    new_tokens  `--add_tokens`
-    reference   the log-probabilities of answers as a run started
-    run_models  a finished run's model before and after training
-    cards       that model on each of several cards
+    loading       making a model from a config or a folder
+    preparing     checking a model before it is loaded, and making it ready for the device
+    adapters      reading a saved adapter
+    weight_names  a weight's name with and without a vision tower
+    new_tokens    `--add_tokens`
+    reference     the log-probabilities of answers as a run started
+    run_models    a finished run's model before and after training
+    cards         that model on each of several cards
 """

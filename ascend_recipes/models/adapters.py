@@ -21,6 +21,7 @@ from ascend_recipes.base.fetching.adapter_config import GIVE, changes_the_base, 
 from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.base.fetching.revisions import TrainedOn
 from ascend_recipes.devices import quantize
+from ascend_recipes.models import weight_names
 from ascend_recipes.runs.folder import checkpoint
 from ascend_recipes.runs.serving import limits
 
@@ -153,6 +154,6 @@ def weights(folder: str, model: torch.nn.Module | None = None) -> dict[str, torc
         saved = load_file(Path(folder, "adapter_model.safetensors").expanduser(), device="cpu")
     except (OSError, SafetensorError) as error:
         raise UserError(f"The adapter in {folder} can't be read: {first_line(error)}. {GIVE}") from None
-    if model is None or any(name.endswith(".language_model") for name, _ in model.named_modules()):
+    if model is None or weight_names.has_a_tower(model):
         return saved
-    return {name.replace(".language_model.", "."): weight for name, weight in saved.items()}
+    return {weight_names.text_only(name): weight for name, weight in saved.items()}

@@ -18,6 +18,7 @@ from ascend_recipes.base import patches
 from ascend_recipes.base.console import UserError, count, say, some
 from ascend_recipes.data.samples.run_data import Samples
 from ascend_recipes.data.samples.vocabulary import written_by_the_template
+from ascend_recipes.fast import model_parts
 
 
 @dataclass(frozen=True)
@@ -103,4 +104,4 @@ def save_only_the_new_rows(model: PeftModel) -> None:
 
 
 def _matrices(model: PreTrainedModel) -> list[torch.Tensor]:
-    return [model.get_input_embeddings().weight.data, model.get_output_embeddings().weight.data]
+    return [model.get_input_embeddings().weight.data, model_parts.of(model).head.weight.data]

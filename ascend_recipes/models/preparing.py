@@ -10,19 +10,21 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from torch.nn import Embedding, Linear
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.pytorch_utils import Conv1D
 
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import model_files, yarn
 from ascend_recipes.devices import hardware, quantize
+from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import fast_path
+from ascend_recipes.fast import fast_path, model_parts
 from ascend_recipes.fast.fast_path import FastPath
+from ascend_recipes.models.loading import from_config
 
-# Takes the model, the longest sequence, `--plain` and the device, as `fast_path.enable` does.
-Enable = Callable[[Any, int, bool, Any], FastPath]
+# Takes the model, the longest sequence, `--plain`, the device and the run's choices, as `fast_path.enable` does.
+Enable = Callable[[Any, int, bool, Any, OperatorChoices | None], FastPath]
 
 
 def without_weights(
@@ -33,7 +35,7 @@ def without_weights(
         raise UserError(f"{folder} has no config.json. Give the base model's own folder, not an adapter's.")
     with model_files.loading(folder), torch.device("meta"):
         config = yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), yarn_factor)
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        model = from_config(config)
     model_files.require_suited(folder, config, len(tokenizer), longest)
     return model
 
@@ -84,7 +86,7 @@ def apply_yarn(model: Any, factor: float | None) -> None:
     """Give a loaded model the config and the rotary frequencies that it would have had with YaRN at that factor."""
     if not factor:
         return
-    base = fast_path.base_of(model)
+    base = model_parts.base_of(model)
     yarn.stretch(base.config, factor)
     for name, module in list(base.named_modules()):
         if type(module).__name__.endswith("RotaryEmbedding"):
@@ -92,16 +94,21 @@ def apply_yarn(model: Any, factor: float | None) -> None:
 
 
 def make_ready(
-    model: Any, longest: int, plain: bool, device: Device | None, enable: Enable = fast_path.enable
+    model: Any,
+    longest: int,
+    plain: bool,
+    device: Device | None,
+    enable: Enable = fast_path.enable,
+    choices: OperatorChoices | None = None,
 ) -> FastPath:
     """Make a loaded model fit to run on the device, which `--plain` needs too, and then `enable` the fast path."""
-    base = fast_path.base_of(model)
+    base = model_parts.base_of(model)
     quantized_kernels = quantize.adapt(base, plain)
     if quantized_kernels:
         say(f"Quantised layers: {', '.join(quantized_kernels)}.")
     if device and device.type == "npu" and base.config._experts_implementation in ("auto", "grouped_mm"):
         base.set_experts_implementation("eager")  # torch's grouped product has no kernel there
-    fast = enable(model, longest, plain, device)
+    fast = enable(model, longest, plain, device, choices)
     return replace(fast, operators=(*quantized_kernels, *fast.operators))
 
 

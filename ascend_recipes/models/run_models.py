@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ascend_recipes.answers.generation.decoding import Decoder, NotANumber, require_finite
 from ascend_recipes.answers.generation.local import Batching, LocalModel
@@ -19,7 +19,7 @@ from ascend_recipes.base.fetching import adapter_config, model_files
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import hardware, overflow, quantize
 from ascend_recipes.memory.formulas import ModelShape
-from ascend_recipes.models import adapters, new_tokens, preparing
+from ascend_recipes.models import adapters, loading, new_tokens, preparing
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 
@@ -132,13 +132,9 @@ class Models:
         quantization = self._quantization()
         if quantization:
             say(f"The weights are held as {self._quantize}. A merged model has the original ones (--quantize none).")
-        with preparing.loading(str(folder), device):
-            self._model = AutoModelForCausalLM.from_pretrained(
-                folder,
-                dtype=device.dtype,
-                quantization_config=quantization,
-                device_map={"": device.own},
-                trust_remote_code=False,
+        with hardware.converting_on_the_host(device):
+            self._model = loading.from_folder(
+                folder, device.dtype, quantization_config=quantization, device_map={"": device.own}
             )
         preparing.apply_yarn(self._model, self._run.yarn_factor)  # the base too, or it could not read the same rows
         if self._run.is_adapter and (tuned or self._can_switch):

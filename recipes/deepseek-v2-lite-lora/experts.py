@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from ascend_recipes.base import patches
 from ascend_recipes.devices.selfcheck import Check
+from ascend_recipes.fast import model_parts
 from ascend_recipes.fast.cards.operators import TOKENS, Operator
 
 # Takes rows [n, k], matrices [experts, k, m] and each expert's number of rows, and gives [n, m]. For a weight's
@@ -68,7 +69,7 @@ def use(model: PreTrainedModel, kernel: Kernel) -> None:
 
 
 def _blocks(model: PreTrainedModel) -> list[Any]:
-    return [layer.mlp.experts for layer in model.model.layers if hasattr(layer.mlp, "experts")]
+    return [layer.mlp.experts for layer in model_parts.of(model).layers if hasattr(layer.mlp, "experts")]
 
 
 def _unwrapped(block: Any) -> tuple[Any, dict[str, ParamWrapper]]:

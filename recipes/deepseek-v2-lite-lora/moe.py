@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ascend_recipes.base.console import UserError, say
+from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.devices.selfcheck import Check
-from ascend_recipes.fast import fast_path, kernels, piece_forward
+from ascend_recipes.fast import fast_path, kernels, model_parts, piece_forward
 from ascend_recipes.fast.cards import npu
 from ascend_recipes.fast.cards.operators import TOKENS, Operator
 from ascend_recipes.fast.families import WITH_EXPERTS
@@ -37,9 +38,11 @@ def suit_to_experts(inputs: Inputs) -> Inputs:
     return inputs
 
 
-def enable(model: PeftModel, longest: int, plain: bool, device: Device) -> fast_path.FastPath:
+def enable(
+    model: PeftModel, longest: int, plain: bool, device: Device, choices: OperatorChoices | None = None
+) -> fast_path.FastPath:
     """Switch the fast path on, with the experts as grouped products."""
-    base = model.get_base_model()
+    base = model_parts.base_of(model)
     base.config.output_router_logits = False
     if is_deepspeed_zero3_enabled():  # also under --plain, or ranks that use different experts would hang
         piece_forward.gather_whole(base)
@@ -51,7 +54,7 @@ def enable(model: PeftModel, longest: int, plain: bool, device: Device) -> fast_
         if base.config.model_type == "deepseek_v2":  # which also has shared experts
             usual |= {"npu_rotary_mul": _ROTARY, "npu_swiglu": npu.OPERATORS["npu_swiglu"]}
         own = usual | own
-    return fast_path.enable(model, longest, plain, device, own)
+    return fast_path.enable(model, longest, plain, device, choices, own)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching.adapter_config import ROUTED_EXPERTS
 from ascend_recipes.base.parser import Parser
+from ascend_recipes.fast import model_parts
 
 
 def add_flag(parser: Parser) -> None:
@@ -18,7 +19,7 @@ def choose(
     """Return the linear layers and the stacked weights that `--lora_targets` means, each as `parent.name`."""
     linear = {
         ".".join(name.split(".")[-2:])
-        for name, module in model.model.layers.named_modules()
+        for name, module in model_parts.of(model).layers.named_modules()
         if isinstance(module, torch.nn.Linear)
     }
     chosen = set(ROUTED_EXPERTS if routed_too else ())

@@ -7,6 +7,7 @@ from peft import PeftModel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import attention, fast_path
 from ascend_recipes.fast.attention import SegmentLayout
@@ -19,13 +20,15 @@ BLOCK = 256  # queries; with 28 heads and 8,192 keys, 224 MiB for each fp32 copy
 NAME = "attention_in_blocks"
 
 
-def enable(model: PeftModel, longest: int, plain: bool, device: Device) -> fast_path.FastPath:
+def enable(
+    model: PeftModel, longest: int, plain: bool, device: Device, choices: OperatorChoices | None = None
+) -> fast_path.FastPath:
     """Switch the fast path on, with attention in blocks and the two operators that these chips may have."""
     checks = functools.partial(attention_check.checks, attend)
     own = {NAME: Operator(checks, lambda model: attention.use_kernel(model, attend))}
     if device.type == "npu" and model.config.model_type in WITH_LEAN_LAYER:
         own |= {name: npu.OPERATORS[name] for name in ("npu_rms_norm", "npu_swiglu")}
-    return fast_path.enable(model, longest, plain, device, own)
+    return fast_path.enable(model, longest, plain, device, choices, own)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: SegmentLayout, scale: float) -> Tensor:

@@ -18,7 +18,7 @@ from array import array
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers import Qwen2Config
 
 from ascend_recipes.base import console
 from ascend_recipes.base.commands import tool
@@ -28,6 +28,7 @@ from ascend_recipes.data.batches.packing import Sequence
 from ascend_recipes.devices import hardware, quantize
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import attention, fast_path, recompute
+from ascend_recipes.models import loading
 from common.training.steps import StepBuilder
 
 import blocks
@@ -65,7 +66,7 @@ def _is_half(device: Device) -> bool:
 def _fault(device: Device, dropout: float, plain: bool, stage: list[str]) -> str:
     """Train a small Qwen2 as the real one will be, and return what went wrong. `stage` gets each stage's name."""
     torch.default_generator.manual_seed(0)
-    base = AutoModelForCausalLM.from_config(Qwen2Config(vocab_size=512, num_hidden_layers=2, **_SIZES))
+    base = loading.from_config(Qwen2Config(vocab_size=512, num_hidden_layers=2, **_SIZES))
     lora = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
     stock = get_peft_model(copy.deepcopy(base), copy.deepcopy(lora))
     stock(torch.tensor(_ROWS), labels=torch.tensor(_ROWS)).loss.backward()

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from ascend_recipes.base import patches
 from ascend_recipes.devices.selfcheck import Check
+from ascend_recipes.fast import model_parts
 from ascend_recipes.fast.cards.operators import TOKENS, Operator
 
 _CHUNK = 64  # tokens that are solved together; the state is handed on between chunks
@@ -114,7 +115,7 @@ def _checks(model: PreTrainedModel) -> list[Check]:
 
 def _install(model: PreTrainedModel) -> None:
     """Replace the forward of every linear-attention block."""
-    for block in (layer.linear_attn for layer in model.model.layers if hasattr(layer, "linear_attn")):
+    for block in (layer.linear_attn for layer in model_parts.of(model).layers if hasattr(layer, "linear_attn")):
         patches.replace_forward(block, _forward)
 
 

@@ -11,9 +11,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ascend_recipes.base import patches
 from ascend_recipes.base.console import UserError, say
+from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.devices.selfcheck import Check
-from ascend_recipes.fast import fast_path
+from ascend_recipes.fast import fast_path, model_parts
 from ascend_recipes.fast.cards import npu
 from ascend_recipes.fast.cards.operators import TOKENS, Operator
 
@@ -28,13 +29,15 @@ def require_qwen3_5(config: PreTrainedConfig) -> None:
         )
 
 
-def enable(model: PeftModel, longest: int, plain: bool, device: Device) -> fast_path.FastPath:
+def enable(
+    model: PeftModel, longest: int, plain: bool, device: Device, choices: OperatorChoices | None = None
+) -> fast_path.FastPath:
     """Switch the fast path on, with our own delta rule unless a CUDA kernel for it is installed."""
     has_a_kernel = device.type == "cuda" and importlib.util.find_spec("fla")  # which transformers then uses
     own = {} if has_a_kernel else {"delta_rule": delta_rule.OPERATOR}
     if device.type == "npu":  # SDPA with no mask is the fused attention already
         own |= {"npu_rms_norm": Operator(_norm_checks, _install_norm), "npu_swiglu": npu.OPERATORS["npu_swiglu"]}
-    fast = fast_path.enable(model, longest, plain, device, own)
+    fast = fast_path.enable(model, longest, plain, device, choices, own)
     if plain:
         return fast
     say("Samples of like length run together, each in a padded row of its own.")
@@ -47,7 +50,7 @@ def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _norm_checks(model: PreTrainedModel) -> list[Check]:
-    config, stock = model.config, type(model.model.norm)(1, model.config.rms_norm_eps)
+    config, stock = model.config, type(model_parts.of(model).decoder.norm)(1, model.config.rms_norm_eps)
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         return torch.func.functional_call(stock, {"weight": weight}, x)
@@ -57,5 +60,7 @@ def _norm_checks(model: PreTrainedModel) -> list[Check]:
 
 
 def _install_norm(model: PreTrainedModel) -> None:
-    for norm in (module for module in model.modules() if type(module) is type(model.model.norm)):
-        patches.replace_forward(norm, lambda norm, x: _norm(x, norm.weight, norm.eps))
+    norm_class = type(model_parts.of(model).decoder.norm)
+    for module in model.modules():
+        if type(module) is norm_class:
+            patches.replace_forward(module, lambda norm, x: _norm(x, norm.weight, norm.eps))

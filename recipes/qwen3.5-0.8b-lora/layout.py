@@ -8,8 +8,7 @@ from safetensors.torch import load, save_file
 from transformers import AutoConfig
 
 from ascend_recipes.base import patches
-
-_TEXT_ONLY, _BESIDE_A_TOWER = "base_model.model.model.", "base_model.model.model.language_model."
+from ascend_recipes.models import weight_names
 
 
 def save_like(model: PeftModel, base: str) -> None:
@@ -21,5 +20,5 @@ def save_like(model: PeftModel, base: str) -> None:
 def _save_beside_a_tower(model: PeftModel, folder: str, **options: Any) -> None:
     type(model).save_pretrained(model, folder, **options)
     path = Path(folder, "adapter_model.safetensors")
-    renamed = {name.replace(_TEXT_ONLY, _BESIDE_A_TOWER): weight for name, weight in load(path.read_bytes()).items()}
+    renamed = {weight_names.beside_a_tower(name): weight for name, weight in load(path.read_bytes()).items()}
     save_file(renamed, path, {"format": "pt"})

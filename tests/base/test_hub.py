@@ -46,7 +46,6 @@ def blocked(server, monkeypatch):
 def server(model_folder, tmp_path, monkeypatch):
     """A mirror, and this process's client as it would be with only HF_ENDPOINT set."""
     with serving(HuggingFaceMirror, {"acme/tiny": files_of(model_folder)}) as server:
-        monkeypatch.setattr(clients, "default_choice", "auto")
         monkeypatch.setenv("HF_ENDPOINT", server.address)
         monkeypatch.delenv("HF_HUB_DISABLE_XET", raising=False)
         constants = huggingface_hub.constants
@@ -113,12 +112,19 @@ def test_a_cache_that_stock_transformers_made_works_offline(server, tmp_path, mo
 
 
 @pytest.mark.parametrize("name", list(clients.HUBS))
-def test_one_set_of_weights_is_fetched_with_the_licence(name, server, modelscope, monkeypatch):
-    monkeypatch.setattr(clients, "default_choice", name)
+def test_one_set_of_weights_is_fetched_with_the_licence(name, server, modelscope):
     others = dict.fromkeys(("consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"), b"unused")
     wanted = server.repositories["acme/tiny"] | {"LICENSE": b"terms"}
     server.repositories["acme/tiny"] = modelscope.repositories["acme/tiny"] = wanted | others
-    assert {file for file in files_of(Path(model_files.fetch("acme/tiny"))) if not file.startswith(".")} == set(wanted)
+    assert {
+        file for file in files_of(Path(model_files.fetch("acme/tiny", hub=name))) if not file.startswith(".")
+    } == set(wanted)
+
+
+@pytest.mark.parametrize("name", list(clients.HUBS))
+def test_a_download_draws_no_bar_into_a_log_file(name, modelscope, capfd):
+    model_files.fetch("acme/tiny", hub=name)
+    assert capfd.readouterr().err == f"Fetching acme/tiny from {clients.HUBS[name].title}.\n"
 
 
 def test_a_model_with_only_bin_weights_trains_and_says_first_what_merging_needs(server, chats, tmp_path, capsys):
@@ -142,7 +148,6 @@ def test_a_dead_mirror_is_named_without_its_password(server, monkeypatch):
 
 @pytest.mark.parametrize("name", list(clients.HUBS))
 def test_a_data_set_gives_its_cards_splits_also_offline(name, server, modelscope, tokenizer, monkeypatch):
-    monkeypatch.setattr(clients, "default_choice", name)
     configs, paths = LAYOUTS["misnamed"]
     files = {
         path: json.dumps([chat(f"{path} {i}", "yes") for i in range(size)]).encode()
@@ -152,36 +157,33 @@ def test_a_data_set_gives_its_cards_splits_also_offline(name, server, modelscope
     server.repositories["acme/faq"] = modelscope.repositories["acme/faq"] = files
     for is_offline in (False, True):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
-        prepared = support.prepare(tokenizer, "acme/faq:all", eval_data=["acme/faq:all"])
+        prepared = support.prepare(tokenizer, "acme/faq:all", argv=["--hub", name], eval_data=["acme/faq:all"])
         assert (len(prepared.train), len(prepared.heldout)) == (2 + 3, 4)
 
 
-def test_a_listing_of_several_pages_is_read_to_its_end_on_modelscope(modelscope, monkeypatch):
-    monkeypatch.setattr(clients, "default_choice", "modelscope")
+def test_a_listing_of_several_pages_is_read_to_its_end_on_modelscope(modelscope):
     modelscope.has_hashes = False
     modelscope.repositories["acme/faq"] = {f"images/{i}.png": b"" for i in range(199)} | {"rows.json/train.csv": b"1"}
-    assert [path.read_bytes() for path in sources.find(["acme/faq"])] == [b"1"]
+    assert [path.read_bytes() for path in sources.find(["acme/faq"], hub="modelscope")] == [b"1"]
 
 
 def test_a_model_that_only_modelscopes_international_site_has(modelscope, monkeypatch):
-    monkeypatch.setattr(clients, "default_choice", "modelscope")
     monkeypatch.delenv("MODELSCOPE_ENDPOINT")
     with serving(ModelScope, {}) as chinese:
         for module in ("constants", "config"):
             monkeypatch.setattr(f"modelscope_hub.{module}.DEFAULT_ENDPOINT", chinese.address)
         monkeypatch.setattr("modelscope_hub.constants.DEFAULT_INTL_ENDPOINT", modelscope.address)
         assert clients.HUBS["modelscope"].address("acme/tiny", "model").startswith(chinese.address)
-        assert Path(model_files.fetch("acme/tiny"), "model.safetensors").is_file()
+        assert Path(model_files.fetch("acme/tiny", hub="modelscope"), "model.safetensors").is_file()
     assert chinese.asked
 
 
-def test_a_stale_file_that_modelscope_then_withholds_is_an_error_and_not_a_missing_path(modelscope, monkeypatch):
-    monkeypatch.setattr(clients, "default_choice", "modelscope")
+def test_a_stale_file_that_modelscope_then_withholds_is_an_error_and_not_a_missing_path(modelscope):
     modelscope.repositories["acme/faq"] = {"train.csv": b"old"}
-    sources.find(["acme/faq"])
+    sources.find(["acme/faq"], hub="modelscope")
     modelscope.repositories["acme/faq"], modelscope.withheld = {"train.csv": b"new"}, ["train.csv"]
     with pytest.raises(UserError, match="MODELSCOPE_API_TOKEN"):
-        sources.find(["acme/faq"])
+        sources.find(["acme/faq"], hub="modelscope")
 
 
 def test_weights_come_only_after_the_checks_and_only_once(server, chats, tmp_path):
@@ -266,12 +268,11 @@ def test_the_flag_names_the_hub(server, modelscope, chats, tmp_path):
     assert server.asked == []
 
 
-def test_one_of_many_downloads_and_goes_on_after_a_break(modelscope, monkeypatch):
-    monkeypatch.setattr(clients, "default_choice", "modelscope")
+def test_one_of_many_downloads_and_goes_on_after_a_break(modelscope):
     weights = modelscope.repositories["acme/tiny"]["model.safetensors"] = random.Random(0).randbytes(2**23)
     modelscope.breaks = 1
     with ThreadPoolExecutor() as pool:
-        (folder,) = set(pool.map(model_files.fetch, ["acme/tiny"] * 3))
+        (folder,) = set(pool.map(lambda name: model_files.fetch(name, hub="modelscope"), ["acme/tiny"] * 3))
     assert Path(folder, "model.safetensors").read_bytes() == weights
     first, again = (start for file, start in modelscope.asked if file == "model.safetensors")
     assert 0 == first < again <= len(weights) // 2
@@ -285,23 +286,21 @@ def test_a_data_set_from_modelscope_works_offline_later(modelscope, blocked, mon
     assert sources.find(["Qwen/faq"]) == [path]
 
 
-def test_half_of_a_models_small_files_are_not_taken_for_all(modelscope, monkeypatch):
-    monkeypatch.setattr(clients, "default_choice", "modelscope")
+def test_half_of_a_models_small_files_are_not_taken_for_all(modelscope):
     modelscope.withheld = ["generation_config.json"]
     with pytest.raises(UserError, match="MODELSCOPE_API_TOKEN"):
-        model_files.fetch("acme/tiny")
+        model_files.fetch("acme/tiny", hub="modelscope")
     modelscope.withheld = []
-    assert Path(model_files.fetch("acme/tiny"), "generation_config.json").is_file()
+    assert Path(model_files.fetch("acme/tiny", hub="modelscope"), "generation_config.json").is_file()
 
 
 @pytest.mark.parametrize("name", list(clients.HUBS))
 def test_half_of_a_data_set_is_not_taken_for_all(name, server, modelscope, monkeypatch):
-    monkeypatch.setattr(clients, "default_choice", name)
     server.repositories["acme/faq"] = modelscope.repositories["acme/faq"] = {"train-0.csv": b"0", "train-1.csv": b"1"}
-    sources.find(["acme/faq"])[1].unlink()
+    sources.find(["acme/faq"], hub=name)[1].unlink()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="could not be downloaded"):
-        sources.find(["acme/faq"])
+        sources.find(["acme/faq"], hub=name)
 
 
 @pytest.mark.parametrize("status", [401, 403, 429])
@@ -313,11 +312,10 @@ def test_a_cached_data_set_comes_before_the_other_hubs(status, server, modelscop
     assert "acme/faq comes from the cache" in capsys.readouterr().err
 
 
-def test_a_data_set_that_changed_on_modelscope_is_fetched_again(modelscope, monkeypatch):
-    monkeypatch.setattr(clients, "default_choice", "modelscope")
+def test_a_data_set_that_changed_on_modelscope_is_fetched_again(modelscope):
     for content in (b"old", b"new"):
         modelscope.repositories["acme/faq"] = {"train.csv": content}
-        assert sources.find(["acme/faq"])[0].read_bytes() == content
+        assert sources.find(["acme/faq"], hub="modelscope")[0].read_bytes() == content
 
 
 def test_a_gated_model_is_not_sought_on_the_other_hub(server, modelscope):

@@ -191,11 +191,12 @@ def test_one_models_kernels_reach_neither_another_model_nor_its_own_earlier_copy
     ]
 
 
-def test_a_keyword_that_a_piece_does_not_use_is_named():
+@pytest.mark.parametrize("unknown", [{"pixel_values": torch.ones(1, 3, 4, 4)}, {"output_hidden_states": True}], ids=min)
+def test_an_input_that_a_piece_does_not_take_raises(unknown):
     model, (piece,) = with_lora(tiny.model()), pack([sequence([1, 2, 3], {2})], 9)
     fast_path.enable(model, 9)
-    with pytest.warns(UserWarning, match="does not use output_hidden_states"):
-        model(**model_inputs(piece, packed=True), output_hidden_states=True)
+    with pytest.raises(TypeError, match=f"does not take {min(unknown)}"):
+        model(**model_inputs(piece, packed=True), **unknown)
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])

@@ -9,7 +9,6 @@ from argparse import Namespace
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from ascend_recipes.base import chips, host
 from ascend_recipes.base.commands import missing_extra, tool
@@ -20,7 +19,7 @@ from ascend_recipes.devices import hardware
 from ascend_recipes.fast import fast_path
 from ascend_recipes.fast.families import WITH_LEAN_LAYER
 from ascend_recipes.memory.fitting import GIB
-from ascend_recipes.models import preparing, run_models
+from ascend_recipes.models import loading, preparing, run_models
 from ascend_recipes.runs.folder.checkpoint import MARKER
 from ascend_recipes.runs.results import finished_run, result_folder
 
@@ -63,8 +62,7 @@ def export(options: Namespace) -> None:
         if dtype == torch.float16 and (run or (source / finished_run.MERGED_SUMMARY).is_file()):
             _require_the_update_in_fp16(run or finished_run.open_result(options.run, options), draft)
         folder = adapter.base_folder() if adapter else model_files.fetch(name, hub=options.hub)
-        with model_files.loading(str(folder)):
-            model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
+        model = loading.from_folder(folder, dtype)
         preparing.apply_yarn(model, yarn_factor)
         ids = onnx_graph.probe(config)
         model = run_models.with_adapter(model, adapter.weights) if adapter else model

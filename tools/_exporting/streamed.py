@@ -11,12 +11,11 @@ import torch
 from accelerate import init_empty_weights
 from peft import PeftConfig, get_peft_model
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
-from ascend_recipes.base.fetching import model_files
 from ascend_recipes.devices import quantize
-from ascend_recipes.fast import recompute
-from ascend_recipes.models import adapters
+from ascend_recipes.fast import model_parts, recompute
+from ascend_recipes.models import adapters, loading
 
 from _exporting.weight_files import EMBEDDING, HEAD, Weights, with_mean_rows
 
@@ -49,7 +48,7 @@ def from_function(config: Any, read: Read) -> Any:
 
 def _weightless(config: Any) -> Any:
     with init_empty_weights():
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        return loading.from_config(config, dtype=torch.float32).eval()
 
 
 def _reading_as_it_runs(model: Any, read: Read, adapter: Path | None = None) -> Any:
@@ -83,17 +82,12 @@ def _offloaded(folder: Path, weightless: Any, scratch: Path) -> Any:
     This is for files that transformers rearranges as it loads, such as Mixtral's. It is slower than `from_disk`, and
     maps the files whole.
     """
-    parts = {name: part for name, part in weightless.named_modules() if name.count(".") == 1 or name == "lm_head"}
+    head = model_parts.of(weightless).head
+    parts = {name: part for name, part in weightless.named_modules() if name.count(".") == 1 or part is head}
     is_small = {name: sum(weight.numel() for weight in part.parameters()) < 10**5 for name, part in parts.items()}
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
-    with model_files.loading(str(folder)):
-        return AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            device_map={name: "cpu" if small else "disk" for name, small in is_small.items()},
-            offload_folder=tempfile.mkdtemp(dir=scratch),
-            trust_remote_code=False,
-        )
+    places = {name: "cpu" if small else "disk" for name, small in is_small.items()}
+    return loading.from_folder(folder, torch.float32, device_map=places, offload_folder=tempfile.mkdtemp(dir=scratch))
 
 
 def _with_adapter(model: Any, folder: Path) -> Any:

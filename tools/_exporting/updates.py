@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from ascend_recipes.base import host
 from ascend_recipes.base.console import UserError, first_line, say, size
-from ascend_recipes.base.fetching import adapter_config, model_files
+from ascend_recipes.base.fetching import adapter_config
 from ascend_recipes.base.fetching.adapter_config import ROUTED_EXPERTS
-from ascend_recipes.models import adapters, preparing, run_models
+from ascend_recipes.fast import model_parts
+from ascend_recipes.models import adapters, loading, preparing, run_models
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _exporting.weight_files import EMBEDDING, HEAD, Weights
@@ -110,8 +110,7 @@ class MergedByPeft:
         say(f"This adapter uses {extras}, so PEFT merges it, with the whole model in memory ({size(needed)}).")
         if needed > 0.9 * host.host_memory():
             raise UserError(f"This machine has {size(host.host_memory())}, which is too little. Merge on a larger one.")
-        with model_files.loading(str(base.folder)):
-            model = AutoModelForCausalLM.from_pretrained(base.folder, dtype=dtype, trust_remote_code=False)
+        model = loading.from_folder(base.folder, dtype)
         preparing.apply_yarn(model, run.yarn_factor)
         adapted = run_models.with_adapter(model, run.weights)
         with torch.no_grad():
@@ -136,7 +135,7 @@ def merge_in_memory(adapted: Any) -> Any:
     """Return transformers' model, with the adapter merged into it by PEFT. Refuse one that PEFT can't merge."""
     if getattr(adapted.peft_config["default"], "layer_replication", None):
         raise _unmergeable("layer_replication gives the model more layers")
-    for part in adapted.get_output_embeddings().modules():
+    for part in model_parts.of(adapted).head.modules():
         if isinstance(part, torch.nn.Linear):  # it may be tied to the embedding, which changes in its own way
             part.weight = torch.nn.Parameter(part.weight.clone(), requires_grad=False)
     try:

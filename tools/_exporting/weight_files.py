@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching import model_files
+from ascend_recipes.models import weight_names
 
 SHARD_BYTES = 2 * 2**30
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -58,7 +59,7 @@ class Weights:
 
         A checkpoint may hold its text model beside a vision tower, or have no prefix.
         """
-        spellings = (name, name.replace("model.", "model.language_model.", 1), name.partition(".")[2])
+        spellings = (name, weight_names.beside_a_tower(name), name.partition(".")[2])
         return next((spelling for spelling in spellings if spelling in self._files), None)
 
     def experts(self, name: str) -> list[list[str]]:

@@ -19,7 +19,7 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessor
 from ascend_recipes.answers.generation.key_cache import new_cache
 from ascend_recipes.base.console import UserError
 from ascend_recipes.devices import collectives
-from ascend_recipes.fast import fast_path
+from ascend_recipes.fast import fast_path, model_parts
 from ascend_recipes.fast.families import FAMILIES
 
 _PADDING_WORTH_A_PASS = 256  # tokens. Another pass has to read the weights and copy the cache again
@@ -145,7 +145,7 @@ class Decoder:
 
     def _decode_with_generate(self, prompts: list[list[int]], room: int, writer: "_Writer") -> None:
         ids, mask = self._padded(prompts)
-        base = fast_path.base_of(self._model)
+        base = model_parts.base_of(self._model)
         # `generate` fills a config's gaps from the model's own, and Qwen's samples and penalises repeats.
         own_config, base.generation_config = base.generation_config, GenerationConfig()
         try:

@@ -14,7 +14,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from filelock import FileLock
+from tqdm import tqdm
 
+from ascend_recipes.base import upstream
 from ascend_recipes.base.console import UserError, first_line, say
 
 FORMAT_VERSION = 1  # of the listings that are kept in the hubs' caches
@@ -25,7 +27,6 @@ _FILES_AT_ONCE = 8
 SAME_OWNERS = ("Qwen", "deepseek-ai")
 _ANY_PUBLIC_MODEL = "Qwen/Qwen2.5-7B-Instruct"
 _HELP = "huggingface, modelscope, or auto: Hugging Face, and else ModelScope for Qwen and deepseek-ai (auto)"
-default_choice = "auto"  # for a call that names no hub
 
 
 def add_flag(parser: Any) -> None:
@@ -121,8 +122,10 @@ class ModelScope:
     @property
     def _client(self) -> Any:
         config = self._config
-        from modelscope_hub import HubApi
+        from modelscope_hub import HubApi, _download
 
+        # The client has no switch for its progress bars, and would draw them into a log file.
+        upstream.replace(_download, "tqdm", functools.partial(tqdm, disable=None))
         return HubApi(config)
 
     def _client_for(self, name: str, kind: str) -> Any:
@@ -172,8 +175,7 @@ HUBS: dict[str, Hub] = {"huggingface": HuggingFace(), "modelscope": ModelScope()
 
 def allowed(choice: str | None = None) -> list[Hub]:
     """Return the hubs that a value of `--hub` allows, in the order in which they are asked."""
-    choice = choice or default_choice
-    return list(HUBS.values()) if choice == "auto" else [HUBS[choice]]
+    return list(HUBS.values()) if choice is None or choice == "auto" else [HUBS[choice]]
 
 
 def is_from_modelscope(folder: Path) -> bool:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from ascend_recipes.base.console import UserError
 from ascend_recipes.devices.hardware import same_random_numbers
 from ascend_recipes.devices.selfcheck import Check, draw, first_fault, passes_self_check
-from ascend_recipes.fast import kernels, lora, loss
+from ascend_recipes.fast import kernels, lora, loss, model_parts
 from ascend_recipes.fast.products import add_product
 
 LORA, LOSS = "fused_lora", "frozen_head_loss"
@@ -46,7 +46,7 @@ def lora_is_sound(model: PreTrainedModel, device: torch.device, dtype: torch.dty
 
 def loss_is_sound(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the model's head can use the loss's own backward, and that passes its check on every rank."""
-    if not loss.has_own_backward(model.lm_head, dtype):
+    if not loss.has_own_backward(model_parts.of(model).head, dtype):
         return False
     return passes_self_check(LOSS, [loss_check(model.config.vocab_size, dtype)], device, dtype)
 

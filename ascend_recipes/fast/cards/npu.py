@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from ascend_recipes.devices.selfcheck import Check
-from ascend_recipes.fast import attention, functions, kernels, lora
+from ascend_recipes.fast import attention, functions, kernels, lora, model_parts
 from ascend_recipes.fast.attention import SegmentLayout
 from ascend_recipes.fast.cards import attention_check
 from ascend_recipes.fast.cards.operators import TOKENS, Operator
@@ -56,7 +56,8 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _rms_norm_checks(model: PreTrainedModel) -> list[Check]:
-    config, layer, epsilon = model.config, model.model.layers[0].self_attn, model.config.rms_norm_eps
+    config, epsilon = model.config, model.config.rms_norm_eps
+    layer = model_parts.of(model).layers[0].self_attn
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon) * weight
@@ -81,7 +82,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotary_checks(model: PreTrainedModel) -> list[Check]:
-    size = model.model.layers[0].self_attn.head_dim
+    size = model_parts.of(model).layers[0].self_attn.head_dim
     angles = torch.arange(TOKENS * size).view(1, TOKENS, size)
 
     def fast(x: Tensor) -> Tensor:
@@ -108,7 +109,7 @@ def _rotary_benchmark(model: PreTrainedModel, tokens: int) -> Check:
 
         return rotate
 
-    shape = (tokens, model.config.num_attention_heads, model.model.layers[0].self_attn.head_dim)
+    shape = (tokens, model.config.num_attention_heads, model_parts.of(model).layers[0].self_attn.head_dim)
     return Check(with_kernel(_rotate_tokens_first), with_kernel(None), [shape])
 
 
@@ -147,7 +148,7 @@ class _SideBySide(torch.autograd.Function):
 
 
 def _swiglu_benchmark(model: PreTrainedModel, tokens: int) -> Check:
-    mlp, width = model.model.layers[0].mlp, model.config.intermediate_size
+    mlp, width = model_parts.of(model).layers[0].mlp, model.config.intermediate_size
     if hasattr(mlp, "gate_proj") and lora.are_joined(mlp.gate_proj, mlp.up_proj):
         return Check(_joined_swiglu, functions.plain_joined_swiglu, [(tokens, 2 * width)])
     return Check(_swiglu, functions.plain_swiglu, [(tokens, width)] * 2)

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import say
-from ascend_recipes.runs.folder import log_lines
+from ascend_recipes.runs.folder.progress_bar import ProgressBar
 
 
 class Meter(TrainerCallback, ExportableState):
@@ -66,7 +65,7 @@ class Progress(TrainerCallback):
     """Shows a bar with loss, speed and time left or, with `--disable_tqdm true`, a line for each logged step."""
 
     def __init__(self) -> None:
-        self._bar = tqdm(disable=True)
+        self._bar = ProgressBar(disable=True)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._bar = bar(args, "Training", total=state.max_steps, initial=state.global_step)
@@ -102,10 +101,9 @@ class Progress(TrainerCallback):
         self._bar.close()
 
 
-def bar(args: TrainingArguments, title: str, **options: Any) -> tqdm:
+def bar(args: TrainingArguments, title: str, **options: Any) -> ProgressBar:
     """Return a progress bar that only the first process of each machine shows."""
-    log_lines.replace_bars()
     shape = "{desc} {percentage:3.0f}% |{bar}| {n}/{total}{postfix}, {remaining} left"
     hidden = args.disable_tqdm or args.local_process_index != 0
     # Time left goes by the mean of all steps: by the latest ones, it would jump after each evaluation.
-    return tqdm(desc=title, bar_format=shape, dynamic_ncols=True, smoothing=0, disable=hidden, **options)
+    return ProgressBar(desc=title, bar_format=shape, dynamic_ncols=True, smoothing=0, disable=hidden, **options)
