@@ -148,6 +148,7 @@ def test_a_dead_mirror_is_named_without_its_password(server, monkeypatch):
 
 @pytest.mark.parametrize("name", list(clients.HUBS))
 def test_a_data_set_gives_its_cards_splits_also_offline(name, server, modelscope, tokenizer, monkeypatch):
+    monkeypatch.setattr(clients, "allowed", lambda _: [clients.HUBS[name]])
     configs, paths = LAYOUTS["misnamed"]
     files = {
         path: json.dumps([chat(f"{path} {i}", "yes") for i in range(size)]).encode()
@@ -157,7 +158,7 @@ def test_a_data_set_gives_its_cards_splits_also_offline(name, server, modelscope
     server.repositories["acme/faq"] = modelscope.repositories["acme/faq"] = files
     for is_offline in (False, True):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
-        prepared = support.prepare(tokenizer, "acme/faq:all", argv=["--hub", name], eval_data=["acme/faq:all"])
+        prepared = support.prepare(tokenizer, "acme/faq:all", eval_data=["acme/faq:all"])
         assert (len(prepared.train), len(prepared.heldout)) == (2 + 3, 4)
 
 
