@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview evaluate predict chat merge export-onnx export-gguf doctor report monitor test test-slow test-lowest-torch lint bench bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long npu-operators
+.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview evaluate predict chat merge export-onnx export-gguf doctor report monitor test test-slow test-lowest-torch lint bench bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long npu-operators
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -12,9 +12,9 @@ USER_REQUIREMENTS := $(wildcard requirements.txt $(foreach extra,npu quantize on
 RUN ?= output/qwen2.5-7b-lora
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DATA := data_samples/tickets_en.jsonl
-# With CANN sourced. RUN, OUT and DATA go by way of the environment, so that any character in them stays as it is.
+# With CANN sourced. RUN, OUT, DATA and RECIPE go by way of the environment, so that any character in them stays as it is.
 TOOL := PYTHON=$(BIN)/python NPROC=1 NNODES=1 bash -c 'source common/env.sh && launch "$$@"' -
-export RUN OUT DATA
+export RUN OUT DATA RECIPE
 # As flags, they come only from the command line: a variable of the shell with such a name must not choose a run's data.
 given = $(filter command,$(origin $(1)))
 DATA_FLAG = $(if $(call given,DATA),--data "$$DATA")
@@ -48,7 +48,7 @@ setup-mindspore: ## Build .venv-mindspore, for the MindSpore recipe
 	bash scripts/setup-mindspore.sh
 	@touch $(MINDSPORE_READY)
 
-$(MINDSPORE_READY): requirements-mindspore.txt
+$(MINDSPORE_READY): requirements-mindspore.txt scripts/setup-mindspore.sh
 	@$(MAKE) --no-print-directory setup-mindspore
 
 docker: ## Build the image, and open a shell in it with the cards: make docker CHIP=910b CARDS=0,1
@@ -59,6 +59,12 @@ demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU
 	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh --model $(DEMO_MODEL) \
 	  --data $(DEMO_DATA) --output_dir output/demo \
 	  --num_train_epochs 6 --learning_rate 1e-3 --eval_fraction 0.1 --eval_strategy epoch --save_strategy epoch $(AS_FLAGS)
+
+# A copy of the MindSpore recipe chooses its own environment.
+train: $(READY) ## Run your own copy of a recipe: make train RECIPE=mine DATA=chats.xlsx
+	@[ -n "$$RECIPE" ] || { echo "Error: name the recipe's folder, as in: make train RECIPE=mine" >&2; exit 1; }
+	@[ -f "$$RECIPE/run.sh" ] || { echo "Error: $$RECIPE has no run.sh. Name a copy of a folder in recipes/." >&2; exit 1; }
+	@PYTHON=$$(grep -q venv-mindspore -- "$$RECIPE/run.sh" || echo $(BIN)/python) bash -- "$$RECIPE/run.sh" $(AS_FLAGS)
 
 lora: $(READY) ## LoRA on Qwen2.5-7B-Instruct: make lora DATA=chats.xlsx
 	@PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh $(AS_FLAGS)

@@ -9,28 +9,19 @@ import ast
 import difflib
 import os
 import re
-import shlex
 import shutil
 import sys
 from collections.abc import Collection
 from pathlib import Path
 
 from ascend_recipes.base import console
+from ascend_recipes.base.commands import quoted
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.parser import Parser
 from common import FOLDER, HOME
 
-_SAMPLES = {"read_preferences(": "pairs_en.csv", "read_prompts(": "stock_en.csv"}  # by how a recipe reads its data
-_IN_A_CHECKOUT = '# shellcheck source=common/env.sh\nsource "$here/../../common/env.sh"\n'
-_INSTALLED = """installed={python} # the Python that made this copy
-[ -x "$installed" ] || installed=python3
-export PYTHON=${{PYTHON:-$installed}}
-if ! common=$("$PYTHON" -Pc 'import common; print(common.FOLDER)' 2>/dev/null); then
-  echo "Error: $PYTHON lacks ascend-recipes. Install it there, or set PYTHON to one that has it." >&2
-  exit 1
-fi
-source "$common/env.sh"
-"""
+_USUAL_SAMPLE = "tickets_en.jsonl"
+_OTHER_SAMPLES = {"qwen2.5-7b-dpo": "pairs_en.csv", "qwen2.5-1.5b-grpo": "stock_en.csv"}
 
 
 def main() -> None:
@@ -73,39 +64,25 @@ def _table(scripts: dict[str, Path]) -> str:
 
 
 def copy(recipe: Path, folder: Path) -> None:
-    """Copy a recipe into a new folder. The copy uses the installed `common`, from any folder."""
+    """Copy a recipe into a new folder, with the DeepSpeed configs and the sample files. Its scripts stay as they are."""
     try:
         if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} exists, and is no empty folder. Nothing is overwritten: name a new one.")
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in (path for path in recipe.iterdir() if path.suffix in (".py", ".sh", ".md")):
-            (folder / path.name).write_text(_with_its_own_output(_outside_a_checkout(path), recipe, folder), "utf-8")
-        (folder / "run.sh").chmod(folder.stat().st_mode & 0o777)
         for name in ("ds_configs", "data_samples"):
             shutil.copytree(HOME / name, folder / name, copy_function=shutil.copyfile)
+        for script in (*recipe.glob("*.py"), *recipe.glob("*.sh")):
+            shutil.copyfile(script, folder / script.name)
+        (folder / "run.sh").chmod(folder.stat().st_mode & 0o777)
+        if "mindspore" in recipe.name:
+            shutil.copyfile(HOME / "requirements-mindspore.txt", folder / "requirements-mindspore.txt")
         readme = (recipe / "README.md").read_text(encoding="utf-8")
-        if named := re.findall(r"requirements-\w+\.txt", readme):  # the recipe has an environment of its own
-            for name in (*named, "requirements.txt"):
-                shutil.copyfile(HOME / name, folder / name)
+        readme = readme.replace("](../../", f"]({HOME}/").replace("](../", f"]({HOME}/recipes/")
+        (folder / "README.md").write_text(readme, encoding="utf-8", errors="surrogateescape")
+        # By this, run.sh finds our environment even when that is not activated.
+        (folder / ".python-bin").write_bytes(os.fsencode(Path(sys.executable).parent))
     except OSError as error:
         raise UserError(f"{folder} can't be written: {error.strerror}. Name another folder.") from None
-    source = (recipe / "train.py").read_text(encoding="utf-8")
-    rows = next((name for call, name in _SAMPLES.items() if call in source), "tickets_en.jsonl")
-    script, sample = (shlex.quote(str(folder / name)) for name in ("run.sh", f"data_samples/{rows}"))
-    print(f"The recipe is in {folder}; its README.md says more. To try it:\n  bash {script} --data {sample}")
+    sample = folder / "data_samples" / _OTHER_SAMPLES.get(recipe.name, _USUAL_SAMPLE)
+    print(f"The recipe is in {folder}; its README.md says more. To try it:")
+    print(f"  bash {quoted(folder / 'run.sh')} --data {quoted(sample)}")
     print("That downloads the recipe's own model. --model names another, such as a small one for a CPU.")
-
-
-def _with_its_own_output(text: str, recipe: Path, folder: Path) -> str:
-    """Name the default output folder after the copy, so that its runs don't meet the original's."""
-    name = re.sub(r"[^\w.-]", "-", folder.resolve().name)
-    return text.replace(f"output/{recipe.name}", f"output/{name}")
-
-
-def _outside_a_checkout(path: Path) -> str:
-    text = path.read_text(encoding="utf-8")
-    if path.suffix == ".md":
-        return text.replace("](../../", f"]({HOME}/").replace("](../", f"]({HOME}/recipes/")
-    if path.suffix == ".sh":
-        return text.replace(_IN_A_CHECKOUT, _INSTALLED.format(python=shlex.quote(sys.executable)))
-    return re.sub(r"(?m)^sys\.path\.insert.*in a checkout\n\n", "", text)

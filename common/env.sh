@@ -64,24 +64,37 @@ require_counts() {
   fi
 }
 
-# launch SCRIPT ARGS...: one process, or NPROC of them on each of NNODES machines.
-launch() {
-  local word port=29500 python=${PYTHON:-$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/python}
-  [ -n "${PYTHON:-}" ] || [ -x "$python" ] || python=python3
-  if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("peft"))' 2>/dev/null; then
-    echo "Error: $python lacks the packages that recipes need. Run \`make setup\`, or set PYTHON to one that has them." >&2
+# choose_python MODULE VENV TARGET: sets PYTHON, if the user has not, to the checkout's VENV or else to python3.
+# It must have MODULE, which `make TARGET` installs.
+choose_python() {
+  local root remedy="Install them there"
+  root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+  if [ ! -d "$root/ascend_recipes/bundled" ]; then # a checkout, whose code serves any Python, installed there or not
+    export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+    [ ! -x "$root/$2/bin/python" ] || PYTHON=${PYTHON:-$root/$2/bin/python}
+    remedy="Run \`make $3\`"
+  fi
+  PYTHON=${PYTHON:-python3}
+  if ! "$PYTHON" -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$1'))" 2>/dev/null; then
+    echo "Error: $PYTHON lacks the packages that this needs, such as $1. $remedy, or set PYTHON to one that has them." >&2
     exit 1
   fi
+}
+
+# launch SCRIPT ARGS...: one process, or NPROC of them on each of NNODES machines.
+launch() {
+  local word port=29500
+  choose_python peft .venv setup
   require_counts
   source_cann
   tune_for_ascend
   tune_for_a_cpu
-  [ "${NPROC:-1}/${NNODES:-1}" != 1/1 ] || exec "$python" "$@"
+  [ "${NPROC:-1}/${NNODES:-1}" != 1/1 ] || exec "$PYTHON" "$@"
   for word in "$@"; do # one process makes the plan, or prints the help, for them all
-    [[ ! $word =~ ^(--plan|--help|--help_all|-h)$ ]] || NPROC=${NPROC:-1} NNODES=${NNODES:-1} exec "$python" "$@"
+    [[ ! $word =~ ^(--plan|--help|--help_all|-h)$ ]] || NPROC=${NPROC:-1} NNODES=${NNODES:-1} exec "$PYTHON" "$@"
   done
   [ "${NNODES:-1}/${NODE_RANK:-0}" != 1/0 ] || port=0 # any free one
-  exec "$python" -P "$(dirname "${BASH_SOURCE[0]}")/launch.py" --nproc_per_node "${NPROC:-1}" --nnodes "${NNODES:-1}" \
+  exec "$PYTHON" -P "$(dirname "${BASH_SOURCE[0]}")/launch.py" --nproc_per_node "${NPROC:-1}" --nnodes "${NNODES:-1}" \
     --node_rank "${NODE_RANK:-0}" --master_addr "${MASTER_ADDR:-127.0.0.1}" --master_port "${MASTER_PORT:-$port}" \
     -- "$@"
 }

@@ -8,9 +8,6 @@ import contextlib
 import logging
 import signal
 import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
 
 import common.preflight  # noqa: F401
 

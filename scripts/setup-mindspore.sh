@@ -16,3 +16,5 @@ create_venv .venv-mindspore
 say "Installing MindSpore, which takes 3 GB"
 # CANN's compiler imports the last three.
 pip_install .venv-mindspore -r requirements-mindspore.txt ${ASCEND_HOME_PATH:+attrs decorator sympy}
+# Lets its Python import this checkout. Installing the package would make pip ask for torch ever after.
+[ -n "$ONLY_PRINT" ] || pwd >"$(echo .venv-mindspore/lib/python*/site-packages)/ascend-recipes.pth"

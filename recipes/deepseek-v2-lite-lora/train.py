@@ -3,11 +3,6 @@
 Start or resume:  bash run.sh --data chats.xlsx
 """
 
-import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))  # `common`, in a checkout
-
 import common.preflight  # noqa: F401  # explains a broken CANN before `import torch` can crash on it
 
 # isort: split

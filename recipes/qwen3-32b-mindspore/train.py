@@ -3,16 +3,12 @@
 Start or resume:  bash run.sh --data chats.xlsx
 """
 
-import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))  # `common`, in a checkout
-
 import cluster  # first: it sets what MindSpore and transformers read on import
 
 # isort: split
 import json
 import os
+from pathlib import Path
 
 from ascend_recipes.base.console import say
 from ascend_recipes.base.fetching import model_files

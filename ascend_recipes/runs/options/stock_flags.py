@@ -1,9 +1,12 @@
 """The flags of `TrainingArguments`. Each is honoured, or refused by name: none is silently ignored."""
 
 import argparse
+import sys
+from pathlib import Path
 
 from transformers import HfArgumentParser, TrainingArguments
 
+from ascend_recipes import HOME
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import UserError
 from common.ds_config import ZeroConfigs
@@ -96,8 +99,20 @@ def add(parser: argparse.ArgumentParser) -> None:
         if action.dest == "report_to":
             action.nargs = "+"
         group._add_action(action)
-    parser.set_defaults(**_DEFAULTS)
+    parser.set_defaults(**_DEFAULTS, output_dir=default_output_dir(Path(sys.argv[0])))
     parser.set_defaults(neutral={name: parser.get_default(name) for name in REFUSED})
+
+
+def default_output_dir(script: Path) -> str:
+    """Return where a script's runs go by default: output/, and then the name of its folder.
+
+    A copy that has kept the name of one of our recipes gets `-copy` too, so that it never meets the original's runs.
+    """
+    folder = script.resolve().parent
+    is_original = folder.parent.name == "recipes" and (folder / "../../tools/doctor.py").is_file()
+    if not is_original and (HOME / "recipes" / folder.name / "train.py").is_file():
+        return f"output/{folder.name}-copy"
+    return f"output/{folder.name}"
 
 
 def shorten_help(parser: argparse.ArgumentParser) -> None:
