@@ -30,7 +30,7 @@ def main() -> None:
     add("--limit", "--max_rows", type=whole, metavar="N", help="try N passages from all over, or the first N questions")
     add("--wordings", type=number(int, 1, 10), default=3, metavar="N", help="questions for each fact (%(default)s)")
     add("--passage_length", type=number(int, 100), default=1200, metavar="N", help="in English letters (%(default)s)")
-    add("--instructions", "--prompt", type=Path, metavar="FILE", help="your own, for writing pairs")
+    add("--instructions", type=Path, metavar="FILE", help="your own, for writing pairs")
     add("--reasoning", action="store_true", help="with --questions: have the teacher reason, and keep that")
     tool_flags.add_endpoint(parser, "the teacher is this OpenAI-style server")
     add("--model", help="or this model, in this process: a folder, or a Hugging Face or ModelScope id")

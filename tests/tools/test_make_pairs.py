@@ -186,7 +186,7 @@ def test_a_corrected_sheet_trains_and_text_stays_text(model_folder, tmp_path):
     path, out = pdfs.pdf(tmp_path / "a.pdf", *pages), tmp_path / "pairs.xlsx"
     (tmp_path / "prompt").write_text("请用{简短}的话提问", "utf-16")
     with stand_in(teacher) as address:
-        flags = ["--endpoint", address, "--endpoint_model", "big", "--prompt", tmp_path / "prompt", "--limit", 3]
+        flags = ["--endpoint", address, "--endpoint_model", "big", "--instructions", tmp_path / "prompt", "--limit", 3]
         run_script(MAKE, path, "--output", out, *flags)
         assert "exists" in refusal(MAKE, path, "--output", out, *flags)
     system, *_, task = (message["content"] for message in sent[-1]["messages"])

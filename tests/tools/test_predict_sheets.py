@@ -21,7 +21,7 @@ from openpyxl.comments import Comment
 from openpyxl.styles import Font
 from openpyxl.worksheet.table import Table
 
-from ascend_recipes.data.schemas.shapes.messages import ONLY_TEXT
+from ascend_recipes.data.files.rows import ONLY_TEXT
 from tests.data.files.test_tables import merged_workbook
 from tests.data.files.test_workbooks import changed
 from tests.data.files.test_workbooks_pictures import floating

@@ -1,23 +1,22 @@
 """The rows as a workbook for a person to correct, as CSV or as JSONL. One row is held at a time."""
 
-import csv
 import json
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from openpyxl.styles import Alignment
 from openpyxl.utils import get_column_letter
 
-from ascend_recipes.data.files.writing import cells, workbooks
+from ascend_recipes.data.files.writing import cells, text_files, workbooks
 
 Rows = Iterable[dict[str, Any]]
 _WIDTHS = {"source": 30}  # in characters; the other columns hold sentences
 
 
 def _jsonl(path: Path, columns: Sequence[str], rows: Rows) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace") as out:
-        out.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    text_files.write_lines(path, (json.dumps(row, ensure_ascii=False) for row in rows))
 
 
 def _workbook(path: Path, columns: Sequence[str], rows: Rows) -> None:
@@ -36,10 +35,8 @@ def _workbook(path: Path, columns: Sequence[str], rows: Rows) -> None:
 
 
 def _csv(path: Path, columns: Sequence[str], rows: Rows) -> None:
-    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as out:
-        writer = csv.writer(out)
-        writer.writerow(columns)
-        writer.writerows([cells.without_formula(row.get(name, "")) for name in columns] for row in rows)
+    lines = ([cells.without_formula(row.get(name, "")) for name in columns] for row in rows)
+    text_files.write_csv(path, chain([columns], lines))
 
 
 WRITERS: dict[str, Callable[[Path, Sequence[str], Rows], None]] = {".xlsx": _workbook, ".csv": _csv, ".jsonl": _jsonl}

@@ -1,6 +1,5 @@
 """Writing the rows with their answers as a workbook, CSV or JSONL. One row is held at a time."""
 
-import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -11,7 +10,7 @@ from openpyxl.utils.cell import get_column_letter
 
 from ascend_recipes.base.console import UserError, some
 from ascend_recipes.data.files.rows import Role
-from ascend_recipes.data.files.writing import cells, workbooks
+from ascend_recipes.data.files.writing import cells, text_files, workbooks
 
 from _predicting import values, workbook_copy
 from _predicting.questions import AskedRows, InputSheet
@@ -41,12 +40,12 @@ def _require_columns(sheet: InputSheet, needed: int) -> None:
 
 def _write_jsonl(path: Path, table: OutputTable) -> None:
     table.add_links()
-    with path.open("w", encoding="utf-8", errors="backslashreplace") as out:  # half an emoji stays an escape
-        for line in table.lines():
-            if line.role is not Role.HEADER:
-                added = line.added | {"source": line.sheet.name, "row": line.number}
-                row = _with_every_column(line) | {shown: added.get(name) for name, shown in table.added.items()}
-                out.write(values.as_json(row) + "\n")
+    text_files.write_lines(path, (_json_line(line, table) for line in table.lines() if line.role is not Role.HEADER))
+
+
+def _json_line(line: InputRow, table: OutputTable) -> str:
+    added = line.added | {"source": line.sheet.name, "row": line.number}
+    return values.as_json(_with_every_column(line) | {shown: added.get(name) for name, shown in table.added.items()})
 
 
 def _with_every_column(line: InputRow) -> dict[str, Any]:
@@ -59,14 +58,15 @@ def _with_every_column(line: InputRow) -> dict[str, Any]:
 
 def _write_csv(path: Path, table: OutputTable) -> None:
     table.add_links()
-    # Without a BOM, Excel guesses a local code page.
-    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as out:
-        writer = csv.writer(out)
-        for sheet, own, added in _grid(table.sheets, table.lines(), table.own_columns, table.added):
-            guard = cells.as_it_was if sheet and sheet.is_csv else cells.without_formula
-            ours = [cells.without_formula(values.as_text(value)) for value in added]
-            writer.writerow([*(guard(values.as_text(value)) for value in own), *ours])
+    grid = _grid(table.sheets, table.lines(), table.own_columns, table.added)
+    text_files.write_csv(path, (_csv_cells(sheet, own, added) for sheet, own, added in grid))
     table.notes.append("Excel would drop the leading zeros of ids in a CSV file. For Excel, write .xlsx.")
+
+
+def _csv_cells(sheet: InputSheet | None, own: list[Any], added: list[Any]) -> list[str]:
+    guard = cells.as_it_was if sheet and sheet.is_csv else cells.without_formula
+    ours = [cells.without_formula(values.as_text(value)) for value in added]
+    return [*(guard(values.as_text(value)) for value in own), *ours]
 
 
 def _write_workbook(path: Path, table: OutputTable) -> None:

@@ -33,16 +33,18 @@ def as_text(value: Any) -> str:
 
 def as_json(value: Any) -> str:
     """Write a value with its numbers as they were typed. What JSON lacks, such as a date or bytes, is text."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{json_text(str(key))}: {as_json(inner)}" for key, inner in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(as_json, value)) + "]"
+    return json_text(value, _with_a_json_type)
+
+
+def _with_a_json_type(value: Any) -> Any:
     if isinstance(value, Shown):
         is_padded_id = re.fullmatch(r"0\d+", value)  # 7 in the format 000
         value = str(value) if is_padded_id or isinstance(value.value, datetime.timedelta) else value.value
     if isinstance(value, Decimal) and value.is_finite():
+        return JsonNumber(str(value))
+    if isinstance(value, bytes):
         return str(value)
-    return json_text(None if value != value else str(value) if isinstance(value, bytes) else value)
+    return None if value != value else value  # JSON has no NaN
 
 
 def as_number_or_text(value: Any) -> str | float | None:

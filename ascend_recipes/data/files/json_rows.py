@@ -12,13 +12,14 @@ from ascend_recipes.base.console import UserError, some
 from ascend_recipes.data.files import limits
 from ascend_recipes.data.files.rows import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LONG, BadRow, Row
 from ascend_recipes.data.schemas.columns import Columns
-from ascend_recipes.data.schemas.shapes.dialects import ONE_CONVERSATION_A_LINE
 
 _BETWEEN_ROWS = re.compile(r"[\s,\]\ufeff\x1a]*")  # files joined by `cat` or `copy` bring the last two
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _KEY = r'\s*"(?:role|content|from|value)"\s*:\s*'
 _ARRAY_OF_ROWS = re.compile(rf"\[(?!\s*\{{{_KEY}{_STRING}\s*,{_KEY})")  # not a bare list of messages
 _COMMENT = re.compile(r"(#|//|```).*")  # or the fence of text copied from a chat
+# Where JSONL has an array on each line, these keys make it one conversation. Any other array is a list of rows.
+_TURN_KEYS = ({"prompt", "response"}, {"context", "target"}, {"user", "chosen"}, {"user", "rejected"}, {"role"})
 _MOST_TURNS_IN_A_LINE = 200  # a longer array is a whole file of rows that was joined to others
 _LINES_SURVEYED = 50
 _MAX_BREAKS = 100  # outside JSONL, finding the row after a broken one is a guess
@@ -140,7 +141,7 @@ def _conversation(line: str) -> list[Any]:
         return []
     if not 0 < len(turns) <= _MOST_TURNS_IN_A_LINE or not isinstance(turns[-1], dict):
         return []
-    return turns if any(keys <= turns[-1].keys() for keys in ONE_CONVERSATION_A_LINE) else []
+    return turns if any(keys <= turns[-1].keys() for keys in _TURN_KEYS) else []
 
 
 def _is_one_row_a_line(head: list[str]) -> bool:

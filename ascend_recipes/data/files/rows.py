@@ -1,6 +1,7 @@
 """What a reader yields, and the limits on one row."""
 
 import enum
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,9 @@ MAX_MESSAGES = 2_000
 
 TOO_LONG = f"longer than {MAX_CHARACTERS:,} characters; split it into several rows"
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+ONLY_TEXT = "brings an image, audio or video; only text is trained"
+
+WPS_PICTURE = re.compile(r'=@?(_xlfn\.)?DISPIMG\("')  # the text that WPS stores for a picture, also in CSV
 
 Notify = Callable[[str], None]  # takes what a reader has to say about a file
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ascend_recipes.base.console import UserError, some
 from ascend_recipes.base.parser import Remembered
-from ascend_recipes.data.files.rows import BadRow
+from ascend_recipes.data.files.rows import ONLY_TEXT, BadRow
 from ascend_recipes.data.schemas import left_out
 from ascend_recipes.data.schemas.blanks import Blanks
 from ascend_recipes.data.schemas.columns import ColumnChoice, Columns, normalise
@@ -22,7 +22,7 @@ from ascend_recipes.data.schemas.shapes import (
 )
 from ascend_recipes.data.schemas.shapes.calls import clean_tools
 from ascend_recipes.data.schemas.shapes.cells import parts_of
-from ascend_recipes.data.schemas.shapes.messages import ONLY_TEXT, Conversation, Message
+from ascend_recipes.data.schemas.shapes.messages import Conversation, Message
 from ascend_recipes.data.schemas.shapes.values import (
     NOT_PREFERRED,
     Unclear,

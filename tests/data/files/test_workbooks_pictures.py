@@ -12,10 +12,10 @@ from openpyxl.drawing.image import Image
 from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, TwoCellAnchor
 
 from ascend_recipes.data.files import file_rows
+from ascend_recipes.data.files.rows import ONLY_TEXT
 from ascend_recipes.data.files.tables.marks import Place
 from ascend_recipes.data.files.workbooks import old_excel
 from ascend_recipes.data.schemas.prompt_rows import PromptColumns
-from ascend_recipes.data.schemas.shapes.messages import ONLY_TEXT
 from tests.data.files.test_files import saved, table, workbook
 from tests.data.files.test_tables import advised_flag, old_workbook
 from tests.data.files.test_workbooks import changed

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ascend_recipes.data.schemas.shapes.messages import ONLY_TEXT
+from ascend_recipes.data.files.rows import ONLY_TEXT
 from tests.helpers.support import chat, read, write_jsonl
 
 

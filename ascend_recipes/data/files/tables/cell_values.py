@@ -1,19 +1,16 @@
 """What a person sees in each column of a row of data, and why such a row can't be used."""
 
-import re
 from itertools import zip_longest
 
 from ascend_recipes.base.console import UserError
-from ascend_recipes.data.files.rows import BadRow, Shown
+from ascend_recipes.data.files.rows import ONLY_TEXT, WPS_PICTURE, BadRow, Shown
 from ascend_recipes.data.files.tables import omissions
 from ascend_recipes.data.files.tables.header_rows import is_named
 from ascend_recipes.data.files.tables.marks import Blanked, Marks, Place, Struck, Unformatted
 from ascend_recipes.data.files.tables.omissions import Omissions
 from ascend_recipes.data.schemas.columns import Columns, normalise
 from ascend_recipes.data.schemas.shapes import ratings
-from ascend_recipes.data.schemas.shapes.messages import ONLY_TEXT
 
-WPS_PICTURE = re.compile(r'=@?(_xlfn\.)?DISPIMG\("')  # the text that WPS stores for a picture, also in CSV
 _NOT_CALCULATED = "is a formula with no stored value; open the workbook in Excel or LibreOffice, and save it"
 _NOTICES = {Struck: omissions.STRUCK_TEXT, Blanked: omissions.BLANKED, Unformatted: omissions.UNFORMATTED}
 

@@ -15,7 +15,7 @@ from openpyxl.worksheet._reader import FORMULA_TAG, INLINE_STRING, WorkSheetPars
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 
-from ascend_recipes.data.files.tables.cell_values import WPS_PICTURE
+from ascend_recipes.data.files.rows import WPS_PICTURE
 from ascend_recipes.data.files.tables.marks import Merge, Place
 from ascend_recipes.data.files.workbooks import drawings, number_formats, shown
 from ascend_recipes.data.files.workbooks.drawings import EMU_IN_A_POINT, Sizes

@@ -9,7 +9,7 @@ from typing import Any
 import xlrd
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH
 
-from ascend_recipes.data.files.tables.cell_values import WPS_PICTURE
+from ascend_recipes.data.files.rows import WPS_PICTURE
 from ascend_recipes.data.files.tables.marks import Merge, Place
 from ascend_recipes.data.files.workbooks import number_formats, shown
 from ascend_recipes.data.files.workbooks.grid import Grid, Sheet, Texts, index_of_a_drawing

@@ -2,6 +2,7 @@
 
 In reading order:
 
-    cells      writing text into a table, where it must stay text
-    workbooks  writing a new workbook row by row
+    cells       writing text into a table, where it must stay text
+    text_files  writing CSV and JSONL
+    workbooks   writing a new workbook row by row
 """

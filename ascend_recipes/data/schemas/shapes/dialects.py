@@ -1,7 +1,5 @@
 """Each tool's names for the same things. To read a new dialect, add its names here."""
 
-from typing import NamedTuple
-
 
 def _by_alias(table: dict[str, str]) -> dict[str, str]:
     return {alias: meaning for meaning, aliases in table.items() for alias in aliases.split()}
@@ -70,33 +68,18 @@ CALL_ARGUMENTS = ("arguments", "parameters", "args", "input")
 HARMLESS_IN_A_CALL = ("type", "id", "index", "call_id")
 
 
-class Exchange(NamedTuple):
-    """A turn that holds a question and its answer together."""
-
-    question: str
-    answer: str
-    written_by: str
-
-
+# The keys of a turn that holds a question and its answer together.
 EXCHANGES = (
-    Exchange("human", "assistant", "Firefly"),
-    Exchange("input", "output", "XTuner"),
-    Exchange("prompt", "response", "Qianfan"),
-    Exchange("context", "target", "ModelArts"),
-    Exchange("human", "moss", "MOSS"),
-    Exchange("user", "assistant", "Qianfan"),
-    Exchange("user", "chosen", "Qianfan"),
-    Exchange("user", "rejected", "Qianfan"),
-    Exchange("user", "bot", "many"),
-    Exchange("question", "answer", "many"),
-    Exchange("query", "response", "many"),
-    Exchange("instruction", "output", "many"),
-)
-# Where JSONL has an array on each line, these keys make it one conversation. Any other array is a list of rows.
-ONE_CONVERSATION_A_LINE = (
-    {"prompt", "response"},
-    {"context", "target"},
-    {"user", "chosen"},
-    {"user", "rejected"},
-    {"role"},
+    ("human", "assistant"),  # Firefly
+    ("input", "output"),  # XTuner
+    ("prompt", "response"),  # Qianfan
+    ("context", "target"),  # ModelArts
+    ("human", "moss"),  # MOSS
+    ("user", "assistant"),  # Qianfan, as are the next two
+    ("user", "chosen"),
+    ("user", "rejected"),
+    ("user", "bot"),
+    ("question", "answer"),
+    ("query", "response"),
+    ("instruction", "output"),
 )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ascend_recipes.base.console import some
-from ascend_recipes.data.files.rows import MAX_MESSAGES, BadRow
+from ascend_recipes.data.files.rows import MAX_MESSAGES, ONLY_TEXT, BadRow
 from ascend_recipes.data.schemas.columns import normalise
 from ascend_recipes.data.schemas.shapes.calls import clean_calls, split_call_turn
 from ascend_recipes.data.schemas.shapes.candidates import best_candidate, has_candidates, is_scored_text, of_texts
@@ -33,7 +33,6 @@ from ascend_recipes.data.schemas.shapes.values import (
 
 Message = dict[str, Any]
 
-ONLY_TEXT = "brings an image, audio or video; only text is trained"
 _MASKS = [key for key, meaning in MESSAGE_KEYS.items() if meaning in ("trained", "masked")]
 _IN_AN_EXCHANGE = [key for key, meaning in MESSAGE_KEYS.items() if meaning in ("harmless", "chosen", "rejected")]
 
@@ -107,24 +106,25 @@ class Conversation:
                 self.messages.append({"role": role, "content": content.text})
 
     def _add_exchange(self, turn: dict[str, Any]) -> bool:
-        """Add a turn that holds a question and its answer, and return whether it was one."""
-        shape = next((one for one in EXCHANGES if one.question in turn and one.answer in turn), None)
-        if shape:
-            scores = ["score"] if has_candidates(turn[shape.answer]) else []
-            known = (shape.question, shape.answer, "system", *scores, *_MASKS, *_IN_AN_EXCHANGE)
-            require_known(turn, known, "A turn", self._ignored)
-        elif turn.keys() != {"system"}:
+        """Add a turn that holds a question and its answer, or only a system prompt. Return whether it was one."""
+        if turn.keys() == {"system"}:
+            self._add({"role": "system", "content": turn["system"]})
+            return True
+        keys = next(((question, answer) for question, answer in EXCHANGES if question in turn and answer in turn), None)
+        if not keys:
             return False
+        question_key, answer_key = keys
+        scores = ["score"] if has_candidates(turn[answer_key]) else []
+        require_known(turn, (*keys, "system", *scores, *_MASKS, *_IN_AN_EXCHANGE), "A turn", self._ignored)
         self._add({"role": "system", "content": turn.get("system")})
-        if shape:
-            answer = {key: turn[key] for key in (*_MASKS, "chosen", "rejected") if key in turn}
-            if scores:
-                ranking = of_texts(turn[shape.answer], turn.get("score"))
-                answer["content"], self.has_pair = ranking.best, ranking.worst is not None
-            elif shape.answer not in answer:
-                answer["content"] = turn[shape.answer]
-            self._add({"role": "user", "content": turn[shape.question]})
-            self._add({"role": "assistant", **answer})
+        answer = {key: turn[key] for key in (*_MASKS, "chosen", "rejected") if key in turn}
+        if scores:
+            ranking = of_texts(turn[answer_key], turn.get("score"))
+            answer["content"], self.has_pair = ranking.best, ranking.worst is not None
+        elif answer_key not in answer:
+            answer["content"] = turn[answer_key]
+        self._add({"role": "user", "content": turn[question_key]})
+        self._add({"role": "assistant", **answer})
         return True
 
     def _add_answer(self, fields: dict[str, Any], is_trained: bool) -> None:
@@ -170,11 +170,8 @@ class Conversation:
         if isinstance(value, str):
             reasoning, text, calls = split_call_turn(text_of(value) if "<" in value else value)
         else:
-            reasoning, text, calls = (
-                "",
-                "",
-                value or [{"name": fields.get("name"), "arguments": fields.get("arguments")}],
-            )
+            reasoning = text = ""
+            calls = value or [{"name": fields.get("name"), "arguments": fields.get("arguments")}]
         reasoning = reasoning or self._content(fields.get("reasoning")).text
         if not calls:
             raise BadRow('a tool call has no "name"')

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from ascend_recipes.data.files.rows import WPS_PICTURE
 from ascend_recipes.data.schemas.columns import normalise
 from ascend_recipes.data.schemas.shapes.values import is_empty, means_nothing, structure_in
 
@@ -18,7 +19,7 @@ _FILE = rf"[^\n,;|，；。？！?!<>\"]{{1,1000}}{_SUFFIX}(?:\?\S*| ?\(http[^)]
 _FILES = re.compile(rf"\[?(?:[\s\"']*(?>{_FILE})[\s\"']*[,;|，；、]?)+\]?", re.IGNORECASE)
 _HAS_A_SUFFIX = re.compile(_SUFFIX, re.IGNORECASE)
 # As an address; as PNG and JPEG in base64; and as the formula that a sheet leaves in a CSV file.
-_ENCODED = ("data:image/", "data:audio/", "data:video/", "iVBORw0KGgo", "/9j/4", "=DISPIMG(", "=_xlfn.DISPIMG(")
+_ENCODED = re.compile(f"data:(image|audio|video)/|iVBORw0KGgo|/9j/4|{WPS_PICTURE.pattern}")
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*", b"ID3", b"fLaC", b"OggS")
 _MEDIA_TYPE = re.compile("(image|audio|video)($|[/_])")
 _PLACES = {"url", "path", "source", "data", "upload_file_id"}
@@ -50,7 +51,7 @@ def is_filled(value: Any) -> bool:
 def holds_one(value: Any) -> bool:
     """Whether a cell is such a file's path, address or content, or is a list or an object that holds one."""
     if isinstance(value, str):
-        if value.startswith(_ENCODED):
+        if _ENCODED.match(value):
             return True
         if (inner := structure_in(value)) is not value:
             return holds_one(inner)
@@ -68,7 +69,7 @@ def is_the_question(value: Any) -> bool:
     """Whether a question's cell is nothing but such a file. "How do I open a.png" is a question."""
     if not isinstance(value, str) or not holds_one(value):
         return False
-    if value.startswith(_ENCODED) or re.match(r"[^\s/\\]{0,12}[/\\]", value):
+    if _ENCODED.match(value) or re.match(r"[^\s/\\]{0,12}[/\\]", value):
         return True
     return len(value.split()) < _MOST_WORDS and not re.search("怎|如何|什么|为何|打开|请|能否|无法|失败|[把将]", value)
 

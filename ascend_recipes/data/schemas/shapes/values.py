@@ -109,12 +109,18 @@ def structure_in(cell: Any) -> Any:
         return cell
 
 
-def json_text(value: Any) -> str:
-    """Write a value as JSON for a model to learn: keys in their order, Chinese unescaped, and numbers as typed."""
+def json_text(value: Any, convert: Callable[[Any], Any] | None = None) -> str:
+    """Write a value as JSON, with keys in their order, Chinese unescaped, and numbers as they were typed.
+
+    `convert` is applied first to each value that is neither an object nor a list.
+    """
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{json_text(str(key))}: {json_text(inner)}" for key, inner in value.items()) + "}"
+        members = (f"{json_text(str(key))}: {json_text(inner, convert)}" for key, inner in value.items())
+        return "{" + ", ".join(members) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(json_text, value)) + "]"
+        return "[" + ", ".join(json_text(inner, convert) for inner in value) + "]"
+    if convert:
+        value = convert(value)
     if isinstance(value, bytes):
         raise BadRow("a picture or another file stands where text belongs")
     return str(value) if isinstance(value, JsonNumber) else json.dumps(value, ensure_ascii=False, default=str)

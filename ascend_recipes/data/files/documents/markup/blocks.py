@@ -16,7 +16,6 @@ UNREAD_PICTURE, UNREAD_FORMULA, UNREAD_OBJECT = "picture", "formula", "embedded 
 HIDDEN, STRUCK, CONTENTS = "hidden passage", "struck-out passage", "table of contents"
 
 _WIDEST = 100  # columns that one cell may span
-_DEEPEST_HEADER = 4  # rows
 _MOST_REPETITION = 200  # times that a table may grow, as merged cells are repeated and short rows filled
 # In many Chinese documents, a chapter's title is an ordinary paragraph.
 _CHAPTER = re.compile(r"第[\d一二三四五六七八九十百]+[章节篇].{0,30}|[一二三四五六七八九十]+、[^。；，：]{1,25}")
@@ -57,8 +56,8 @@ def table(rows: list[list[Cell]]) -> list[Block]:
     while _is_one_cell(grid[len(titles)]):  # a title across the top is no header
         titles.append(grid[len(titles)][0])
     body = grid[len(titles) :]
-    depth = _depth_of_the_header(body)
-    lines = [[_heading_of(column) for column in zip(*body[:depth], strict=True)]]
+    depth = text.header_depth(body, lambda index: _has_a_lone_heading(body[0], body[index]))
+    lines = [[text.column_name(map(_on_one_line, column)) for column in zip(*body[:depth], strict=True)]]
     for row in body[depth:]:
         words = [_on_one_line(cell) for cell in row]
         # What runs across the whole table is a remark, and no value of each column.
@@ -66,21 +65,9 @@ def table(rows: list[list[Cell]]) -> list[Block]:
     return [*(block for cell in titles for block in cell.blocks), Block("table", text.table(lines))]
 
 
-def _depth_of_the_header(grid: list[list[Cell]]) -> int:
-    """Return how many rows the header takes. It goes on where a heading spans columns that are named below it."""
-    depth = 1
-    while depth < min(len(grid) - 1, _DEEPEST_HEADER):
-        above, row = grid[depth - 1], grid[depth]
-        parts_a_heading = any(above[a] is above[a + 1] and row[a] is not row[a + 1] for a in range(len(row) - 1))
-        has_a_lone_heading = any(top is cell or not _on_one_line(cell) for top, cell in zip(grid[0], row, strict=True))
-        if not (parts_a_heading and has_a_lone_heading):
-            break
-        depth += 1
-    return depth
-
-
-def _heading_of(column: tuple[Cell, ...]) -> str:
-    return " / ".join(dict.fromkeys(filter(None, map(_on_one_line, column))))
+def _has_a_lone_heading(first: list[Cell], row: list[Cell]) -> bool:
+    """Whether some column gets no new heading in a row: its cell there is empty, or is that of the first row."""
+    return any(top is cell or not _on_one_line(cell) for top, cell in zip(first, row, strict=True))
 
 
 def _holds_a_section(cell: Cell) -> bool:

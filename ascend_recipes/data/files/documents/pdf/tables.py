@@ -74,22 +74,17 @@ def header_of(table: PdfTable) -> list[list[PdfCell]]:
     has_labels = all(text_of(row[0]).endswith((":", "：")) for row in rows[:2])
     if (is_data and not is_bold(rows[0])) or has_labels:
         return []
-    depth = 1
-    while depth < min(len(rows) - 1, 4):
-        above, row = rows[depth - 1], rows[depth]
-        parts_a_heading = any(above[a] is above[a + 1] and row[a] is not row[a + 1] for a in range(len(row) - 1))
-        has_no_numbers = not any(map(is_a_number, row))
-        spans_both = (
-            one is other or (has_no_numbers and not (one.lines and other.lines))
-            for one, other in zip(rows[0], row, strict=True)
-        )
-        are_all_groups = (
-            has_no_numbers and depth == 1 and min(Counter(above).values()) > 1 and len(set(row)) == len(row)
-        )
-        if not (parts_a_heading and (any(spans_both) or are_all_groups)):
-            break
-        depth += 1
-    return rows[:depth]
+    return rows[: text.header_depth(rows, lambda index: _may_be_headings(rows, index))]
+
+
+def _may_be_headings(rows: list[list[PdfCell]], index: int) -> bool:
+    """Whether some column gets no new heading in a row, or the row divides every heading of the first."""
+    row, columns = rows[index], list(zip(rows[0], rows[index], strict=True))
+    if any(top is cell for top, cell in columns):
+        return True
+    are_all_groups = index == 1 and min(Counter(rows[0]).values()) > 1 and len(set(row)) == len(row)
+    has_an_empty_cell = any(not (top.lines and cell.lines) for top, cell in columns)
+    return (are_all_groups or has_an_empty_cell) and not any(map(is_a_number, row))
 
 
 def _is_like_the_next_rows(rows: list[list[PdfCell]]) -> bool:
@@ -171,7 +166,7 @@ def markdown(table: PdfTable) -> str:
         for before, column in zip([(), *columns], columns, strict=False)
         if any(texts[cell] and (not before or cell is not before[place]) for place, cell in enumerate(column))
     ]
-    names = [" / ".join(dict.fromkeys(filter(None, map(texts.get, column[: len(header)])))) for column in kept]
+    names = [text.column_name(texts[cell] for cell in column[: len(header)]) for column in kept]
     rows = zip(*([texts[cell] for cell in column[len(header) :]] for column in kept), strict=True)
     above = [texts[row[0]] for row in titles if texts[row[0]]]
     if any(names):
