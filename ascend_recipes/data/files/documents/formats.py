@@ -58,7 +58,7 @@ def _pages(name: str, kind: str, content: bytes | str, notify: Notify) -> Iterat
     if isinstance(content, bytes) and kind == PDF:
         from ascend_recipes.data.files.documents.pdf import document
 
-        yield from (Page(text, number) for number, text in document.pages(name, content, notify))
+        yield from (Page(text, number) for number, text in document.markdown_pages(name, content, notify))
     else:
         yield Page(_markdown(name, content, notify))
 

@@ -1,4 +1,4 @@
-"""The shapes in which trainers and platforms write a row. `readers.records` puts these together.
+"""The shapes in which trainers and platforms write a row. `records.py` puts these together.
 
 Whatever could change what should be trained is either understood here, or stops the run with a question.
 In reading order:

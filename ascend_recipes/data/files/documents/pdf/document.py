@@ -10,19 +10,12 @@ import pypdfium2.raw as pdfium
 
 from ascend_recipes.base.console import UserError, count, printable, some
 from ascend_recipes.data.files import limits
-from ascend_recipes.data.files.documents.pdf import (
-    continued,
-    figures,
-    headings,
-    navigation,
-    paragraphs,
-    unruled,
-    visible,
-)
+from ascend_recipes.data.files.documents.pdf import figures, headings, navigation, paragraphs, visible
 from ascend_recipes.data.files.documents.pdf.drawing import Box, Drawing, drawing_of
 from ascend_recipes.data.files.documents.pdf.layout import PageContent, lines_and_tables
 from ascend_recipes.data.files.documents.pdf.lines import Line
 from ascend_recipes.data.files.documents.pdf.paragraphs import Bookmark
+from ascend_recipes.data.files.documents.pdf.tables import continued, unruled
 from ascend_recipes.data.files.rows import Notify
 
 _PICTURE = "picture"
@@ -50,7 +43,7 @@ _SMALLEST_PICTURE = 2  # points. A thinner one is a line
 _CURVES_OF_A_DRAWING = 30  # fewer are bullets, or rounded corners
 
 
-def pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int, str]]:
+def markdown_pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int, str]]:
     """Yield the number and the text of each page that has any. Refuse a scan, an encrypted file and a very long one."""
     left_out = defaultdict[str, Counter[int]](Counter)  # for each kind, how many on each page
     with closing(_open(name, data)) as document:
@@ -58,9 +51,9 @@ def pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int, str]]:
             raise UserError(
                 f"{name} has {len(document):,} pages, and the limit for a PDF is {MOST_PAGES:,}. {limits.SPLIT_IT}."
             )
-        sheets = [_sheet(document, number, left_out) for number in range(1, len(document) + 1)]
+        pages = [_read_page(document, number, left_out) for number in range(1, len(document) + 1)]
         bookmarks = list(_bookmarks(document))
-    read = sum(len(line.text) for sheet in sheets for line in _lines(sheet))
+    read = sum(len(line.text) for page in pages for line in _lines(page))
     if not read and left_out[_LABEL]:
         raise UserError(f"{name} has no text but the labels of its diagrams or charts. Describe them in a text file.")
     if read <= left_out[visible.UNKNOWN].total():
@@ -68,13 +61,13 @@ def pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int, str]]:
             f"{name} is a scan, or its fonts hide their letters: it has no text to read. Run OCR on it first, or "
             "give the file that it was made from."
         )
-    running = navigation.remove_running_lines(sheets)
-    navigation.remove_contents(sheets)
-    for sheet in sheets:
-        sheet.items = unruled.with_tables(sheet.items)
-    continued.join(sheets)
-    for sheet in sheets:
-        sheet.items = list(unruled.without_frames(sheet.items))
+    running = navigation.remove_running_lines(pages)
+    navigation.remove_contents(pages)
+    for page in pages:
+        page.items = unruled.with_tables(page.items)
+    continued.join(pages)
+    for page in pages:
+        page.items = list(unruled.without_frames(page.items))
     if parts := _parts_of_the_notice(left_out, running):
         notify(printable(f"Left out of {name}: {'; '.join(parts)}."))
     if scanned := left_out[_SCANNED]:
@@ -82,7 +75,7 @@ def pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int, str]]:
             f"{name} has {count(len(scanned), _SCANNED)} whose text comes from the file's own OCR, with the mistakes "
             f"that it made: {some(scanned)}. Check the numbers and the tables there."
         )
-    blocks = headings.blocks_with_headings(sheets, bookmarks)
+    blocks = headings.blocks_with_headings(pages, bookmarks)
     for page, following in reversed(list(pairwise(blocks))):
         paragraphs.finish_the_last(page, following)
     for number, page in enumerate(blocks, 1):
@@ -90,8 +83,8 @@ def pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int, str]]:
             yield number, text
 
 
-def _lines(sheet: PageContent) -> Iterator[Line]:
-    for item in sheet.items:
+def _lines(page: PageContent) -> Iterator[Line]:
+    for item in page.items:
         yield from [item] if isinstance(item, Line) else item.lines
 
 
@@ -107,7 +100,7 @@ def _open(name: str, data: bytes) -> pypdfium2.PdfDocument:
     return document
 
 
-def _sheet(document: pypdfium2.PdfDocument, number: int, left_out: dict[str, Counter[int]]) -> PageContent:
+def _read_page(document: pypdfium2.PdfDocument, number: int, left_out: dict[str, Counter[int]]) -> PageContent:
     """Read a page, and count in `left_out` what it shows beside the text that is read."""
     unread = Counter({_NOTE: _draw_form_fields(document, number)})
     with closing(document[number - 1]) as page:

@@ -13,9 +13,9 @@ from itertools import pairwise
 import numpy as np
 
 from ascend_recipes.data.files.documents.pdf.drawing import Box, Drawing, DrawnShape, Glyph, Point, around
-from ascend_recipes.data.files.documents.pdf.layout import box_of
 from ascend_recipes.data.files.documents.pdf.lines import NUMBER, SENTENCE_ENDS, Line, upright
-from ascend_recipes.data.files.documents.pdf.tables import PdfTable
+from ascend_recipes.data.files.documents.pdf.reading_order import box_of
+from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable
 
 _CAPTION = re.compile(r"(附?图|圖|figure|fig\.) ?[A-Z]?[\d.-]*\d(?=$|[\s.:：、])", re.IGNORECASE)
 _TOUCH = 3  # points. Shapes that are no further apart touch

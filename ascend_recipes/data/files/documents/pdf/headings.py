@@ -18,17 +18,17 @@ from ascend_recipes.data.files.documents.pdf.paragraphs import (
     blocks_of,
     is_short,
 )
-from ascend_recipes.data.files.documents.pdf.tables import PdfTable
+from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable
 from ascend_recipes.data.files.documents.text import unwrapped
 
 _APPENDIX = re.compile(rf"附 ?录 ?(?:[A-Z]|{HAN_NUMBER}+)$")
 _CAPTION = re.compile(r"(附?[表图]|table|figure|fig\.) ?[A-Z]?[\d.]", re.IGNORECASE)
 
 
-def blocks_with_headings(sheets: list[PageContent], bookmarks: list[Bookmark]) -> list[list[TextBlock | PdfTable]]:
+def blocks_with_headings(pages: list[PageContent], bookmarks: list[Bookmark]) -> list[list[TextBlock | PdfTable]]:
     """Return each page's paragraphs and tables, where the headings have their levels."""
-    bookmarked, usual_size = _bookmarked_lines(sheets, bookmarks), _usual_size(sheets)
-    contents = [_with_whole_titles(blocks_of(sheet, bookmarked), usual_size) for sheet in sheets]
+    bookmarked, usual_size = _bookmarked_lines(pages, bookmarks), _usual_size(pages)
+    contents = [_with_whole_titles(blocks_of(page, bookmarked), usual_size) for page in pages]
     blocks = [[block for block in content if isinstance(block, TextBlock)] for content in contents]
     blocks = [_without_lone_turned_ones(page) for page in blocks]
     if len(blocks) > 2 and not any(map(_reads_as_a_sentence, blocks[0])):  # a cover, whose only heading is its title
@@ -43,30 +43,30 @@ def _without_lone_turned_ones(page: list[TextBlock]) -> list[TextBlock]:
     return page[:1] + [block for block in page[1:] if turns[block.lines[0].turn] > 1]
 
 
-def _usual_size(sheets: list[PageContent]) -> float:
+def _usual_size(pages: list[PageContent]) -> float:
     """Return the size of most text. Tables count for less, since they often have smaller type."""
     sizes = defaultdict[float, float](float)
-    for item in (item for sheet in sheets for item in sheet.items):
+    for item in (item for page in pages for item in page.items):
         for line in [item] if isinstance(item, Line) else item.lines:
             sizes[line.size] += len(line.text) * (1 if line is item else 0.1)
     return max(sizes, key=sizes.__getitem__, default=10)
 
 
-def _bookmarked_lines(sheets: list[PageContent], bookmarks: list[Bookmark]) -> dict[int, Bookmark]:
+def _bookmarked_lines(pages: list[PageContent], bookmarks: list[Bookmark]) -> dict[int, Bookmark]:
     """Return by its `id` each line that a bookmark names, with that bookmark."""
     by_page = defaultdict[int, list[Bookmark]](list)
     for bookmark in bookmarks:
         by_page[bookmark.page].append(bookmark)
     found: dict[int, Bookmark] = {}
-    for sheet in (sheet for sheet in sheets if sheet.number in by_page):
-        lines = sheet.lines
+    for page in (page for page in pages if page.number in by_page):
+        lines = page.lines
         runs = defaultdict[str, list[list[Line]]](list)  # a heading may take up to three lines
         for run in (lines[start : start + length] for length in (3, 2, 1) for start in range(len(lines) - length + 1)):
             words = " ".join(line.text for line in run)
             if is_short(words) and not words.endswith(("。", "；")) and all(bare_letters(line.text) for line in run):
                 for key in {bare_letters(words), bare_letters(_without_its_number(words))}:
                     runs[key].append(run)
-        for bookmark in by_page[sheet.number]:
+        for bookmark in by_page[page.number]:
             named = runs.get(bare_letters(bookmark.title)) or runs.get(
                 bare_letters(_without_its_number(bookmark.title)), []
             )

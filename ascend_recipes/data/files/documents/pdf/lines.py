@@ -25,6 +25,8 @@ _RADICALS = str.maketrans(  # those that Unicode's normal form leaves, or turns 
 )
 _LABEL_OF_AN_ITEM = re.compile(r"\W|\(?\w{1,2}[.)、）]|第.{1,4}[条章节]|[A-Z\d]\d?(\.\d{1,2})+")
 NUMBER = re.compile(r"[-−+(]?[$¥€£]?\d[\d,.]*[%)]?")
+LARGER = 1.12  # times the size of the text: the type of a heading
+NEAR = 3  # points. Lines or baselines that are no further apart are one, or meet
 SENTENCE_ENDS = tuple(".!?:;。！？：；")
 
 Part = tuple[float, float, str]  # of a line: its left, its right and its text
@@ -57,6 +59,11 @@ class Line:
     order: float  # of drawing
     cells: tuple[Part, ...]  # where wide gaps part it
     pieces: tuple[Part, ...]  # where any gaps part it that are wider than a space
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Its pieces or, if it has none, the whole line as one."""
+        return self.pieces or ((self.left, self.right, self.text),)
 
 
 def upright(box: Box, turn: int, drawing: Drawing) -> Box:

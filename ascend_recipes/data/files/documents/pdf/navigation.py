@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 from ascend_recipes.data.files.documents.pdf.layout import PageContent
 from ascend_recipes.data.files.documents.pdf.lines import Line
 from ascend_recipes.data.files.documents.pdf.paragraphs import CONTENTS_TITLE, bare_letters, is_short
-from ascend_recipes.data.files.documents.pdf.tables import PdfTable
+from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable
 
 _MARGIN = 0.18  # of the page's height: no header or footer is further from its edge
 _NEAR = 4  # points, by which a header may move from page to page
@@ -34,42 +34,42 @@ class _Candidate:
     repeats: bool = False
 
 
-def remove_running_lines(sheets: list[PageContent]) -> list[str]:
+def remove_running_lines(pages: list[PageContent]) -> list[str]:
     """Remove headers, footers and page numbers. Return the text of each that is more than a page number.
 
     They repeat on nearby pages with no change but the page's number, and are set apart from the body.
     """
     removed: list[str] = []
     for is_top in (True, False):
-        margins = [_candidates(sheet, is_top) for sheet in sheets]
+        margins = [_candidates(page, is_top) for page in pages]
         for place, margin in enumerate(margins):
             nearby = defaultdict[str, list[_Candidate]](list)
-            for other in (one for page in margins[max(0, place - 2) : place + 3] if page is not margin for one in page):
+            for other in (one for near in margins[max(0, place - 2) : place + 3] if near is not margin for one in near):
                 nearby[re.sub(r"\d+", "#", other.text)].append(other)
             for one in margin:
                 others = nearby[re.sub(r"\d+", "#", one.text)]
-                one.repeats = _is_a_page_number(one, len(sheets)) or any(_is_alike(one, other) for other in others)
+                one.repeats = _is_a_page_number(one, len(pages)) or any(_is_alike(one, other) for other in others)
         bands = _bands(margins)
-        for sheet, margin in zip(sheets, margins, strict=True):
-            running = _running(sheet, margin, bands, is_top)
+        for page, margin in zip(pages, margins, strict=True):
+            running = _running(page, margin, bands, is_top)
             gone = {id(one.item) for one in running}
-            sheet.items = [item for item in sheet.items if id(item) not in gone]
+            page.items = [item for item in page.items if id(item) not in gone]
             removed += [one.text for one in running if not _PAGE_NUMBER.fullmatch(one.text)]
     return removed
 
 
-def _distance(item: Line | PdfTable, sheet: PageContent, is_top: bool) -> float:
+def _distance(item: Line | PdfTable, page: PageContent, is_top: bool) -> float:
     """Return how far from the page's edge an item reaches."""
     top, bottom = (item.baseline, item.baseline) if isinstance(item, Line) else (item.top, item.bottom)
-    return bottom if is_top else sheet.heights[item.turn % 2] - top
+    return bottom if is_top else page.heights[item.turn % 2] - top
 
 
-def _candidates(sheet: PageContent, is_top: bool) -> list[_Candidate]:
+def _candidates(page: PageContent, is_top: bool) -> list[_Candidate]:
     found = []
-    for item in sheet.items:
-        if (distance := _distance(item, sheet, is_top)) < _MARGIN * sheet.heights[item.turn % 2]:
+    for item in page.items:
+        if (distance := _distance(item, page, is_top)) < _MARGIN * page.heights[item.turn % 2]:
             text = item.text if isinstance(item, Line) else " ".join(line.text for line in item.lines)
-            found.append(_Candidate(item, sheet.number, text, distance))
+            found.append(_Candidate(item, page.number, text, distance))
     return sorted(found, key=lambda one: (one.item.turn, one.distance))
 
 
@@ -105,7 +105,7 @@ def _bands(margins: list[list[_Candidate]]) -> set[tuple[int, float]]:
 
 
 def _running(
-    sheet: PageContent, margin: list[_Candidate], bands: set[tuple[int, float]], is_top: bool
+    page: PageContent, margin: list[_Candidate], bands: set[tuple[int, float]], is_top: bool
 ) -> list[_Candidate]:
     """Return the outermost items, as far as they repeat and a gap parts them from the rest."""
     running = []
@@ -116,10 +116,10 @@ def _running(
             if not (one.repeats or (is_in_a_band and not outermost and not one.text.endswith(tuple(".。")))):
                 break
             outermost.append(one)
-        items = sorted((item for item in sheet.items if item.turn == turn), key=lambda i: _distance(i, sheet, is_top))
+        items = sorted((item for item in page.items if item.turn == turn), key=lambda i: _distance(i, page, is_top))
         while outermost:
             body = items[len(outermost) :]
-            if _is_set_apart(outermost[-1], body, sheet, is_top) and not _cuts_a_title(outermost, body):
+            if _is_set_apart(outermost[-1], body, page, is_top) and not _cuts_a_title(outermost, body):
                 break
             outermost.pop()
         running += outermost
@@ -138,7 +138,7 @@ def _cuts_a_title(outermost: list[_Candidate], body: list[Line | PdfTable]) -> b
     )
 
 
-def _is_set_apart(one: _Candidate, body: list[Line | PdfTable], sheet: PageContent, is_top: bool) -> bool:
+def _is_set_apart(one: _Candidate, body: list[Line | PdfTable], page: PageContent, is_top: bool) -> bool:
     line, nearest = one.item, body[0] if body else None
     if isinstance(line, PdfTable):  # one that starts or ends a longer table holds no page number
         return bool(re.search(r"page|页|\d ?(/|of) ?\d", one.text, re.IGNORECASE)) and nearest is not None
@@ -146,7 +146,7 @@ def _is_set_apart(one: _Candidate, body: list[Line | PdfTable], sheet: PageConte
         return True
     if len(line.cells) > 1 and len(nearest.cells) == len(line.cells) and not re.search(r"\d", line.text):
         return False  # the header of a table without lines
-    distances = [_distance(item, sheet, is_top) for item in body if isinstance(item, Line)]
+    distances = [_distance(item, page, is_top) for item in body if isinstance(item, Line)]
     pitches = [b - a for a, b in pairwise(distances) if b - a > nearest.size / 2]
     pitch = min(statistics.median(pitches or [0]), 2 * nearest.size) or 1.5 * nearest.size
     gap = distances[0] - one.distance
@@ -155,31 +155,29 @@ def _is_set_apart(one: _Candidate, body: list[Line | PdfTable], sheet: PageConte
     return gap > 1.25 * pitch or line.size < 0.9 * nearest.size
 
 
-def remove_contents(sheets: list[PageContent]) -> None:
+def remove_contents(pages: list[PageContent]) -> None:
     """Remove the table of contents with its title. Other lines with a row of dots, as in a price list, stay."""
     goes_on = False
     rest: list[Line] = []  # what follows the entries on the page before
     last_pages = {
-        bare_letters(item.text): sheet.number
-        for sheet in sheets
-        for item in sheet.items
+        bare_letters(item.text): page.number
+        for page in pages
+        for item in page.items
         if isinstance(item, Line) and is_short(item.text)
     }
-    for before, sheet in zip([None, *sheets], sheets, strict=False):
-        lines = sheet.lines
+    for before, page in zip([None, *pages], pages, strict=False):
+        lines = page.lines
         title = next((place for place, line in enumerate(lines) if _CONTENTS.fullmatch(line.text)), None)
         come_again = {
-            id(line)
-            for line in lines
-            if title is not None and last_pages.get(bare_letters(line.text), 0) > sheet.number
+            id(line) for line in lines if title is not None and last_pages.get(bare_letters(line.text), 0) > page.number
         }
         entries = _entries(lines, 0 if title is None else title + 1, title is not None or goes_on, come_again)
         is_titled = title is not None and len(entries) > 1
-        goes_on = is_titled or (goes_on and _are_entries(entries, 1, 2 * len(sheets)))
-        goes_on = goes_on or (_are_entries(entries, 5, sheets[-1].number) and sheet.number <= 10 + len(sheets) / 10)
+        goes_on = is_titled or (goes_on and _are_entries(entries, 1, 2 * len(pages)))
+        goes_on = goes_on or (_are_entries(entries, 5, pages[-1].number) and page.number <= 10 + len(pages) / 10)
         if goes_on:
             gone = {id(line) for line in entries + (lines[title : title + 1] if title is not None else [])}
-            sheet.items = [item for item in sheet.items if id(item) not in gone]
+            page.items = [item for item in page.items if id(item) not in gone]
             if before and len(rest) == 1 and title is None:  # an entry that the end of the page has cut
                 before.items = [item for item in before.items if item is not rest[0]]
         rest = lines[lines.index(entries[-1]) + 1 :] if goes_on else []

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ascend_recipes.data.files.documents.pdf import tables
 from ascend_recipes.data.files.documents.pdf.layout import PageContent
 from ascend_recipes.data.files.documents.pdf.lines import IS_WIDE, SENTENCE_ENDS, Line
-from ascend_recipes.data.files.documents.pdf.tables import PdfTable
+from ascend_recipes.data.files.documents.pdf.tables import table
+from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable
 from ascend_recipes.data.files.documents.text import WIDE, unwrapped
 
 HAN_NUMBER = r"[\d一二三四五六七八九十百零〇]"
@@ -48,19 +48,19 @@ class TextBlock:
     is_bookmarked: bool = False
 
 
-def blocks_of(sheet: PageContent, bookmarked: dict[int, Bookmark]) -> list[TextBlock | PdfTable]:
+def blocks_of(page: PageContent, bookmarked: dict[int, Bookmark]) -> list[TextBlock | PdfTable]:
     """Return a page's paragraphs and tables. `bookmarked` has by its `id` each line that a bookmark names."""
     content: list[TextBlock | PdfTable] = []
-    lines = sheet.lines
+    lines = page.lines
     at_height = Counter(round(line.baseline) for line in lines)
     page_edge = max((line.right for line in lines), default=0)
     last_start = max((line.left for line in lines if line.right - line.left > 10 * line.size), default=0)
-    for place, item in enumerate(sheet.items):
+    for place, item in enumerate(page.items):
         if isinstance(item, PdfTable):
             content.append(item)
             continue
         last, mark = content[-1] if content else None, bookmarked.get(id(item))
-        nearby = [line for line in sheet.items[max(0, place - 6) : place + 5] if isinstance(line, Line)]
+        nearby = [line for line in page.items[max(0, place - 6) : place + 5] if isinstance(line, Line)]
         if isinstance(last, TextBlock):
             start = last.lines[-1]
             edge = max(line.right for line in [start, *nearby] if abs(line.left - start.left) < 5 * start.size)
@@ -162,7 +162,7 @@ def _last_above_the_footnotes(page: list[TextBlock | PdfTable], size: float) -> 
 
 def markdown(block: TextBlock | PdfTable) -> str:
     if isinstance(block, PdfTable):
-        return tables.markdown(block)
+        return table.markdown(block)
     if block.level and not re.fullmatch(CONTENTS_TITLE, block.text, re.IGNORECASE):
         return f"{'#' * min(block.level, _DEEPEST)} {block.text}"
     if bullet := BULLET.match(block.text):

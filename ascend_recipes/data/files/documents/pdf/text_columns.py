@@ -1,16 +1,15 @@
-"""Lines that have wide gaps: they cross columns of running text, or are the rows of a table without lines."""
+"""Parting the lines that cross columns of running text, and joining those that are the cells of one row."""
 
 import math
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
 from ascend_recipes.data.files.documents.pdf.lines import (
     IS_WIDE,
-    NUMBER,
+    LARGER,
     SENTENCE_ENDS,
     Letter,
     Line,
@@ -18,11 +17,9 @@ from ascend_recipes.data.files.documents.pdf.lines import (
     line_of,
     rows_of,
 )
-from ascend_recipes.data.files.documents.pdf.tables import YEAR, PdfCell, PdfTable, header_of, text_of
+from ascend_recipes.data.files.documents.pdf.tables.table import PdfCell, text_of
 
-_SLACK = 20  # points, by which the text of a column may move from one part of a table to the next
 _GUTTER = 0.9  # sizes of the type: the least gap between two columns of text
-_LARGER = 1.12  # times the size of the text: the type of a heading
 _TALLEST_ROW = 20  # sizes of the type. Taller cells are columns of text
 _NARROWEST_COLUMN = 8  # sizes of the type
 
@@ -103,7 +100,7 @@ def _as_one_row(lines: list[Line]) -> Line | None:
     if len(columns) < 2 or foot - top > _TALLEST_ROW * min(sizes) or max(sizes) > 1.4 * min(sizes):
         return None
     start, end = columns[-1][0], columns[-1][-1]
-    has_a_heading = (start.is_bold and not end.is_bold) or (start.size > _LARGER * end.size and not start.cells)
+    has_a_heading = (start.is_bold and not end.is_bold) or (start.size > LARGER * end.size and not start.cells)
     is_a_formula = any(part.text.endswith("=") for part in columns[0])  # whose fraction looks like a wrapped cell
     if has_a_heading or is_a_formula:
         return None
@@ -175,7 +172,7 @@ def _gutters(lines: list[Line]) -> list[dict[float, float]]:
 def _are_drawn_in_pairs(lines: list[Line], gutter: float) -> bool:
     """Whether the drawing goes up and across a gutter again and again, as from a table's first cells to its second."""
     smallest = min(line.size for line in lines)
-    if any(line.left < gutter < line.right and line.size > _LARGER * smallest for line in lines):
+    if any(line.left < gutter < line.right and line.size > LARGER * smallest for line in lines):
         return False  # each column has its own heading
     steps = pairwise(sorted(lines, key=lambda line: line.order))
     return sum(_goes_up_to_the_right(last, line) and last.right < gutter < line.left for last, line in steps) > 1
@@ -192,8 +189,8 @@ def _are_close(line: Line, other: Line) -> bool:
 
 def _phrases(line: Line) -> list[Part]:
     """Return a line's parts between gaps that could be gutters. A bullet or a number stays with its item."""
-    phrases = list(_parts(line)[:1])
-    for left, right, words in _parts(line)[1:]:
+    phrases = list(line.parts[:1])
+    for left, right, words in line.parts[1:]:
         start, end, before = phrases[-1]
         if left - end < (2.5 if end - start < 1.5 * line.size else _GUTTER) * line.size:
             phrases[-1] = (start, right, f"{before} {words}")
@@ -219,119 +216,3 @@ def _is_running_text(column: list[Part], size: float) -> bool:
 def _runs_on(text: str, following: str) -> bool:
     """Whether a sentence seems to go on from one line's text to the next."""
     return not text.endswith(SENTENCE_ENDS) and (following[0].islower() or bool(IS_WIDE.match(following)))
-
-
-def with_tables(items: list[Line | PdfTable]) -> list[Line | PdfTable]:
-    """Turn each run of lines that have cells into a table, with the lines that belong to its cells."""
-    result: list[Line | PdfTable] = []
-    place = 0
-    while place < len(items):
-        first = items[place]
-        if not isinstance(first, Line) or not first.cells:
-            result.append(first)
-            place += 1
-            continue
-        lines = [first]
-        while (place := place + 1) < len(items) and isinstance(line := items[place], Line) and _is_a_row(line, lines):
-            lines.append(line)
-        result.append(_unruled_table(lines, result))
-    return result
-
-
-def without_frames(items: list[Line | PdfTable]) -> Iterator[Line | PdfTable]:
-    """Yield the items, but the text of each table that is only a frame."""
-    for item in items:
-        if isinstance(item, Line) or item.holds_data:
-            yield item
-            continue
-        for inner in with_tables(list(item.lines)):
-            yield from [inner] if isinstance(inner, Line) or inner.holds_data else inner.lines
-
-
-def are_aligned(earlier: PdfTable, later: PdfTable) -> bool:
-    """Whether two tables without lines have the same columns and the same size of type."""
-    pairs = zip(earlier.columns, later.columns, strict=False)
-    overlap = all(one[0] < other[1] + _SLACK and other[0] < one[1] + _SLACK for one, other in pairs)
-    has_the_same_type = abs(earlier.lines[-1].size - later.lines[0].size) < 0.6
-    return overlap and has_the_same_type and len(earlier.columns) == len(later.columns)
-
-
-def _is_a_row(line: Line, lines: list[Line]) -> bool:
-    """Whether a line goes on with a table: it has cells, or is the rest of a cell to the right of the first."""
-    last = lines[-1]
-    if line.turn != last.turn or line.size > 1.3 * last.size:
-        return False
-    starts = [left for row in lines[-5:] for left, _, _ in row.cells[1:]]
-    is_close = 0 < line.baseline - last.baseline < 1.7 * line.size
-    return bool(line.cells) or (is_close and any(abs(line.left - left) < 1 for left in starts))
-
-
-def _unruled_table(lines: list[Line], before: list[Line | PdfTable]) -> PdfTable:
-    """Return the table of these lines. The fullest tell where its columns are. Its headings are taken from `before`."""
-    most, first = max(len(line.cells) for line in lines), lines[0]
-    parts = zip(*(line.cells for line in lines if len(line.cells) == most), strict=True)
-    columns = [(min(part[0] for part in column), max(part[1] for part in column)) for column in parts]
-    groups: list[list[Line]] = []
-    for line in lines:
-        if line.cells:
-            groups.append([])
-        groups[-1].append(line)
-    first_of_data = next((place for place, group in enumerate(groups[:5]) if _has_a_number(group[0])), 0)
-    if first_of_data > 1 and len(first.cells) < most:  # the header takes several lines
-        groups[:first_of_data] = [[line for group in groups[:first_of_data] for line in group]]
-    if len(groups) > 2 and _has_a_number(first) and (headings := _take_headings(before, columns, first)):
-        groups.insert(0, sorted(headings, key=lambda line: line.baseline))
-    rows = [_row(group, columns) for group in groups]
-    lines = [line for group in groups for line in group]
-    table = PdfTable(
-        rows, columns, lines[0].baseline - first.size, lines[-1].baseline, first.turn, first.order, False, lines
-    )
-    above = next((item for item in reversed(before[-4:]) if isinstance(item, PdfTable) and not item.is_ruled), None)
-    if above and above.holds_data and not header_of(table) and are_aligned(above, table):
-        table.header = header_of(above)  # only a line without cells has come between them
-    return table
-
-
-def _has_a_number(line: Line) -> bool:
-    return any(NUMBER.fullmatch(words) and not YEAR.fullmatch(words) for _, _, words in line.cells)
-
-
-def _take_headings(before: list[Line | PdfTable], columns: list[tuple[float, float]], first: Line) -> list[Line]:
-    """Remove and return the last lines before a table, if they are its header, drawn one cell after another."""
-
-    def is_a_heading(line: Line) -> bool:
-        spans = [sum(start < right and left < end for start, end in columns) for left, right, _ in _parts(line)]
-        return max(spans) < 2 and 0 < first.baseline - line.baseline < 12 * first.size and line.size < 1.3 * first.size
-
-    found: list[list[Line]] = []
-    for item in reversed(before):
-        lines = [item] if isinstance(item, Line) else item.lines
-        if (isinstance(item, PdfTable) and (item.is_ruled or len(lines) > 3)) or not all(map(is_a_heading, lines)):
-            break
-        found.append(lines)
-    while len(found) > 1 and min(one[0].baseline for one in found[:-1]) - found[-1][0].baseline > 2 * first.size:
-        found.pop()  # a caption
-    headings = [line for lines in reversed(found) for line in lines]
-    if len({_column_of(part, columns) for line in headings for part in _parts(line)}) <= max(1, len(columns) / 2):
-        return []
-    del before[-len(found) :]
-    return headings
-
-
-def _parts(line: Line) -> tuple[Part, ...]:
-    return line.pieces or ((line.left, line.right, line.text),)
-
-
-def _column_of(part: Part, columns: list[tuple[float, float]]) -> int:
-    overlaps = [min(part[1], end) - max(part[0], start) for start, end in columns]
-    return overlaps.index(max(overlaps))
-
-
-def _row(lines: list[Line], columns: list[tuple[float, float]]) -> list[PdfCell]:
-    row = [PdfCell([], math.inf) for _ in columns]
-    for line in lines:
-        is_full = len(line.cells) == len(columns)
-        for place, part in enumerate(line.cells if is_full else _parts(line)):
-            cell = row[place if is_full else _column_of(part, columns)]
-            cell.lines.append(replace(line, left=part[0], right=part[1], text=part[2], cells=(), pieces=()))
-    return row

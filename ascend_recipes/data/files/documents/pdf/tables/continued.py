@@ -4,10 +4,10 @@ import re
 from bisect import bisect_left
 from itertools import pairwise
 
-from ascend_recipes.data.files.documents.pdf import unruled
 from ascend_recipes.data.files.documents.pdf.layout import PageContent
 from ascend_recipes.data.files.documents.pdf.lines import IS_WIDE, SENTENCE_ENDS, Line
-from ascend_recipes.data.files.documents.pdf.tables import (
+from ascend_recipes.data.files.documents.pdf.tables import unruled
+from ascend_recipes.data.files.documents.pdf.tables.table import (
     PdfCell,
     PdfTable,
     body_of,
@@ -24,33 +24,33 @@ _CAPTION = re.compile(r"附?表|table|[(（]?[\d一二三四五六七八九十]+
 _SAYS_CONTINUED = re.compile(r"续上?表|[(（]续[)）]|\bcontinued\b|\bcont[.']?d?\b", re.IGNORECASE)
 
 
-def join(sheets: list[PageContent]) -> None:
+def join(pages: list[PageContent]) -> None:
     """Join each table at the top of a page with its part on the page before."""
-    for sheet, following in pairwise(sheets):
-        earlier, later = _last_table(sheet), _first_table(following)
-        if earlier and later and _goes_on(earlier, later) and not _is_another(earlier, later, sheet):
+    for page, following in pairwise(pages):
+        earlier, later = _last_table(page), _first_table(following)
+        if earlier and later and _goes_on(earlier, later) and not _is_another(earlier, later, page):
             _join(earlier, later)
             if not later.rows:  # it only ended the row, so the next page goes on from the earlier part
                 later.rows, later.columns, later.is_only_an_end = earlier.rows[-1:], earlier.columns, True
                 later.header = header_of(earlier)
 
 
-def _last_table(sheet: PageContent) -> PdfTable | None:
+def _last_table(page: PageContent) -> PdfTable | None:
     """Return the table that ends a page. Only notes may follow it: in smaller type, or a line or two."""
-    for place in reversed(range(len(sheet.items))):
-        table = sheet.items[place]
+    for place in reversed(range(len(page.items))):
+        table = page.items[place]
         if isinstance(table, PdfTable) and (table.is_ruled or len(table.rows) > 1 or table.header):
             size = max(line.size for row in table.rows for cell in row for line in cell.lines)
-            below = [line for line in sheet.items[place + 1 :] if isinstance(line, Line) and line.turn == table.turn]
+            below = [line for line in page.items[place + 1 :] if isinstance(line, Line) and line.turn == table.turn]
             others = [line for line in below if line.size >= 0.9 * size and not _SAYS_CONTINUED.search(line.text)]
-            is_at_the_foot = table.is_ruled and table.bottom > 0.8 * sheet.heights[table.turn % 2]
+            is_at_the_foot = table.is_ruled and table.bottom > 0.8 * page.heights[table.turn % 2]
             are_notes = is_at_the_foot and len(others) < 3 and not any(_CAPTION.match(line.text) for line in others)
             return table if are_notes or not others else None
     return None
 
 
-def _first_table(sheet: PageContent) -> PdfTable | None:
-    for item in sheet.items:
+def _first_table(page: PageContent) -> PdfTable | None:
+    for item in page.items:
         if isinstance(item, PdfTable):
             return item
         if not _SAYS_CONTINUED.search(item.text):
@@ -76,10 +76,10 @@ def _goes_on(earlier: PdfTable, later: PdfTable) -> bool:
     return not over_numbers or not all(re.search(r"[^\W\d]{2}", words) for words in over_numbers)
 
 
-def _is_another(earlier: PdfTable, later: PdfTable, sheet: PageContent) -> bool:
+def _is_another(earlier: PdfTable, later: PdfTable, page: PageContent) -> bool:
     """Whether a table has only words below a column of numbers, and its first row had room on the page before."""
     body, row_height = body_of(earlier), (later.bottom - later.top) / len(later.rows)
-    had_room = earlier.bottom + 2 * row_height < sheet.heights[earlier.turn % 2] - later.top
+    had_room = earlier.bottom + 2 * row_height < page.heights[earlier.turn % 2] - later.top
     if not had_room or min(len(body), len(later.rows)) < 2 or len(body[0]) != len(later.rows[0]):
         return False
     return any(

@@ -10,8 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from ascend_recipes.data.files.documents.pdf.drawing import Box
-
-_NEAR = 3  # points. Lines that are no further apart are one, or meet
+from ascend_recipes.data.files.documents.pdf.lines import NEAR
 
 
 @dataclass
@@ -32,8 +31,8 @@ def grids_of(rules: list[Box]) -> Iterator[RuledGrid]:
     groups = np.arange(len(level))
     met: list[tuple[Box, int]] = []
     for box in plumb:
-        meets = (left - _NEAR <= box.left) & (box.left <= right + _NEAR)
-        meets &= (box.top - _NEAR <= top) & (top <= box.bottom + _NEAR)
+        meets = (left - NEAR <= box.left) & (box.left <= right + NEAR)
+        meets &= (box.top - NEAR <= top) & (top <= box.bottom + NEAR)
         if meets.any():
             groups[np.isin(groups, groups[meets])] = groups[meets].min()
             met.append((box, int(meets.argmax())))
@@ -55,7 +54,7 @@ def _links(level: list[Box]) -> set[Box]:
     lines, links, reach = sorted(level), set[Box](), -np.inf
     for before, line, after in zip(lines, lines[1:], lines[2:], strict=False):
         reach = max(reach, before.right)
-        if reach - _NEAR <= line.left and line.right <= after.left + _NEAR:
+        if reach - NEAR <= line.left and line.right <= after.left + NEAR:
             links.add(line)
     return links
 
@@ -64,7 +63,7 @@ def merged(level: set[Box]) -> list[Box]:
     """Return level lines, where those that are almost in line and touch each other have become one."""
     heights: list[list[Box]] = []
     for line in sorted(level, key=lambda line: line.top):
-        if not heights or line.top > heights[-1][-1].top + _NEAR:
+        if not heights or line.top > heights[-1][-1].top + NEAR:
             heights.append([])
         heights[-1].append(line)
     lines = []
@@ -72,10 +71,10 @@ def merged(level: set[Box]) -> list[Box]:
         y = round(statistics.fmean(piece.top for piece in pieces), 2)
         spans: list[list[float]] = []
         for piece in sorted(pieces):
-            if not spans or piece.left > spans[-1][1] + _NEAR:
+            if not spans or piece.left > spans[-1][1] + NEAR:
                 spans.append([piece.left, piece.right])
             spans[-1][1] = max(spans[-1][1], piece.right)
-        lines += [Box(round(left, 2), y, round(right, 2), y) for left, right in spans if right - left > 2 * _NEAR]
+        lines += [Box(round(left, 2), y, round(right, 2), y) for left, right in spans if right - left > 2 * NEAR]
     return lines
 
 
@@ -110,6 +109,6 @@ def _grid(level: list[Box], plumb: list[Box]) -> RuledGrid:
 
 def _borders(drawn: set[float], first: float, last: float) -> list[float]:
     """Return the places of the lines, and of the outer borders where a table is drawn without them."""
-    before = [first] if first < min(drawn) - 2 * _NEAR else []
-    after = [last] if last > max(drawn) + 2 * _NEAR else []
+    before = [first] if first < min(drawn) - 2 * NEAR else []
+    after = [last] if last > max(drawn) + 2 * NEAR else []
     return [*before, *sorted(drawn), *after]
