@@ -8,7 +8,6 @@ LINT_READY := $(READY:ready=ready-lint)
 MINDSPORE_READY := .venv-mindspore/ready
 LOWEST_READY := .venv-lowest/ready
 lowest = $(shell sed -n 's/^$(1)>=\([0-9.]*\),.*/\1/p' requirements.txt)
-USER_REQUIREMENTS := $(wildcard requirements.txt $(foreach extra,npu quantize onnx gguf documents deepspeed,requirements-$(extra).txt))
 RUN ?= output/qwen2.5-7b-lora
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DATA := data_samples/tickets_en.jsonl
@@ -20,7 +19,7 @@ given = $(filter command,$(origin $(1)))
 DATA_FLAG = $(if $(call given,DATA),--data "$$DATA")
 AS_FLAGS = $(DATA_FLAG) $(if $(call given,OUT),--output_dir "$$OUT") $(ARGS)
 # One thread each: threads that wait for a busy core slow torch down tenfold.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder --durations 15
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --durations 15
 DOCTOR := $(or $(wildcard $(BIN)/python),python3)
 WORKLOADS ?= $(or $(wildcard ../shared/bench/*.jsonl),data_samples/tickets_en.jsonl)
 
@@ -32,14 +31,14 @@ setup: ## Build .venv, with the right torch for this machine
 	@touch $(READY)
 	@echo 'The set-up is done. To check this machine: `make doctor`' >&2
 
-$(READY): $(USER_REQUIREMENTS) pyproject.toml
+$(READY): requirements.txt pyproject.toml
 	@$(MAKE) --no-print-directory setup
 
-.venv/ready-%: requirements-%.txt $(READY)
+.venv/ready-%: $(READY)
 	bash scripts/add-tools.sh $*
 	@touch $@
 
-$(LOWEST_READY): $(USER_REQUIREMENTS) requirements-test.txt pyproject.toml
+$(LOWEST_READY): requirements.txt pyproject.toml
 	TORCH=$(call lowest,torch) NUMPY=$(call lowest,numpy) bash scripts/setup.sh --venv $(@D)
 	bash scripts/add-tools.sh test $(@D)
 	@touch $@
@@ -141,7 +140,7 @@ test-slow: $(TEST_READY) $(MINDSPORE_READY) ## Run the other tests, the demo and
 test-lowest-torch: BIN := .venv-lowest/bin
 test-lowest-torch: $(LOWEST_READY) ## Test the reference recipe and the fast path on the lowest torch and NumPy that we install
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow or lowest_torch" \
-	  $(addprefix tests/,devices/test_npu.py devices/test_npu_limits.py devices/test_rendezvous.py recipes/test_recipe.py fast batching training)
+	  $(addprefix tests/,devices/test_npu.py devices/test_npu_limits.py devices/test_rendezvous.py recipes/test_recipe.py fast data/batches common/training)
 
 lint: $(LINT_READY) ## Run ruff, import-linter, mypy and shellcheck
 	$(BIN)/ruff check .

@@ -44,11 +44,11 @@ create_venv "$venv" "$lender"
 if [ -n "$lender" ]; then
   [ -z "$(installed_version "$venv" torch)" ] || uninstall_torch "$venv" # it would hide the borrowed one
   run "$lender" scripts/borrow_torch.py link "$venv"
-  pip_install "$venv" attrs decorator # as in requirements-npu.txt, whose bounds could replace the image's torch-npu
+  pip_install "$venv" attrs decorator # as in the extra `npu`, whose bounds could replace the image's torch-npu
 else
   torch_version=${TORCH:-$torch_version}
   install_torch "$venv" "$torch_version" "$builds"
-  [ -z "$npu_version" ] || pip_install "$venv" "torch-npu==$npu_version" -r requirements-npu.txt
+  [ -z "$npu_version" ] || pip_install "$venv" "torch-npu==$npu_version" attrs decorator -c requirements.txt
 fi
 say "Installing the other packages"
 # DeepSpeed has no wheel, and compiles nothing when it is installed. An old pip would build it inside the environment,

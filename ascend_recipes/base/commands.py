@@ -47,9 +47,20 @@ def _as_typed(path: Path) -> str:
     return quoted(path)
 
 
+def requirements_of(extra: str) -> list[str]:
+    """Return an extra's packages, each with the versions that we tested."""
+    import tomllib  # here, since an old Python lacks it
+
+    project = tomllib.loads((HOME / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    return project["optional-dependencies"][extra]
+
+
 def pip_install(extra: str) -> str:
-    """Return the command that installs an extra into the running Python, at the versions that we tested."""
-    return shlex.join([sys.executable, "-m", "pip", "install", "-r", str(HOME / f"requirements-{extra}.txt")])
+    """Return the command that installs an extra into the running Python.
+
+    It names the extra's packages. We are not on PyPI, so `ascend-recipes[extra]` could fetch a stranger's package.
+    """
+    return shlex.join([sys.executable, "-m", "pip", "install", *requirements_of(extra)])
 
 
 def missing_extra(extra: str, *modules: str) -> str:

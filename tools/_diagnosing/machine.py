@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_recipes.base import known_errors
-from ascend_recipes.base.commands import SET_UP, pip_install
+from ascend_recipes.base.commands import SET_UP, pip_install, requirements_of
 from ascend_recipes.base.console import UserError
 from common import FOLDER, HOME
 
@@ -42,7 +42,7 @@ def examine() -> Iterator[Finding]:
     is_too_old = sys.version_info[:2] < (3, 11)
     remedy = f"Install Python 3.11 or later, and {SET_UP}." if is_too_old else ""
     yield _verdict("python", f"{platform.python_version()} on {platform.machine()}", remedy)
-    yield from _packages()
+    yield from _packages(with_extras=not is_too_old)  # an old Python can't read pyproject.toml
     if _version("torch_npu") or shutil.which("npu-smi") or Path("/dev/davinci_manager").exists():
         chips = _driver()
         yield chips
@@ -77,18 +77,26 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple([*numbers, 0, 0][:3])
 
 
-def _packages() -> Iterator[Finding]:
-    """Check the installed versions against each requirements file."""
-    for suffix, purpose in (("", "packages"), ("-quantize", "for --quantize"), ("-deepspeed", "for --deepspeed")):
-        wanted = (HOME / f"requirements{suffix}.txt").read_text(encoding="utf-8")
-        versions, wrong = {}, []
-        for name, lowest, beyond in re.findall(r"^([\w-]+)>=([\d.]+),<([\d.]+)", wanted, re.MULTILINE):
-            versions[name] = version = _version(name)
-            if not version or not _release(lowest) <= _release(version) < _release(beyond):
-                wrong.append(f"{name} is {version}, not >={lowest},<{beyond}" if version else f"{name} is missing")
-        detail = "; ".join(wrong) or ", ".join(f"{name} {version}" for name, version in list(versions.items())[:3])
-        remedy = f"Run: {pip_install(suffix[1:])}" if suffix and _version("torch") else _SETUP
-        yield _verdict(purpose, detail, remedy if wrong else "", "warning" if suffix else "fault", **versions)
+def _packages(with_extras: bool) -> Iterator[Finding]:
+    """Check the installed versions against our requirements, and against the extras that a recipe's flags need."""
+    wanted = (HOME / "requirements.txt").read_text(encoding="utf-8")
+    yield _versions("packages", wanted, _SETUP, "fault")
+    if not with_extras:
+        return
+    for extra in ("quantize", "deepspeed"):
+        remedy = f"Run: {pip_install(extra)}" if _version("torch") else _SETUP
+        yield _versions(f"for --{extra}", "\n".join(requirements_of(extra)), remedy, "warning")
+
+
+def _versions(purpose: str, requirements: str, remedy: str, severity: str) -> Finding:
+    """Check the installed version of each requirement that has both bounds."""
+    versions, wrong = {}, []
+    for name, lowest, beyond in re.findall(r"^([\w-]+)>=([\d.]+),<([\d.]+)", requirements, re.MULTILINE):
+        versions[name] = version = _version(name)
+        if not version or not _release(lowest) <= _release(version) < _release(beyond):
+            wrong.append(f"{name} is {version}, not >={lowest},<{beyond}" if version else f"{name} is missing")
+    detail = "; ".join(wrong) or ", ".join(f"{name} {version}" for name, version in list(versions.items())[:3])
+    return _verdict(purpose, detail, remedy if wrong else "", severity, **versions)
 
 
 def _driver() -> Finding:
