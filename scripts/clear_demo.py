@@ -31,7 +31,8 @@ def will_train_in(folder: Path, flags: list[str]) -> bool:
     """Whether the demo, with these flags of the user's, is a new run in that folder that needs nothing from it."""
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--output_dir", "--output-dir", nargs="?", default=folder, const="")
-    no_new_run = ["--plan", "--trial", "-h", "--help", "--help_all", "--resume_from_checkpoint", "--adapter"]
+    no_new_run = ["--plan", "--trial", "-h", "--help", "--help_all", "--resume_from_checkpoint"]
+    no_new_run += ["--adapter", "--adapters", "--adapter_name_or_path", "--adapter-name-or-path"]
     parser.add_argument(*no_new_run, "--resume-from-checkpoint", dest="is_no_new_run", nargs="?", const=True)
     given = parser.parse_known_args(flags)[0]
     return not given.is_no_new_run and Path(given.output_dir).expanduser().resolve() == folder.resolve()

@@ -24,16 +24,11 @@ def main() -> None:
     tool_flags.add_output_folder(parser)
     add("--model", help="where a run's base model is now, if it has moved")
     clients.add_flag(parser)
-    add(
-        "--chip",
-        "--soc_version",
-        dest="soc_version",
-        metavar="NAME",
-        help="the chip that will run it (the run's, or else Ascend910B2)",
-    )
+    add("--chip", metavar="NAME", help="the chip that will run it (the run's, or else Ascend910B2)")
     add("--max_length", type=number(int, 2), default=2048, help="of prompt and answer, for atc (%(default)s)")
     add("--dtype", choices=["fp32", "fp16"], default="fp32", help="fp16 halves the file and the memory (%(default)s)")
     options = parser.read()
+    options.soc_version = options.chip
 
     from _exporting import onnx_export  # only now, so that --help and a mistyped flag don't wait for torch
 

@@ -8,7 +8,8 @@ import difflib
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from ascend_recipes.base.commands import IS_INSTALLED
@@ -25,6 +26,8 @@ class Parser(argparse.ArgumentParser):
             description = re.sub(r"python tools/(\w+)\.py", r"ascend-recipes \1", description)
         formatter: Any = functools.partial(argparse.RawTextHelpFormatter, max_help_position=36, width=120)
         super().__init__(description=description, allow_abbrev=False, formatter_class=formatter)
+        self.twins: Mapping[str, str] = {}  # other programs' names that are accepted, each with our flag's name
+        self.advice: Mapping[str, str] = {}  # their names that are refused, each with what to use
 
     def group(self, title: str) -> Any:
         """Return the part of the help that has this title, and begin it if there is none."""
@@ -38,14 +41,53 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. --help lists the flags.")
 
     def read(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
-        """Parse the command line. Refuse an unknown flag, and suggest the closest known one."""
-        flags, unknown = self.parse_known_args(argv)
-        if unknown:
-            name = unknown[0].split("=")[0]
-            close = difflib.get_close_matches(name, self._option_string_actions, n=1, cutoff=0.7)
-            hint = f"; the closest is {close[0]}" if close else ""
-            self.error(f"Unknown flag {name}{hint}")
+        """Parse the command line. Refuse all unknown flags at once, each with what to use instead."""
+        words = [self._under_our_name(word) for word in (sys.argv[1:] if argv is None else argv)]
+        try:
+            flags, left_over = self.parse_known_args(words)
+        except UserError:  # an unknown flag may be why, as when --dataset stands for the required --data
+            self._refuse_unknown(words)
+            raise
+        self._refuse_unknown(left_over)
+        if left_over:
+            self.error(f"No flag takes {left_over[0]}")
         return flags
+
+    def _under_our_name(self, word: str) -> str:
+        """Return a word of the command line, with our flag in place of its twin."""
+        flag, equals, value = word.partition("=")
+        if not flag.startswith("--") or self._has(flag) or _name_of(flag) not in self.twins:
+            return word
+        ours = f"--{self.twins[_name_of(flag)]}"
+        return ours + equals + value if self._has(ours) else word
+
+    def _has(self, flag: str) -> bool:
+        return flag in self._option_string_actions
+
+    def _refuse_unknown(self, words: Iterable[str]) -> None:
+        flags = dict.fromkeys(word.partition("=")[0] for word in words)
+        unknown = [flag for flag in flags if re.fullmatch(r"--?[A-Za-z][\w-]*", flag) and not self._has(flag)]
+        lines = [flag + self.hint_for(flag) for flag in unknown]
+        if len(lines) == 1:
+            self.error(f"Unknown flag {lines[0]}")
+        if lines:
+            raise UserError("\n  ".join(["Unknown flags:", *lines]) + "\n--help lists the flags.")
+
+    def hint_for(self, flag: str) -> str:
+        """Return what to use in place of an unknown flag, as a clause that follows its name, or "" if we can't tell."""
+        name = _name_of(flag)
+        advice = f"--{self.twins[name]}" if name in self.twins else self.advice.get(name)
+        if not advice:
+            close = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.7)
+            return f"; the closest is {close[0]}" if close else ""
+        ours = re.match(r"--\w+", advice)
+        if ours and not self._has(ours[0]):
+            return f"; we call it {ours[0]}, but this recipe lacks it"
+        return f"; use {advice}"
+
+
+def _name_of(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")
 
 
 def pick(kind: type[_Options], flags: argparse.Namespace, **instead: Any) -> _Options:

@@ -9,7 +9,8 @@ from transformers import HfArgumentParser, TrainingArguments
 from ascend_recipes import HOME
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import UserError
-from common.ds_config import ZeroConfigs
+from ascend_recipes.base.parser import Parser, number
+from ascend_recipes.runs.options import foreign_flags
 
 _REFUSED_BECAUSE = {
     "several cards run under DDP (NPROC=N bash run.sh) or --deepspeed": "fsdp fsdp_config parallelism_config",
@@ -90,7 +91,7 @@ _USUAL = {
 }
 
 
-def add(parser: argparse.ArgumentParser) -> None:
+def add(parser: Parser) -> None:
     """Add a flag for each field of `TrainingArguments`, with our defaults. No help lists the refused ones."""
     group = parser.add_argument_group(_GROUP)
     for action in HfArgumentParser(TrainingArguments, add_help=False)._actions:
@@ -99,6 +100,10 @@ def add(parser: argparse.ArgumentParser) -> None:
         if action.dest == "report_to":
             action.nargs = "+"
         group._add_action(action)
+    # Unlike the other twins, it takes fewer values than our flag, for which 1 is one step.
+    ratio = ("--warmup_ratio", "--warmup-ratio")
+    parser.add_argument(*ratio, dest="warmup_steps", type=number(float, 0, 0.999), help=argparse.SUPPRESS)
+    parser.twins, parser.advice = foreign_flags.TWINS, foreign_flags.ADVICE
     parser.set_defaults(**_DEFAULTS, output_dir=default_output_dir(Path(sys.argv[0])))
     parser.set_defaults(neutral={name: parser.get_default(name) for name in REFUSED})
 
@@ -131,11 +136,14 @@ def check_and_resolve(flags: argparse.Namespace, can_generate: bool = False) -> 
 
     `can_generate` says that the recipe can answer the held-out rows while it trains.
     """
+    refusals = []
     for name, neutral in vars(flags).pop("neutral").items():
         value = getattr(flags, name)
         if value != neutral and not (is_off(value) and is_off(neutral)):
-            raise UserError(f"--{name} is not supported: {REFUSED[name]}. Leave it out.")
+            refusals.append(f"--{name} is not supported: {REFUSED[name]}. Leave it out.")
         setattr(flags, name, neutral)
+    if refusals:
+        raise UserError("\n".join(refusals))
     for name in (*_POSITIVE, *_NOT_NEGATIVE):
         value = getattr(flags, name)
         if not (value > 0 or (value == 0 and name in _NOT_NEGATIVE)):
@@ -147,8 +155,6 @@ def check_and_resolve(flags: argparse.Namespace, can_generate: bool = False) -> 
         raise UserError("The --dataloader flags that were given need workers. Add --dataloader_num_workers 1.")
     if is_off(flags.deepspeed):
         flags.deepspeed = None
-    elif flags.deepspeed != "auto":  # which a recipe may resolve
-        ZeroConfigs().read(flags.deepspeed)
     if flags.patience and "no" in (flags.save_strategy, flags.eval_strategy):
         raise UserError("--patience needs evaluations and checkpoints. Leave out --eval_strategy and --save_strategy.")
     if flags.train_sampling_strategy not in ("random", "sequential"):

@@ -19,19 +19,11 @@ def add_run(parser: Parser) -> None:
 
 
 def add_data(parser: Parser, meaning: str) -> None:
-    """Add the files to read. They may follow `--data`, as they do in a recipe."""
     parser.add_argument("data", nargs="+", metavar="FILE", help=meaning)
-    _allow_before_an_argument(parser, "--data")
 
 
 def add_output_folder(parser: Parser) -> None:
-    """Add the folder to write. It may follow `--output` or `--output_dir`, as it does in other commands."""
     parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
-    _allow_before_an_argument(parser, "--output", "--output_dir")
-
-
-def _allow_before_an_argument(parser: Parser, *flags: str) -> None:
-    parser.add_argument(*flags, dest="without_effect", action="store_true", help=argparse.SUPPRESS)
 
 
 def add_endpoint(parser: Parser, purpose: str) -> None:
