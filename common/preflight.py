@@ -9,7 +9,7 @@ import importlib.util
 import os
 import sys
 
-from ascend_recipes.base import console, known_errors
+from ascend_recipes.base import console, host, known_errors
 from ascend_recipes.base.commands import SET_UP, tool
 
 
@@ -41,4 +41,5 @@ def _require_working_npu() -> None:
         raise console.UserError(f"ASCEND_HOME_PATH is not set. {known_errors.SOURCE_CANN} {others}")
 
 
+host.put_off_full_collections()
 console.run(_require_working_npu)

@@ -1,6 +1,7 @@
 """What this machine has, as seen without torch. Importing it needs only the standard library."""
 
 import contextlib
+import gc
 import os
 import shutil
 import socket
@@ -19,6 +20,15 @@ def host_memory() -> int:
     files = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     limits = [file.read_text().strip() for file in files if file.is_file()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def put_off_full_collections() -> None:
+    """Make Python's full garbage collections rarer, since each goes through all that torch has imported.
+
+    `gc.freeze` at the exit would save more, but a file that a user's script has left open would then lose its end.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 300)  # in place of 10; importing torch and transformers counts to about 110
 
 
 def has_nvidia_card() -> bool:

@@ -19,7 +19,7 @@ import common.preflight  # noqa: F401
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen2Config
+from transformers import PreTrainedModel, Qwen2Config
 
 from ascend_recipes.answers.generation.decoding import Decoder
 from ascend_recipes.base import console
@@ -29,6 +29,7 @@ from ascend_recipes.devices import hardware, npu_attention, quantize, selfcheck
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import attention, fast_path, piece_forward
 from ascend_recipes.fast.cards import backward_checks, npu
+from ascend_recipes.models import loading
 
 _QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
 _SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -200,7 +201,7 @@ def all_reduce(device: Device) -> None:
 
 def _model(sizes: Mapping[str, float]) -> PreTrainedModel:
     """Return a Qwen2 of two layers, with random weights."""
-    return AutoModelForCausalLM.from_config(Qwen2Config(vocab_size=512, num_hidden_layers=2, **sizes))
+    return loading.from_config(Qwen2Config(vocab_size=512, num_hidden_layers=2, **sizes))
 
 
 if __name__ == "__main__":

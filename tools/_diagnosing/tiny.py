@@ -14,7 +14,9 @@ import common.host_only  # noqa: F401
 # isort: split
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
+from transformers import Qwen2Config, Qwen2Tokenizer
+
+from ascend_recipes.models import loading
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _TEMPLATE = (
@@ -35,7 +37,7 @@ def write_model(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
     config = Qwen2Config(vocab_size=320, num_hidden_layers=2, eos_token_id=tokenizer.eos_token_id, **_SIZES)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    loading.from_config(config).save_pretrained(folder)
 
 
 def write_rows(folder: Path) -> None:
