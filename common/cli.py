@@ -64,7 +64,7 @@ def _table(scripts: dict[str, Path]) -> str:
 
 
 def copy(recipe: Path, folder: Path) -> None:
-    """Copy a recipe into a new folder, with the DeepSpeed configs and the sample files. Its scripts stay as they are."""
+    """Copy a recipe into a new folder, with the DeepSpeed configs and the sample files. No script is changed."""
     try:
         if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} exists, and is no empty folder. Nothing is overwritten: name a new one.")

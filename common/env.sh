@@ -34,7 +34,6 @@ tune_for_ascend() {
   [ -n "${ASCEND_HOME_PATH:-}" ] || return 0
   # Pieces differ in size, which would fragment fixed segments. Setting both of these names is fatal.
   [ -n "${PYTORCH_ALLOC_CONF+set}" ] || export PYTORCH_NPU_ALLOC_CONF=${PYTORCH_NPU_ALLOC_CONF-expandable_segments:True}
-  # TASK_QUEUE_ENABLE is left to common/training/task_queue.py, which tries level 2 on the card.
   # Machines finish preparing data minutes apart, and the default of 120 s would end the run.
   export HCCL_CONNECT_TIMEOUT=${HCCL_CONNECT_TIMEOUT-1800}
   # Jobs on different cards of one machine would want the same port. Between machines, a firewall needs fixed ones.
