@@ -1,4 +1,4 @@
-"""Letting the card decide: a fused operator or a variant is used only if it is faster there than the plain way."""
+"""Timing a fast operator on the user's card, so that it is used only if it beats the plain one there."""
 
 import contextlib
 import hashlib
@@ -19,18 +19,18 @@ from ascend_recipes.devices.selfcheck import Check
 FORMAT_VERSION = 1  # of a run's choices.json
 _CACHE_VERSION = 2  # version 1 kept failures too
 FILE = "choices.json"
-MOST_TOKENS = 2048  # of a timing; past it, the launches no longer count
+MOST_TOKENS = 2048  # in a timing. With more, the cost of launching a kernel no longer shows
 _REPEATS = 3
-_NEVER = 1e6  # milliseconds, for what raises
+_FAILED = 1e6  # the milliseconds that stand for an operator that raises
 
 
 @dataclass
 class OperatorChoices:
-    """What one run has timed and decided. All ranks must ask the same questions, in the same order."""
+    """Which operators one run has found faster. All ranks must call `is_faster` for the same ones, in one order."""
 
     tokens: int = MOST_TOKENS  # of a forward pass
-    made: dict[str, bool] = field(default_factory=dict)
-    takes_all: bool = False  # without timing, as release 0.1 did
+    made: dict[str, bool] = field(default_factory=dict)  # by the operator's name
+    takes_all: bool = False  # every operator counts as faster, untimed: a run of release 0.1 began that way
 
     @classmethod
     def of_run(cls, folder: Path, tokens: int) -> "OperatorChoices":
@@ -59,15 +59,7 @@ class OperatorChoices:
         if name not in self.made and self.takes_all:
             self.made[name] = True
         if name not in self.made:
-            conditions = [
-                name,
-                benchmark.shapes,
-                str(dtype),
-                torch.get_device_module(device).get_device_name(device.index),
-            ]
-            fast, plain = cached(
-                conditions, lambda: _time_both(benchmark, device, dtype), lambda both: _NEVER not in both
-            )
+            fast, plain = _cached_timings(name, benchmark, device, dtype)
             self.made[name] = collectives.total(round(1000 * (plain - fast)), device=device) >= 0
         return self.made[name]
 
@@ -86,6 +78,8 @@ def milliseconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def _time_both(benchmark: Check, device: torch.device, dtype: torch.dtype) -> list[float]:
+    """Return the milliseconds of the fast function and of the plain one."""
+
     def timed(function: Callable[..., torch.Tensor]) -> float:
         def forward_and_backward() -> None:
             result = function(*inputs)
@@ -98,20 +92,27 @@ def _time_both(benchmark: Check, device: torch.device, dtype: torch.dtype) -> li
                 tensor.requires_grad_(benchmark.differentiable)
             return milliseconds(forward_and_backward, device)
         except RuntimeError:  # such as plain attention that does not fit the card, or a card that another job fills
-            return _NEVER
+            return _FAILED
 
     return [timed(benchmark.fast), timed(benchmark.plain)]
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ascend-recipes")
+def _cached_timings(name: str, benchmark: Check, device: torch.device, dtype: torch.dtype) -> list[float]:
+    """Return both timings from the cache, or else measure them. A failure is not cached, since its cause may pass."""
+    card = torch.get_device_module(device).get_device_name(device.index)
+    path = _cache_file([name, benchmark.shapes, str(dtype), card])
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    timings = _time_both(benchmark, device, dtype)
+    if _FAILED not in timings:
+        with contextlib.suppress(OSError):  # without a cache, the next run measures again
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(timings))
+    return timings
 
 
-def cached(conditions: list[Any], measure: Callable[[], Any], is_finished: Callable[[Any], bool]) -> Any:
-    """Return what `measure` gave earlier under these conditions and with this software, or else measure.
-
-    Only a result that `is_finished` is kept, since what made a measurement fail may have passed by the next run.
-    """
+def _cache_file(conditions: list[Any]) -> Path:
+    """Return the file for what is measured under these conditions, with the software that is installed."""
     software = [
         torch.__version__,
         getattr(sys.modules.get("torch_npu"), "__version__", ""),
@@ -119,12 +120,4 @@ def cached(conditions: list[Any], measure: Callable[[], Any], is_finished: Calla
         os.environ.get("TASK_QUEUE_ENABLE"),
     ]
     key = hashlib.sha256(json.dumps([_CACHE_VERSION, conditions, software]).encode()).hexdigest()
-    path = cache_folder() / f"{key[:32]}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-    result = measure()
-    if is_finished(result):
-        with contextlib.suppress(OSError):  # without a cache, the next run measures again
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(result))
-    return result
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ascend-recipes", f"{key[:32]}.json")

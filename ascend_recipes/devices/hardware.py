@@ -17,15 +17,16 @@ from ascend_recipes.base.commands import SET_UP, tool
 from ascend_recipes.base.console import UserError, count, first_line, say
 from ascend_recipes.base.host import has_nvidia_card
 from ascend_recipes.base.ranks import Ranks
-from ascend_recipes.devices import npu_attention
+from ascend_recipes.devices import npu_attention, precisions
 from ascend_recipes.devices.choices import OperatorChoices
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _ASCEND_DRIVER = Path("/dev/davinci_manager")
 
 
 @dataclass(frozen=True)
 class Device:
+    """What a process computes on, and in which precision."""
+
     type: str  # npu, cuda or cpu
     name: str
     precision: str  # bf16, fp16 or fp32
@@ -38,7 +39,7 @@ class Device:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
+        return precisions.DTYPES[self.precision]
 
     @property
     def has_fused_attention(self) -> bool:
@@ -46,7 +47,7 @@ class Device:
 
     @property
     def own(self) -> torch.device:
-        """This process's card, with its number. Without that, some libraries would load onto card 0."""
+        """This process's card, with its index. Without the index, some libraries would load onto card 0."""
         return torch.device("cpu" if self.type == "cpu" else f"{self.type}:{Ranks.current().local_rank}")
 
 
@@ -131,6 +132,7 @@ def set_random_state(device: torch.device, state: torch.Tensor) -> None:
 
 
 def _card(kind: str, precision: str) -> Device:
+    """Make this process's NPU or CUDA card the current one, and return it."""
     backend = getattr(torch, kind)
     cards, ranks = backend.device_count(), Ranks.current().local_world_size
     if ranks > cards:
@@ -185,7 +187,7 @@ def _unusable_nvidia_card(cause: str) -> UserError:
     )
 
 
-def _precision(wanted: str, name: str, has_bf16: bool) -> str:
-    if wanted == "bf16" and not has_bf16:
+def _precision(requested: str, name: str, has_bf16: bool) -> str:
+    if requested == "bf16" and not has_bf16:
         raise UserError(f"This {name} has no bf16. Use --dtype fp16 or --dtype fp32.")
-    return ("bf16" if has_bf16 else "fp16") if wanted == "auto" else wanted
+    return ("bf16" if has_bf16 else "fp16") if requested == "auto" else requested

@@ -5,13 +5,13 @@ import re
 from ascend_recipes.devices.hardware import Device
 
 
-def optimizer_for(wanted: str | None, device: Device) -> tuple[str, list[str]]:
-    """Return the optimizer that the run will use, and the reasons if it is not the one wanted."""
+def optimizer_for(requested: str | None, device: Device) -> tuple[str, list[str]]:
+    """Return the optimizer that the run will use, and the reasons if it is not the one requested."""
     notes = []
-    if device.type == "npu" and re.search("paged|[48]bit|bnb", wanted or ""):
-        notes.append(f"AdamW in place of {wanted}, because paged and 8-bit optimizers have no kernels for an NPU")
-        wanted = None
+    if device.type == "npu" and re.search("paged|[48]bit|bnb", requested or ""):
+        notes.append(f"AdamW in place of {requested}, because paged and 8-bit optimizers have no kernels for an NPU")
+        requested = None
     # On an NPU, torch's fused AdamW ignores fp16's loss scale, and the chips without bf16 lack it altogether.
-    if device.type == "npu" and device.precision != "bf16" and wanted in (None, "adamw_torch_fused"):
+    if device.type == "npu" and device.precision != "bf16" and requested in (None, "adamw_torch_fused"):
         return "adamw_torch", [*notes, "plain AdamW, because the fused one is safe on an NPU only with bf16"]
-    return wanted or "adamw_torch_fused", notes
+    return requested or "adamw_torch_fused", notes

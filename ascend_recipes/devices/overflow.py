@@ -27,7 +27,9 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = operator(*args, **kwargs or {})
-        for result in (results if isinstance(results, tuple) else [results]) if _can_overflow(operator) else ():
+        if not _can_overflow(operator):
+            return results
+        for result in results if isinstance(results, tuple) else [results]:
             if isinstance(result, Tensor) and result.dtype == torch.float16 and result.numel() and not result.is_cpu:
                 # With four axes it may be stock attention's scores, to which a mask was added.
                 self._extremes += [result.amax(), result.amin()] if result.dim() < 4 else [result.amax()]
@@ -36,6 +38,7 @@ class Watch(TorchDispatchMode):
         return results
 
     def take(self) -> Tensor:
+        """Return the largest magnitude since the last call."""
         extremes, self._extremes = self._extremes, []
         return torch.stack(extremes).abs().amax()
 

@@ -24,7 +24,9 @@ from ascend_recipes.base.console import UserError, first_line
 from ascend_recipes.devices.selfcheck import Check, draw, passes_self_check
 
 _BLOCK = 64  # weights for each scale, as transformers loads them
-_registered: list[torch.library.Library] = []  # a library's kernels last as long as it does
+# Holds our NF4 kernels once they are registered. torch has one dispatcher for the whole process, and drops a library's
+# kernels when the library is freed.
+_registered: list[torch.library.Library] = []
 
 
 def import_without_the_hub() -> None:
@@ -42,11 +44,12 @@ def choose_kernels(kind: str, device: torch.device, dtype: torch.dtype, plain: b
         return
     _require_bitsandbytes(kind)
     import_without_the_hub()
-    ours = kind == "nf4" and device.type == "npu" and not plain and not _registered
-    if ours and passes_self_check("npu_nf4", NF4_CHECKS, device, dtype):
-        _registered.append(torch.library.Library("bitsandbytes", "IMPL"))
-        _registered[0].impl("quantize_4bit", _quantize_4bit, "PrivateUse1")
-        _registered[0].impl("dequantize_4bit", _dequantize_4bit, "PrivateUse1")
+    wants_our_kernels = kind == "nf4" and device.type == "npu" and not plain
+    if wants_our_kernels and not _registered and passes_self_check("npu_nf4", NF4_CHECKS, device, dtype):
+        library = torch.library.Library("bitsandbytes", "IMPL")
+        library.impl("quantize_4bit", _quantize_4bit, "PrivateUse1")
+        library.impl("dequantize_4bit", _dequantize_4bit, "PrivateUse1")
+        _registered.append(library)
     if fault := layer_fault(kind, device, dtype):
         raise UserError(
             f"--quantize {kind} does not work on this device: a trial layer {fault}. Run {tool('doctor', '--full')}, "
@@ -122,11 +125,11 @@ def _unpacked_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def layer_fault(kind: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Return how a quantised layer fails to follow its unquantised twin, or nothing."""
+    """Return how a quantised layer differs from the unquantised one, forward or backward, or nothing."""
     try:
         from bitsandbytes import nn
 
-        weight, x, upstream = draw([(192, 128), (9, 128), (9, 192)], "cpu", dtype)
+        weight, x, of_result = draw([(192, 128), (9, 128), (9, 192)], "cpu", dtype)
         with torch.random.fork_rng(devices=[]):
             if kind == "nf4":
                 layer: Any = nn.Linear4bit(128, 192, False, dtype, compress_statistics=False, quant_type="nf4")
@@ -136,8 +139,8 @@ def layer_fault(kind: str, device: torch.device, dtype: torch.dtype) -> str:
         adapt(layer.to(device))
         rows = x.to(device, copy=True).requires_grad_()
         result = layer(rows)
-        (gradient,) = torch.autograd.grad(result, rows, upstream.to(device))
-        for got, want in ((result, x.float() @ weight.float().T), (gradient, upstream.float() @ weight.float())):
+        (gradient,) = torch.autograd.grad(result, rows, of_result.to(device))
+        for got, want in ((result, x.float() @ weight.float().T), (gradient, of_result.float() @ weight.float())):
             if not (got.detach().cpu() - want).norm() < 0.15 * want.norm():  # NF4's own rounding is about 0.09
                 return "gave wrong numbers"
     except Exception as error:

@@ -8,9 +8,8 @@ import torch
 
 from ascend_recipes.base import tolerance
 from ascend_recipes.base.console import UserError, first_line
-from ascend_recipes.devices import collectives
+from ascend_recipes.devices import collectives, precisions
 
-_PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 # On the 310P and the first-generation 910, an operator that the vendor does not offer may fail inside the card's queue,
 # which then stops for good. So it is not tried. Rotary is offered there only with JIT compilation, which we turn off.
 _NEED_A2 = ("npu_fusion_attention", "npu_sdpa", "npu_rotary_mul", "npu_grouped_matmul", "fused_adamw")
@@ -43,7 +42,7 @@ class Check:
                 return f"its result is {got[0].dtype}, not {dtype}"
             want = self.run(self.plain, [tensor.float() for tensor in inputs])
             got, want = ([tensor.detach().cpu().float() for tensor in tensors] for tensors in (got, want))
-            return tolerance.mismatch(got, want, _PRECISIONS[dtype])
+            return tolerance.mismatch(got, want, precisions.NAMES[dtype])
         except Exception as error:  # a missing operator, a chip that lacks it, a limit that we don't know of
             return f"it raised {type(error).__name__}: {first_line(error)}"
 
@@ -66,7 +65,7 @@ def first_fault(name: str, checks: list[Check], device: torch.device | str, dtyp
 
 
 def _still_computes(device: torch.device | str) -> bool:
-    """Try a sum. After an error inside its task queue, an NPU raises once, and then drops every operator in silence."""
+    """Whether a sum comes out right. After an error in its task queue, an NPU silently drops every later operator."""
     try:
         return torch.arange(64.0).to(device).mul(3).sum().item() == 6048
     except RuntimeError:

@@ -111,6 +111,7 @@ def _install_operators(
 
 
 def _choose_how_lora_adds(model: PreTrainedModel, device: Device, choices: OperatorChoices) -> None:
+    """On an NPU, time both ways of adding LoRA's update, and give the model the faster."""
     if device.type == "npu" and any(map(lora.is_plain_lora, model.modules())):
         benchmark = backward_checks.adding_benchmark(model, choices.tokens)
         adds = choices.is_faster("lora_adds_in_products", benchmark, device.own, device.dtype)
@@ -123,6 +124,7 @@ def _is_known(config: PreTrainedConfig) -> bool:
 
 
 def _obstacle_to_packing(config: PreTrainedConfig, longest: int) -> str | None:
+    """Return why packing would change this model's results, or None."""
     layer_types = set(getattr(config, "layer_types", None) or ())
     if others := layer_types - {"full_attention", "sliding_attention"}:
         return f"this model's {min(others)} layers would carry one sample's state into the next"

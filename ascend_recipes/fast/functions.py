@@ -66,7 +66,7 @@ class _SwiGLU(torch.autograd.Function):
 
 
 class _JoinedSwiGLU(torch.autograd.Function):
-    """The same, for gate and up side by side. Their gradients are written side by side too."""
+    """SwiGLU for gate and up side by side. Their gradients are written side by side too."""
 
     @staticmethod
     def forward(ctx: Any, joined: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ Kernel = Callable[..., Tensor]
 
 @dataclass
 class Kernels:
-    """None stands for plain PyTorch. All modules of a model share one of these, and a copy of it gets its own."""
+    """One model's kernels, which all its modules share. None stands for plain PyTorch."""
 
     attention: Kernel | None = None  # (query, key, value, layout, scale), on [tokens, heads, size]
     rms_norm: Kernel | None = None  # (x, weight, epsilon)

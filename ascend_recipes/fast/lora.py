@@ -6,6 +6,7 @@ weights lie side by side, they are one product.
 """
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,7 +69,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def project(x: Tensor, *layers: Any) -> list[Tensor]:
     """Return each layer's result for `x` [tokens, width]. Those that are not fused run as they are."""
-    fused = [layer for layer in layers if _adapter(layer)]
+    fused = [layer for layer in layers if _runs_fused(layer)]
     results = iter(_project(x, fused) if fused else ())
     return [next(results) if layer in fused else layer(x) for layer in layers]
 
@@ -92,7 +93,7 @@ def are_joined(*layers: Any) -> bool:
 
 def project_joined(x: Tensor, *layers: Any) -> Tensor | None:
     """Return the layers' results side by side, from one product, or None if they can't be computed as one."""
-    dtype, adapted = _compute_dtype(x), [layer for layer in layers if _adapter(layer)]
+    dtype, adapted = _compute_dtype(x), [layer for layer in layers if _runs_fused(layer)]
     bases = [layer.base_layer if layer in adapted else layer for layer in layers]
     settings = {_setting(layer) for layer in adapted}
     if not all(map(_is_plain, bases)) or len(settings) > 1 or len({base.bias is None for base in bases}) > 1:
@@ -137,15 +138,17 @@ def _is_plain(base: Any) -> bool:
     return is_frozen and "forward" not in vars(base) and not has_hooks(base)
 
 
-def _adapter(layer: Linear) -> str | None:
-    """Return the name of a fused layer's only adapter, while that is switched on."""
-    if patches.forward_function(layer) is not _forward or layer.disable_adapters or layer.merged:
-        return None
-    return layer.active_adapters[0] if len(layer.lora_A) == 1 and layer.active_adapters == list(layer.lora_A) else None
+def is_only_adapter_on(layer: Any, names: Collection[str]) -> bool:
+    """Whether `names`, which are the layer's adapters, are just one, and that is switched on and not merged."""
+    return not layer.disable_adapters and not layer.merged and len(names) == 1 and layer.active_adapters == list(names)
+
+
+def _runs_fused(layer: Linear) -> bool:
+    return patches.forward_function(layer) is _forward and is_only_adapter_on(layer, layer.lora_A)
 
 
 def _forward(layer: Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or not _adapter(layer):
+    if args or kwargs or not _runs_fused(layer):
         return patches.earlier_forward(layer)(x, *args, **kwargs)
     return _project(x.flatten(0, -2), [layer])[0].unflatten(0, x.shape[:-1])
 

@@ -32,9 +32,9 @@ def token_logprobs(
     return torch.cat([score(head, rows, wanted, temperature) for rows, wanted in chunks])
 
 
-def chunked_loss(head: torch.nn.Module, hidden: Tensor, targets: Tensor, own_backward: bool = True) -> Tensor:
+def chunked_loss(head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
     """Return the mean cross-entropy of `targets`."""
-    return mean_loss(token_logprobs(head, hidden, targets, own_backward=own_backward))
+    return mean_loss(token_logprobs(head, hidden, targets))
 
 
 def mean_loss(logprobs: Tensor) -> Tensor:

@@ -44,12 +44,8 @@ def _has_new_tokens(layer: Any) -> bool:
     return is_plain and list(ids) == list(range(ids[0], ids[-1] + 1))
 
 
-def _is_on(layer: Any, names: Any) -> bool:
-    return not layer.disable_adapters and not layer.merged and len(names) == 1 and layer.active_adapters == list(names)
-
-
 def _dora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or not _is_on(layer, layer.lora_A):
+    if args or kwargs or not lora.is_only_adapter_on(layer, layer.lora_A):
         return patches.earlier_forward(layer)(x, *args, **kwargs)
     (name,), base = layer.lora_A, layer.base_layer
     down, up, dropout = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_dropout[name]
@@ -59,7 +55,7 @@ def _dora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     unscaled = (result if kept is x else base(kept)) + update
     if base.bias is not None:
         unscaled = unscaled - base.bias.to(unscaled.dtype)
-    # The factor is near 1, where 16 bits would round most of its effect away. What it lacks to 1 keeps its digits.
+    # The factor is near 1, where 16 bits would round most of its effect away. Its distance from 1 keeps its digits.
     change = layer.lora_magnitude_vector[name].weight / _row_norms(base, down, up, layer.scaling[name]) - 1
     return result + update + unscaled * change.to(unscaled.dtype)
 
@@ -74,7 +70,7 @@ def _row_norms(base: Any, down: Tensor, up: Tensor, scaling: float) -> Tensor:
 
 
 def _new_tokens_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or not _is_on(layer, layer.token_indices):
+    if args or kwargs or not lora.is_only_adapter_on(layer, layer.token_indices):
         return patches.earlier_forward(layer)(x, *args, **kwargs)
     ((name, ids),), result = layer.token_indices.items(), layer.base_layer(x)
     rows, first, last = layer.trainable_tokens_delta[name].to(result.dtype), ids[0], ids[-1]

@@ -57,7 +57,7 @@ def load(run: FinishedRun, options: Namespace, batching: Batching) -> LocalModel
 
 @dataclass(frozen=True)
 class SeveralCards:
-    """An `Answerer`. This process only deals out the batches, and never touches a card."""
+    """An `Answerer` with a process for each card. This one only hands out the batches, and never touches a card."""
 
     cards: int
     run: FinishedRun
@@ -93,20 +93,21 @@ class SeveralCards:
                 pool.shutdown()
 
 
-_job: SeveralCards  # in a card's process
+_owner: SeveralCards  # in a card's process, the one that started it
 
 
-def _start(job: SeveralCards, card: int) -> None:
-    global _job
-    _job = job
-    os.environ.update(LOCAL_RANK=str(card), LOCAL_WORLD_SIZE=str(job.cards))
+def _start(owner: SeveralCards, card: int) -> None:
+    """Set a new process up for the card of that number."""
+    global _owner
+    _owner = owner
+    os.environ.update(LOCAL_RANK=str(card), LOCAL_WORLD_SIZE=str(owner.cards))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends them all
-    torch.set_num_threads(max(1, min(torch.get_num_threads(), (psutil.cpu_count() or 1) // job.cards)))
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), (psutil.cpu_count() or 1) // owner.cards)))
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
 
 
 def _end_with_the_parent() -> None:
-    """After `kill -9`, a process that lived on would keep its card."""
+    """Exit when the parent does. After `kill -9`, a process that lived on would keep its card."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
@@ -115,7 +116,7 @@ def _end_with_the_parent() -> None:
 @functools.cache
 def _model() -> LocalModel:
     """Load the model for the first batch, and not in `_start`, whose errors would not reach the parent."""
-    return load(_job.run, _job.options, _job.batching)
+    return load(_owner.run, _owner.options, _owner.batching)
 
 
 def _answer(batch: list[Request], max_new_tokens: int) -> list[tuple[int, Answer]]:

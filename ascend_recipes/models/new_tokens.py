@@ -30,6 +30,8 @@ class NewToken:
 
 @dataclass(frozen=True)
 class NewTokens:
+    """The tokens that a run adds, in the order of their ids."""
+
     tokens: list[NewToken] = field(default_factory=list)
 
     @property

@@ -1,4 +1,4 @@
-"""Checking a model before it is loaded, loading it, and making it ready for the device."""
+"""Checking a model before it is loaded, and making it ready for the device afterwards."""
 
 import contextlib
 import traceback
@@ -15,7 +15,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.pytorch_utils import Conv1D
 
 from ascend_recipes.base.console import UserError, say
-from ascend_recipes.base.fetching import model_files, yarn
+from ascend_recipes.base.fetching import model_checks, model_files, yarn
 from ascend_recipes.devices import hardware, quantize
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
@@ -36,7 +36,7 @@ def without_weights(
     with model_files.loading(folder), torch.device("meta"):
         config = yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), yarn_factor)
         model = from_config(config)
-    model_files.require_suited(folder, config, len(tokenizer), longest)
+    model_checks.require_suited(folder, config, len(tokenizer), longest)
     return model
 
 
@@ -101,7 +101,7 @@ def make_ready(
     enable: Enable = fast_path.enable,
     choices: OperatorChoices | None = None,
 ) -> FastPath:
-    """Make a loaded model fit to run on the device, which `--plain` needs too, and then `enable` the fast path."""
+    """Adapt a loaded model's layers to the device, as `--plain` needs too, and then `enable` the fast path."""
     base = model_parts.base_of(model)
     quantized_kernels = quantize.adapt(base, plain)
     if quantized_kernels:

@@ -38,7 +38,7 @@ def with_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
 
 
 def _changes_the_base_itself(folder: Path) -> bool:
-    """Whether loading this adapter does, so that switching it off would not bring the base back."""
+    """Whether loading this adapter changes the base, so that switching it off would not bring the base back."""
     with model_files.loading(str(folder)):
         config = adapter_config.read(folder)
         changed = adapter_config.extras(config).keys() & {"bias", "layer_replication"}
@@ -87,7 +87,7 @@ class Models:
 
     @functools.cached_property
     def base_tokenizer(self) -> PreTrainedTokenizerBase:
-        """`tokenizer` itself, unless the run added tokens, which mean nothing to the base."""
+        """The tokenizer for the base model: the run's own, unless that has new tokens, which the base lacks."""
         own = self._run.base_tokenizer()
         return own if len(own) < len(self.tokenizer) else self.tokenizer
 

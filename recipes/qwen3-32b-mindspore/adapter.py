@@ -22,7 +22,7 @@ MASKS = 1021  # dropout masks that are drawn for a run; a prime
 
 @dataclass(frozen=True)
 class LoraOptions:
-    """Each field is the flag of that name."""
+    """The adapter's settings. Each field is the flag of that name."""
 
     lora_rank: int
     lora_alpha: int

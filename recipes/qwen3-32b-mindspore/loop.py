@@ -78,7 +78,7 @@ class Loop:
 
     def train(self) -> None:
         args, state = self._args, self.state
-        self._tell("on_train_begin")
+        self._call_callbacks("on_train_begin")
         with contextlib.nullcontext() if args.save_strategy == "no" else self._stop.listening():
             if self._data.heldout and not state.global_step:
                 self._evaluate()
@@ -89,7 +89,7 @@ class Loop:
                     self._step(indices)
                     if self._control.should_training_stop:
                         break
-        self._tell("on_train_end")
+        self._call_callbacks("on_train_end")
         if best := best_model.announce_delivery(args, state):
             self._model.adapter.load(best)
         if self._data.heldout and (best or not best_model.is_last_step_evaluated(state)):
@@ -131,9 +131,9 @@ class Loop:
     def _after_a_step(self, logs: dict[str, float], must_stop: bool) -> None:
         """Log, evaluate and save as the callbacks ask, and exit if a signal asked any rank to stop."""
         args, state, control = self._args, self.state, self._control
-        self._tell("on_step_end")
+        self._call_callbacks("on_step_end")
         if state.global_step % len(self._sampler) == 0 or control.should_training_stop:
-            self._tell("on_epoch_end")
+            self._call_callbacks("on_epoch_end")
         if control.should_log:
             losses, self._unlogged = self._unlogged, []
             self._log({"loss": sum(losses) / len(losses), **logs, "tokens_per_second": self.meter.recent_speed()})
@@ -143,7 +143,7 @@ class Loop:
         if must_stop or (control.should_save and not self._skips.delays_saving(args)):
             self._save()
         if must_stop and not control.should_training_stop:
-            self._tell("on_train_end")
+            self._call_callbacks("on_train_end")
             say_stopped(state.global_step)
             self._cluster.wait_for_everyone()
             sys.exit(128 + (self._stop.signal or 15))
@@ -161,12 +161,12 @@ class Loop:
         require_finite(loss, self._args, self.state.global_step)
         self._log({"eval_loss": loss})
         self._control.should_evaluate = False
-        self._tell("on_evaluate")
+        self._call_callbacks("on_evaluate")
 
     def _log(self, logs: dict[str, float]) -> None:
         self.state.log_history.append({**logs, "epoch": self.state.epoch, "step": self.state.global_step})
         self._control.should_log = False
-        self._tell("on_log", logs=logs)
+        self._call_callbacks("on_log", logs=logs)
 
     def _save(self) -> None:
         """Write a checkpoint of the current step."""
@@ -178,9 +178,9 @@ class Loop:
             self.state.stateful_callbacks["Meter"] = self.meter.state()
             self.state.save_to_json(str(folder / _STATE))
         self._control.should_save = False
-        self._tell("on_save")
+        self._call_callbacks("on_save")
 
-    def _tell(self, event: str, **more: Any) -> None:
+    def _call_callbacks(self, event: str, **more: Any) -> None:
         """Call the method `event` of every callback."""
         for callback in self._callbacks:
             getattr(callback, event)(self._args, self.state, self._control, **more)

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from transformers import AutoConfig
 
 from ascend_recipes.base.console import UserError
-from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.fetching import model_checks, model_files
 from ascend_recipes.data.batches.packing import Piece
 
 from adapter import Adapter
@@ -40,7 +40,7 @@ def read_config(folder: str, vocabulary: int, longest: int) -> Any:
         unusual.append("rope_scaling")
     if unusual:
         raise UserError(f"This recipe lacks the {unusual[0]} of {folder}. Give the maker's own files.")
-    model_files.require_suited(folder, config, vocabulary, longest)
+    model_checks.require_suited(folder, config, vocabulary, longest)
     return config
 
 

@@ -37,7 +37,7 @@ def blocked(server, monkeypatch):
     """Hugging Face takes the request, and never answers."""
     released = threading.Event()
     monkeypatch.setattr(HuggingFaceMirror, "do_HEAD", lambda _: released.wait())
-    monkeypatch.setattr(clients, "PATIENCE", 1)
+    monkeypatch.setattr(clients, "SECONDS_TO_ANSWER", 1)
     yield
     released.set()
 

@@ -12,6 +12,7 @@ _FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
 def write(run: FinishedRun, folder: Path) -> None:
+    """Add the run's new tokens to the tokenizer files in `folder`."""
     own = run.base_tokenizer().added_tokens_decoder
     added = {i: token for i, token in run.tokenizer().added_tokens_decoder.items() if i not in own}
     if not added:

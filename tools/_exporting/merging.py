@@ -15,6 +15,7 @@ from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import yarn
 from ascend_recipes.data.samples import row_files
 from ascend_recipes.data.samples.vocabulary import stop_ids
+from ascend_recipes.devices import precisions
 from ascend_recipes.runs.results import finished_run, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.serving import limits, script, stock_files
@@ -26,15 +27,13 @@ from _exporting.tuned import TunedWeights
 # Copied, never saved anew: transformers 5 would write them in a form that version 4, and so many servers, misread.
 _CARRIED = """config.json generation_config.json tokenizer* vocab.* merges.txt special_tokens_map.json added_tokens.json
     chat_template.* *processor_config.json LICENSE* NOTICE*"""
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def merge(options: Namespace) -> None:
     """Write the run's result as a standalone model, check it, and add `serve.sh`."""
     run, out = finished_run.open_run(options), options.out.expanduser().resolve()
     result_folder.require_empty(out)
-    weights, tokenizer = TunedWeights(run, _DTYPES.get(options.dtype)), run.tokenizer()
+    weights, tokenizer = TunedWeights(run, precisions.DTYPES.get(options.dtype)), run.tokenizer()
 
     with result_folder.draft(out, _bytes_of(weights)) as draft:
         _write_and_check(run, weights, draft)
@@ -58,7 +57,7 @@ def _bytes_of(weights: TunedWeights) -> int:
 
 
 def _write_and_check(run: FinishedRun, weights: TunedWeights, out: Path) -> None:
-    """Write the model and compare it with the run. Unless its dtype was named, add digits until the update is kept."""
+    """Write the model and compare it with the run. Unless --dtype was given, widen it until the update is kept."""
     is_named, reference = bool(weights.rounds_to), None
     while True:
         _carry_over(run, weights, out)
@@ -76,13 +75,14 @@ def _write_and_check(run: FinishedRun, weights: TunedWeights, out: Path) -> None
             print(f"The merge is sound: it differs from {source} by no more than rounding.")
             print(found.in_figures(), flush=True)
             return
-        name = _NAMES[weights.dtype]
+        name = precisions.NAMES[weights.dtype]
         if name == "fp32":
             raise found.refusal(name, "Serve the adapter unmerged.")
         if is_named:
             raise found.refusal(name, "Leave out --dtype, and the merge takes as many digits as it needs.")
         weights.rounds_to = torch.float16 if name == "bf16" and _fits_fp16(weights) else torch.float32
-        say(f"Rounding to {name} loses much of this small update, so it is merged again in {_NAMES[weights.dtype]}.")
+        wider = precisions.NAMES[weights.dtype]
+        say(f"Rounding to {name} loses much of this small update, so it is merged again in {wider}.")
         if weights.dtype == torch.float32:
             say("Its serve.sh computes in fp16, which would lose it again. With vLLM, serve the run's own folder.")
         for path in out.iterdir():

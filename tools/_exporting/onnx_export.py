@@ -15,7 +15,7 @@ from ascend_recipes.base.commands import missing_extra, tool
 from ascend_recipes.base.console import UserError, say, size
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.data.files.sources import RUN_MARKER
-from ascend_recipes.devices import hardware
+from ascend_recipes.devices import precisions
 from ascend_recipes.fast import fast_path
 from ascend_recipes.fast.families import WITH_LEAN_LAYER
 from ascend_recipes.memory.fitting import GIB
@@ -49,7 +49,7 @@ def export(options: Namespace) -> None:
     weightless = preparing.without_weights(
         str(folder), adapter.base_tokenizer() if adapter else tokenizer, 1, yarn_factor
     )
-    config, dtype = weightless.config, hardware.Device("cpu", "", options.dtype).dtype
+    config, dtype = weightless.config, precisions.DTYPES[options.dtype]
     max_length = min(options.max_length, getattr(config, "max_position_embeddings", options.max_length))
     if config.model_type not in WITH_LEAN_LAYER or not fast_path.predict_fast_path(config, max_length).packing:
         raise UserError(f"The export covers dense {', '.join(WITH_LEAN_LAYER)} models with full attention. {_SERVE}")
@@ -117,8 +117,7 @@ def _check_room(chip: str, on_the_chip: int, in_the_file: int) -> None:
     if 2 * in_the_file > host.host_memory():
         raise UserError(
             f"The export needs about {size(2 * in_the_file)} of host memory, and there are "
-            f"{size(host.host_memory())}. "
-            "Use --dtype fp16, or a larger machine."
+            f"{size(host.host_memory())}. Use --dtype fp16, or a larger machine."
         )
 
 

@@ -59,7 +59,7 @@ class Comparison:
         )
 
     def refusal(self, dtype: str, remedy: str) -> UserError:
-        """Return the error for a named `--dtype` that loses the update."""
+        """Return the error for a given `--dtype` that loses the update."""
         return UserError(
             f"The update is so small that rounding to {dtype} loses much of it, so nothing was kept. {remedy}\n"
             f"{self.in_figures()}"
@@ -71,7 +71,7 @@ class Reference:
 
     @torch.no_grad()
     def __init__(self, run: FinishedRun, weights: "TunedWeights", scratch: Path, is_rounded: bool) -> None:
-        """Of a whole model, the base is run too only if the result `is_rounded`. `scratch` is a folder to write in."""
+        """Compute the run's logits, and the base's for an adapter or if the result `is_rounded`. Write in `scratch`."""
         self._run, self._weights, self._scratch, self._ids = run, weights, scratch, compared_tokens(run)
         untuned = None
         if known := getattr(weights.update, "logits", None):

@@ -18,10 +18,13 @@ from _exporting.weight_files import EMBEDDING, HEAD, Weights, with_mean_rows
 
 
 class TunedWeights:
-    """`names` are those of the files, and the head's if it can no longer share the embedding's weight."""
+    """The tuned model's weights, by the names that its files will have.
+
+    `names` are those in the source's files, and the head's if that can no longer share the embedding's weight. Each
+    weight is rounded to `rounds_to`, or keeps its file's dtype while that is None.
+    """
 
     def __init__(self, run: FinishedRun, dtype: torch.dtype | None = None) -> None:
-        """`dtype` becomes `rounds_to`, which may be changed. While that is None, a weight keeps its file's dtype."""
         self.rounds_to, self.base = dtype, _checked_base(run)
         self.files = Weights(self.base if run.is_adapter else Path(model_files.fetch(str(run.weights))))
         self.update = _update_of(run, self.files) if run.is_adapter else None
@@ -57,11 +60,9 @@ class TunedWeights:
 
     def __getitem__(self, name: str) -> Tensor:
         weight = self.unrounded(name)
-        return (
-            weight.to(self.rounds_to or self.files.dtypes[self._sources[name]])
-            if weight.is_floating_point()
-            else weight
-        )
+        if not weight.is_floating_point():
+            return weight
+        return weight.to(self.rounds_to or self.files.dtypes[self._sources[name]])
 
     def unrounded(self, name: str) -> Tensor:
         """Return a weight in a precision that holds its update, for a caller that rounds it once."""

@@ -94,7 +94,7 @@ def _in_parts(weight: Tensor) -> tuple[Tensor, ...]:
 
 
 def _kind(shape: tuple[int, ...], dtype: str) -> Kind:
-    """Norms and biases stay in fp32. A matrix can be quantised only if its rows are whole blocks."""
+    """Return a tensor's type in the file. Vectors stay in fp32, and only rows of whole blocks can be quantised."""
     if len(shape) == 1 or dtype == "f32":
         return Kind.F32
     block, _ = gguf.GGML_QUANT_SIZES[Kind.Q8_0]

@@ -20,7 +20,7 @@ from ascend_recipes.base import upstream
 from ascend_recipes.base.console import UserError, first_line, say
 
 FORMAT_VERSION = 1  # of the listings that are kept in the hubs' caches
-PATIENCE = 5.0  # seconds in which a hub must answer
+SECONDS_TO_ANSWER = 5.0  # after that, a hub counts as out of reach
 _SECONDS_FOR_A_FILE = 7 * 24 * 3600  # ModelScope's hour is too short for a 4 GB shard on a slow line
 _FILES_AT_ONCE = 8
 # Anyone can take a name on ModelScope. These makers' own model cards and READMEs link to theirs on both hubs.
@@ -34,7 +34,8 @@ def add_flag(parser: Any) -> None:
     parser.add_argument("--hub", choices=["auto", *HUBS], default="auto", metavar="NAME", help=_HELP)
 
 
-def _matching(files: list[str], patterns: list[str]) -> list[str]:
+def matching(files: list[str], patterns: list[str]) -> list[str]:
+    """Return the top-level files that match one of the patterns."""
     return [file for file in files if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns)]
 
 
@@ -78,17 +79,21 @@ class HuggingFace:
     def snapshot(self, name: str, patterns: list[str], cached: bool = False) -> Path:
         """Download a model's top-level files that match `patterns`, and return their folder.
 
-        With `cached`, look only in the cache. Files are asked for one by one, as `from_pretrained` does, because
-        `snapshot_download` needs a listing by commit, which a mirror may lack.
+        With `cached`, look only in the cache.
         """
-        client = self._client
-        wanted = _matching((last_listing if cached else listing)(self, name, "model"), patterns)
+        wanted = matching((last_listing if cached else listing)(self, name, "model"), patterns)
         if cached:
             options = {"allow_patterns": patterns, "ignore_patterns": ["*/*"], "local_files_only": True}
-            return _complete(Path(client.snapshot_download(name, **options)), wanted)
+            return _complete(Path(self._client.snapshot_download(name, **options)), wanted)
+        return Path(self._download(name, wanted or ["config.json"])[0]).parent
+
+    def _download(self, name: str, files: list[str], revision: str | None = None) -> list[str]:
+        """Download a model's files, and return their paths.
+
+        Each is asked for by name, because `snapshot_download` needs a listing by commit, which a mirror may lack.
+        """
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            paths = list(pool.map(functools.partial(client.hf_hub_download, name), wanted or ["config.json"]))
-        return Path(paths[0]).parent
+            return list(pool.map(functools.partial(self._client.hf_hub_download, name, revision=revision), files))
 
     def data_files(self, name: str, files: list[str]) -> list[Path]:
         """Download these files of a data set, and return their paths."""
@@ -154,7 +159,7 @@ class ModelScope:
         listed = (last_listing if cached else listing)(self, name, "model")
         options = {"allow_patterns": patterns, "ignore_patterns": ["*/*"], "local_files_only": cached}
         client = self._client if cached else self._client_for(name, "model")
-        return _complete(client.download_repo(name, "model", **options), _matching(listed, patterns))
+        return _complete(client.download_repo(name, "model", **options), matching(listed, patterns))
 
     def data_files(self, name: str, files: list[str]) -> list[Path]:
         """Download these files of a data set, and return their paths.
@@ -217,12 +222,12 @@ def answers(hub: Hub, name: str, kind: str, refusals: tuple[int, ...] = (429,)) 
 
     def ask() -> None:
         with contextlib.suppress(Exception):
-            replies.append(get_session().head(address, timeout=PATIENCE, follow_redirects=False))
+            replies.append(get_session().head(address, timeout=SECONDS_TO_ANSWER, follow_redirects=False))
 
     if not _is_offline():
         thread = threading.Thread(target=ask, daemon=True)
         thread.start()
-        thread.join(PATIENCE)
+        thread.join(SECONDS_TO_ANSWER)
     # A bare 403 is a proxy's. The hub's own, for a gated model, says why.
     statuses = [reply.status_code for reply in replies if reply.status_code != 403 or "X-Error-Code" in reply.headers]
     return any(status < 500 and status not in refusals for status in statuses)
@@ -264,13 +269,14 @@ def _choose(name: str, kind: str, choice: str | None) -> Hub:
     # The name may be a private one, so the other hub is asked about a public one.
     other = next((hub for hub in others if answers(hub, _ANY_PUBLIC_MODEL, "model")), None)
     if not other:
-        say(f"No hub has answered within {PATIENCE:g} s. Waiting for {_display_name(first)}.")
+        say(f"No hub has answered within {SECONDS_TO_ANSWER:g} s. Waiting for {_display_name(first)}.")
         return first
     if not name.lower().startswith(tuple(f"{owner.lower()}/" for owner in SAME_OWNERS)):
         raise UserError(
-            f"{_display_name(first)} did not answer within {PATIENCE:g} s, and on {other.title} {name} may belong to "
-            'someone else. If you trust its page there, pass --hub modelscope (to make: ARGS="--hub modelscope"). '
-            f"Otherwise set {first.mirror} to a mirror, give a folder, or pass --hub huggingface to wait longer."
+            f"{_display_name(first)} did not answer within {SECONDS_TO_ANSWER:g} s, and on {other.title} {name} may "
+            "belong to someone else. If you trust its page there, pass --hub modelscope "
+            f'(to make: ARGS="--hub modelscope"). Otherwise set {first.mirror} to a mirror, give a folder, or pass '
+            "--hub huggingface to wait longer."
         )
     say(f"{_display_name(first)} did not answer, so {name} is sought on {other.title}, where it has the same owner.")
     return other

@@ -4,7 +4,6 @@ import contextlib
 import glob
 import hashlib
 import json
-import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ascend_recipes.base import known_errors
 from ascend_recipes.base.console import UserError, first_line, say, some
-from ascend_recipes.base.fetching import clients, revisions, yarn
+from ascend_recipes.base.fetching import clients, revisions
 from ascend_recipes.base.fetching.revisions import TrainedOn
 
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "LICENSE*", "NOTICE*"]
@@ -36,7 +35,7 @@ END_OF_DEFAULTS = "{#- The defaults of Ascend Recipes end here, and the maker's 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model as `--model` and `--hub` name it. As an earlier run's base, it must be what that was `trained_on`."""
+    """A model as `--model` and `--hub` name it. If it is an earlier run's base, `trained_on` says which copy."""
 
     name: str
     hub: str | None = None
@@ -228,26 +227,8 @@ def load_tokenizer(folder: str) -> PreTrainedTokenizerBase:
 
 
 def makers_template(source: str) -> str:
+    """Return a chat template without the defaults that a run has put before it."""
     return source.rpartition(END_OF_DEFAULTS)[2]
-
-
-def require_suited(folder: str, config: Any, tokens: int, longest: int) -> None:
-    """Refuse a model that is quantised, or too small for a tokenizer of `tokens` or for the `longest` sample."""
-    text = config.get_text_config()
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"The model in {folder} is quantised. Give its 16-bit version.")
-    rows = getattr(text, "vocab_size", tokens)
-    if tokens > rows:
-        raise UserError(
-            f"The tokenizer has {tokens:,} tokens and the model {rows:,}. Use the model's own tokenizer files."
-        )
-    limit = getattr(text, "max_position_embeddings", longest)
-    if longest > limit:
-        native = yarn.native_length(config)
-        longer = f" Or train with --yarn_factor {math.ceil(longest / native)}, to read more." if native else ""
-        raise UserError(
-            f"A sample has {longest:,} tokens, and this model reads {limit:,}. Pass --max_length {limit}.{longer}"
-        )
 
 
 def weight_files(folder: Path) -> set[str]:

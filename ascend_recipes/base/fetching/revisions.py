@@ -1,19 +1,15 @@
 """Which copy of a model a run was trained on, and fetching that one again."""
 
-import functools
 import json
 import re
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from ascend_recipes.base.fetching import clients
 
 _COMMIT = re.compile("[0-9a-f]{40}")
-_FILES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -78,10 +74,6 @@ class _AtCommit(clients.HuggingFace):
         return [file.rfilename for file in info.siblings]
 
     def snapshot(self, name: str, patterns: list[str], cached: bool = False) -> Path:
-        folder = self.folder(name, "model") / "snapshots" / self._commit
         if not cached:
-            top_level = [file for file in self.files(name, "model") if "/" not in file]
-            wanted = [file for file in top_level if any(fnmatch(file, pattern) for pattern in patterns)]
-            with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-                list(pool.map(functools.partial(self._client.hf_hub_download, name, revision=self._commit), wanted))
-        return folder
+            self._download(name, clients.matching(self.files(name, "model"), patterns), self._commit)
+        return self.folder(name, "model") / "snapshots" / self._commit

@@ -1,4 +1,4 @@
-"""Ascend's fused operators, each with the plain twin that it is checked against."""
+"""Ascend's fused operators, each with the plain version that it is checked against."""
 
 import functools
 import importlib

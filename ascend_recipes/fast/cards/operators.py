@@ -15,6 +15,8 @@ TOKENS = 77  # in a check; odd, so that no tile of a kernel divides it
 
 @dataclass(frozen=True)
 class Operator:
+    """How to check a fused operator, time it, and put it into a model."""
+
     checks: Callable[[PreTrainedModel], list[Check]]  # at the model's own sizes; none if it has no use for it
     install: Callable[[PreTrainedModel], None]
     # For that many tokens: the operator, and what would run in its place. Without it, being right is enough.
@@ -30,7 +32,7 @@ def install_checked(
 ) -> tuple[str, ...]:
     """Install each operator that passes its checks on every rank, and return their names. All ranks must call this.
 
-    With `choices`, an operator must also be the faster in its benchmark.
+    With `choices`, an operator must also be faster than the plain code in its benchmark.
     """
     installed = []
     for name, operator in operators.items():
@@ -42,10 +44,11 @@ def install_checked(
             continue
         if not passes_self_check(name, checks, device, dtype):
             continue
-        benchmark = operator.benchmark(model, choices.tokens) if choices and operator.benchmark else None
-        if choices and benchmark and not choices.is_faster(name, benchmark, device, dtype):
-            say(f"{name} is switched off, because it is slower on this card. Plain PyTorch takes its place.")
-            continue
+        if choices and operator.benchmark:
+            benchmark = operator.benchmark(model, choices.tokens)
+            if not choices.is_faster(name, benchmark, device, dtype):
+                say(f"{name} is switched off, because it is slower on this card. Plain PyTorch takes its place.")
+                continue
         operator.install(model)
         installed.append(name)
     return tuple(installed)
