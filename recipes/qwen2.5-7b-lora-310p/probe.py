@@ -3,11 +3,6 @@
 bash run.sh --probe
 """
 
-import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))  # `common`, in a checkout
-
 import common.preflight  # noqa: F401
 
 # isort: split

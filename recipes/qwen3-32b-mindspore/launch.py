@@ -14,8 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))  # `common`, in a checkout
-
 import psutil
 
 from ascend_recipes.base import console, host

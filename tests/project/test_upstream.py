@@ -37,6 +37,7 @@ USED_UPSTREAM = {
     "scaled_dot_product_attention": "transformers.integrations.sdpa_attention",
     "_set_sync_gradients": "accelerate.state",
     "scaler": "accelerate.optimizer",
+    "tqdm": "modelscope_hub._download",
     "__compatible_ops__": "deepspeed.comm.torch",
     "support_avx512bf16_for_cpu": "bitsandbytes.nn.modules",
     "_terminate_process_handler": "torch.distributed.elastic.multiprocessing.api",

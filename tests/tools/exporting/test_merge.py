@@ -111,7 +111,7 @@ def test_a_checkpoint_of_a_finished_run_will_do(runs, tmp_path):
 
 
 def test_a_wrong_merge_is_caught_and_not_kept(runs, tmp_path, monkeypatch):
-    monkeypatch.setattr(tool_module("_exporting.updates").Adapter, "merged", lambda _, __, weight: weight)
+    monkeypatch.setattr(tool_module("_exporting.updates").SavedAdapter, "merged", lambda _, __, weight: weight)
     assert "differs from base plus adapter" in refusal(MERGE, runs(), tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
