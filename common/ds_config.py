@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import re
-import sys
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
@@ -39,12 +38,11 @@ _FLAG_FOR = {
 class ZeroConfigs:
     """Reads a config by its path or, from whichever folder the run starts in, by the name of one of ours.
 
-    A copied recipe has its own `ds_configs`, which its user may edit. `recipe_folder` is where that is looked for: by
-    default, beside the running script.
+    A copied recipe has its own `ds_configs`, which its user may edit. `recipe_folder` is where that is looked for.
     """
 
-    def __init__(self, recipe_folder: Path | None = None) -> None:
-        folders = CONFIGS, (recipe_folder or Path(sys.argv[0]).parent) / CONFIGS.name
+    def __init__(self, recipe_folder: Path) -> None:
+        folders = CONFIGS, recipe_folder / CONFIGS.name
         self._named = {path.stem: path for folder in folders for path in sorted(folder.glob("*.json"))}
         self._sections: dict[str, dict[str, Any]] = {}
 
@@ -89,6 +87,21 @@ class ZeroConfigs:
             group=size("sub_group_size", 1e9),
         )
 
+    def as_flags(self, name: str, batch_size: int, cards: int) -> dict[str, Any]:
+        """Return the flags to which the config gives a value. `batch_size` serves where it has none of its own."""
+        config = self.read(name)
+        found = {flag: find(config, key) for key, flag in _FLAG_FOR.items() if _is_a_number(find(config, key))}
+        betas = find(config, "optimizer.params.betas")
+        if isinstance(betas, list) and len(betas) == 2 and all(map(_is_a_number, betas)):
+            found["adam_beta1"], found["adam_beta2"] = betas
+        for section, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
+            if find(config, f"{section}.enabled") is True:
+                found["dtype"] = precision
+        step, in_a_pass = config.get("train_batch_size"), found.get("per_device_train_batch_size", batch_size) * cards
+        if isinstance(step, int) and in_a_pass > 0 and step % in_a_pass == 0:
+            found.setdefault("gradient_accumulation_steps", step // in_a_pass)
+        return found
+
     def require_shardable(self, name: str, quantize: str) -> None:
         if self.stage(name) == 3 and quantize != "none":
             raise UserError(
@@ -100,21 +113,6 @@ class ZeroConfigs:
         if name not in self._sections:
             self._sections[name] = self.read(name)["zero_optimization"]
         return self._sections[name]
-
-
-def as_flags(config: dict[str, Any], batch_size: int, cards: int) -> dict[str, Any]:
-    """Return the flags to which a config gives a value. `batch_size` serves where it has none of its own."""
-    found = {flag: find(config, key) for key, flag in _FLAG_FOR.items() if _is_a_number(find(config, key))}
-    betas = find(config, "optimizer.params.betas")
-    if isinstance(betas, list) and len(betas) == 2 and all(map(_is_a_number, betas)):
-        found["adam_beta1"], found["adam_beta2"] = betas
-    for section, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
-        if find(config, f"{section}.enabled") is True:
-            found["dtype"] = precision
-    step, in_a_pass = config.get("train_batch_size"), found.get("per_device_train_batch_size", batch_size) * cards
-    if isinstance(step, int) and in_a_pass > 0 and step % in_a_pass == 0:
-        found.setdefault("gradient_accumulation_steps", step // in_a_pass)
-    return found
 
 
 def _is_a_number(value: Any) -> bool:

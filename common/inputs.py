@@ -1,8 +1,10 @@
 """The stage of a run that reads its data, and checks the model against it. A recipe calls it through `recipe`."""
 
 import functools
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,13 +18,17 @@ from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.base.parser import pick
+from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
-from ascend_recipes.data.kinds import preferences
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.preferences import PREFERENCES
+from ascend_recipes.data.kinds.prompts import PROMPTS
+from ascend_recipes.data.kinds.row_kind import RowKind
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import lengths
 from ascend_recipes.data.samples.run_data import Data
-from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.schemas.preference_rows import Counts
-from ascend_recipes.data.schemas.read_options import PREFERENCES, PROMPTS, ReadOptions
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.memory.plan import Plan
 from ascend_recipes.models import new_tokens, preparing
@@ -30,25 +36,31 @@ from ascend_recipes.models.new_tokens import NewTokens
 from ascend_recipes.runs.folder import began_with
 from ascend_recipes.runs.options.recipe_flags import Flags
 from common.objectives import Objective, Preference
-from common.training import preference_trainer
+from common.tokenization.encoder import Tokenization
 
 
 @dataclass(frozen=True)
 class Inputs:
     """What a run is made from. None of it needs the weights or the other ranks."""
 
-    flags: Flags
+    flags: Flags  # as they were parsed
     device: Device
     objective: Objective
     source: ModelSource
     tokenizer: PreTrainedTokenizerBase
     data: Data
     weightless: PreTrainedModel  # on the meta device
+    worked_out: Mapping[str, Any] = field(default_factory=dict)  # by flag, what the data or the model has decided
     generated_scores: GeneratedScores | None = None  # if --metric_for_best_model names one
     new_tokens: NewTokens = field(default_factory=NewTokens)  # of --add_tokens, which `tokenizer` has
     rewards: Rewards | None = None  # of `read_prompts`
     generated_tokens: int = 0  # the most that a run adds to a prompt
     prepare_shorter: Callable[[int], Data] | None = None  # under `--max_length auto`, the data within a lower limit
+
+    @property
+    def settings(self) -> Flags:
+        """The flags with what was worked out, such as the number for `--max_length auto`. Later stages read these."""
+        return self.flags.replace(**self.worked_out)
 
     @property
     def longest(self) -> int:
@@ -57,14 +69,14 @@ class Inputs:
             return self.data.longest_prompt + self.generated_tokens
         return self.data.longest
 
-    def with_flags(self, **changes: Any) -> "Inputs":
-        """Return a copy with other values for flags that a recipe could resolve only once it had seen the model."""
-        return replace(self, flags=self.flags.replace(**changes))
+    def with_flags(self, **values: Any) -> "Inputs":
+        """Return a copy whose `settings` have these values, for flags that depend on the data or the model."""
+        return replace(self, worked_out={**self.worked_out, **values})
 
 
-def read_inputs(flags: Flags, device: Device, objective: Objective) -> Inputs:
+def read_inputs(flags: Flags, device: Device, objective: Objective, kind: RowKind = ANSWERS) -> Inputs:
     """Read and tokenise the data, and check the model against it. Only the config and the tokenizer are fetched."""
-    return _read(flags, device, pick(ReadOptions, flags), lambda data: objective)
+    return _read(flags, device, kind, lambda data: objective)
 
 
 def read_preferences(flags: Flags, device: Device, choose: Callable[[Counts], Preference]) -> Inputs:
@@ -72,11 +84,10 @@ def read_preferences(flags: Flags, device: Device, choose: Callable[[Counts], Pr
 
     It first gets the counts of the first few rows, so that the wrong kind of file is refused before any download.
     """
-    options = pick(ReadOptions, flags, reads=PREFERENCES)
     if paths := sources.find_here(flags.data):
-        choose(reading.first_preferences(paths, options))
-    inputs = _read(flags, device, options, lambda data: choose(preferences.count(data.train)))
-    preference_trainer.check_heldout(inputs.data, score_names.chosen(flags.metric_for_best_model))
+        choose(_first_preferences(paths, replace(pick(ReadOptions, flags), kind=PREFERENCES)))
+    inputs = _read(flags, device, PREFERENCES, lambda data: choose(count_preferences(data.train)))
+    _check_heldout_preferences(inputs.data, score_names.chosen(flags.metric_for_best_model))
     return inputs.with_flags(**inputs.objective.settings())
 
 
@@ -85,26 +96,65 @@ def read_prompts(flags: Flags, device: Device, objective: Objective) -> Inputs:
     if score_names.chosen(flags.metric_for_best_model or score_names.REWARD) != score_names.REWARD:
         raise UserError("This recipe judges its checkpoints by their reward. Leave out --metric_for_best_model.")
     functions = reward_functions.load(flags.reward or [], flags.reward_weights)
-    flags = flags.replace(metric_for_best_model=score_names.REWARD)
-    inputs = _read(flags, device, pick(ReadOptions, flags, reads=PROMPTS), lambda data: objective)
+    inputs = _read(flags, device, PROMPTS, lambda data: objective, flags.max_new_tokens)
     rewards = Rewards(functions, [inputs.data.train, inputs.data.heldout], inputs.tokenizer)
-    inputs = replace(inputs, rewards=rewards, generated_tokens=flags.max_new_tokens)
     preparing.require_room_to_answer(inputs.weightless, inputs.data.longest_prompt, flags.max_new_tokens)
-    return inputs.with_flags(**rewards.flags())
+    return replace(inputs, rewards=rewards).with_flags(metric_for_best_model=score_names.REWARD, **rewards.flags())
 
 
-def _read(flags: Flags, device: Device, options: ReadOptions, objective_for: Callable[[Data], Objective]) -> Inputs:
+def count_preferences(samples: Samples) -> Counts:
+    """Return how many of the samples of `read_preferences` are pairs, good answers and bad ones."""
+    return PREFERENCES.count(samples.stored())
+
+
+def _first_preferences(paths: list[Path], options: ReadOptions) -> Counts:
+    """Count the preferences up to the first pair, or until both a good and a bad answer were met.
+
+    That is quick, and tells what kind of rows the files hold. Files with no usable preference are refused.
+    """
+    counts, bad, notices = Counts(), list[reading.Entry](), list[str]()
+    for entry in reading.entries(paths, options, notices.append):
+        if entry.reason:
+            bad.append(entry)
+            continue
+        counts.add(json.loads(entry.record))
+        if counts.pairs or (counts.good and counts.bad):
+            break
+    if counts == Counts():
+        reading.require_usable(bad, len(bad), options.max_bad_fraction, notices)
+    return counts
+
+
+def _check_heldout_preferences(data: Data, score: str) -> None:
+    """Refuse held-out rows of another kind than the training rows, or that can't give the `score` to judge by."""
+    trained, held = count_preferences(data.train), count_preferences(data.heldout)
+    if (held.good or held.bad) if trained.pairs else held.pairs:
+        raise UserError(
+            f"The held-out rows are of another kind than the training rows. {held}. Give only pairs, or only rated "
+            "answers, in --data and --eval_data."
+        )
+    if score == score_names.OF_PREFERENCES and not (held.pairs or (held.good and held.bad)):
+        raise UserError(
+            f"--metric_for_best_model {score} needs held-out pairs, or held-out answers of both ratings. Raise "
+            "--eval_fraction, or give --eval_data."
+        )
+
+
+def _read(
+    flags: Flags, device: Device, kind: RowKind, objective_for: Callable[[Data], Objective], generated: int = 0
+) -> Inputs:
+    """Return the inputs for rows of one kind. The run adds up to `generated` tokens to each."""
     source = ModelSource(flags.model, flags.hub, model_files.TrainedOn.of_an_adapter(flags.adapter))
     folder = str(source.folder())
     own_tokenizer = model_files.load_tokenizer(folder)
     tokenizer, added = new_tokens.add(own_tokenizer, flags.add_tokens)
     positions = lengths.limit_of(folder, flags.yarn_factor)
-    generated = flags.max_new_tokens if options.reads == PROMPTS else 0
     if generated >= positions:
         raise UserError(
             f"--max_new_tokens leaves no room for a prompt, since this model reads {positions:,}. Lower it."
         )
-    prepare = functools.partial(began_with.prepare_data, flags, options, tokenizer)
+    options = replace(pick(ReadOptions, flags), kind=kind)
+    prepare = functools.partial(began_with.prepare_data, flags, options, Tokenization(tokenizer))
     try:
         data = prepare(positions - generated)
     except lengths.RowsTooLong as refusal:
@@ -112,10 +162,12 @@ def _read(flags: Flags, device: Device, options: ReadOptions, objective_for: Cal
     added.say_if_unused(data.train)
     objective = objective_for(data)
     weightless = added.give_rows(preparing.without_weights(folder, own_tokenizer, data.longest, flags.yarn_factor))
-    inputs = Inputs(flags, device, objective, source, tokenizer, data, weightless, new_tokens=added)
+    inputs = Inputs(
+        flags, device, objective, source, tokenizer, data, weightless, new_tokens=added, generated_tokens=generated
+    )
     if flags.max_length != lengths.AUTO:
         return _with_data(inputs, data)
-    if (length := data.settings["max_length"]) > lengths.usual(options.reads):
+    if (length := data.settings["max_length"]) > kind.usual_length:
         say(f"--max_length is {length:,}, which holds the longest row.")
     is_open = not (began_with.settings(flags) or sources.prepared_folder(flags.data) or flags.ignore_plan)
     inputs = replace(inputs, prepare_shorter=prepare if is_open else None)
@@ -125,9 +177,8 @@ def _read(flags: Flags, device: Device, options: ReadOptions, objective_for: Cal
 def _with_data(inputs: Inputs, data: Data) -> Inputs:
     """Return the inputs with this data, and with the scores that are generated from its held-out rows."""
     score, generated = score_names.chosen(inputs.flags.metric_for_best_model), None
-    is_the_trainers_own = data.train.are_prompts or (score == score_names.OF_PREFERENCES and data.train.are_preferences)
-    if score != "loss" and not is_the_trainers_own:
-        generated = GeneratedScores(score, data, inputs.tokenizer, is_tuned=bool(inputs.flags.adapter))
+    if score not in ("loss", data.train.kind.own_score):
+        generated = GeneratedScores(score, data, Tokenization(inputs.tokenizer), is_tuned=bool(inputs.flags.adapter))
     return replace(inputs, data=data, generated_scores=generated)
 
 
@@ -153,7 +204,7 @@ def _shorter_lengths(data: Data) -> list[int]:
     needed = np.sort(lengths.needed(data.train.source))[::-1]
     most = min(lengths.may_be_lost(len(needed)), len(needed) - 1)
     lost = [*(2**power for power in range(most.bit_length())), most]
-    usual = lengths.usual(data.train.source.reads)
+    usual = data.train.kind.usual_length
     found = {max(usual, int(needed[rows])) for rows in lost}
     return sorted((length for length in found if length < data.longest), reverse=True)
 

@@ -19,6 +19,8 @@ from torch import Tensor
 from ascend_recipes.data.batches.packing import Sample, Sequence, Side
 from ascend_recipes.data.batches.targets import Targets
 
+MISMATCH = "sampling/sampling_logp_difference/mean"  # logged: how far a server's log-probabilities are from ours
+
 
 @dataclass(frozen=True)
 class ScoredTargets:

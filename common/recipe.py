@@ -25,16 +25,18 @@ from transformers import TrainingArguments, set_seed
 
 from ascend_recipes.base import console, trackers
 from ascend_recipes.base.console import UserError, say
-from ascend_recipes.base.parser import pick
+from ascend_recipes.base.fetching.model_files import sample_of_an_adapter
+from ascend_recipes.base.parser import Parser, number, pick
 from ascend_recipes.base.ranks import Ranks
+from ascend_recipes.data.schemas.preference_rows import Counts
 from ascend_recipes.devices import collectives, hardware, quantize
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import fast_path, recompute
+from ascend_recipes.fast import fast_path, model_parts, recompute
 from ascend_recipes.memory import planning
 from ascend_recipes.memory.formulas import MemoryFormula
 from ascend_recipes.memory.plan import Plan
-from ascend_recipes.models import adapters, new_tokens, preparing
+from ascend_recipes.models import adapters, new_tokens, preparing, sample_answer
 from ascend_recipes.runs.folder import agreement, began_with, best_model, checkpoint, disk, opening, outputs, resuming
 from ascend_recipes.runs.folder.agreement import Peers
 from ascend_recipes.runs.folder.disk import SaveOptions
@@ -44,11 +46,26 @@ from ascend_recipes.runs.options.plan_flags import PlanOptions
 from ascend_recipes.runs.options.recipe_flags import Flags
 from ascend_recipes.runs.serving import limits, script
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
-from common.inputs import Inputs, fit, read_inputs, read_preferences, read_prompts
+from common.ds_config import ZeroConfigs
+from common.inputs import Inputs, count_preferences, fit, read_inputs, read_preferences, read_prompts
+from common.tokenization.encoder import Tokenization
 from common.training import arguments, edits, report, safe_trainer, trial
 from common.training.trainer import PackedTrainer
 
-__all__ = ["Inputs", "read_inputs", "read_preferences", "read_prompts"]  # the stages that are written elsewhere
+# What a recipe's folder may use that is written elsewhere. `docs/code.md` lists all that it may rely on.
+__all__ = [
+    "Counts",
+    "Flags",
+    "Inputs",
+    "Parser",
+    "UserError",
+    "count_preferences",
+    "number",
+    "read_inputs",
+    "read_preferences",
+    "read_prompts",
+    "say",
+]
 
 
 @dataclass(frozen=True)
@@ -63,6 +80,7 @@ class Run:
     identity: RunIdentity
     peers: Peers
     planned_lora: dict[str, Any]  # as `edits.lora_of` gives it
+    choices: OperatorChoices
 
 
 @dataclass(frozen=True)
@@ -92,7 +110,23 @@ def parse_flags(description: str | None, adjust: recipe_flags.Adjust | None = No
 
     With a `lora_rank`, the recipe takes LoRA's flags and `--adapter`. `adjust` gets the parser, to add flags to it.
     """
-    return recipe_flags.parse(description, defaults, adjust, can_generate=True)
+    of_a_config = _zero_configs().as_flags
+    return recipe_flags.parse(description, defaults, adjust, can_generate=True, flags_of_a_config=of_a_config)
+
+
+def _zero_configs() -> ZeroConfigs:
+    """Return our DeepSpeed configs, with those beside the script that the command line names in their place."""
+    return ZeroConfigs(Path(sys.argv[0]).parent)
+
+
+def recorded_settings(flags: Flags) -> dict[str, Any]:
+    """Return the settings of the stopped run that this command would resume, or nothing for a new run."""
+    return began_with.settings(flags)
+
+
+def hash_of_the_start(flags: Flags) -> str:
+    """Return a hash of the weights of `--adapter`, or "" without one."""
+    return sample_of_an_adapter(flags.adapter) if flags.adapter else ""
 
 
 def choose_device(flags: Flags) -> Device:
@@ -105,7 +139,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
 
     Without `lora`, every weight is trained. `memory` has the formulas for a model whose layers are not the usual ones.
     """
-    flags, device, source = inputs.flags, inputs.device, inputs.source
+    flags, device, source = inputs.settings, inputs.device, inputs.source
     weightless = inputs.weightless
     if lora:
         preparing.require_lora_targets(weightless, lora)
@@ -113,20 +147,20 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
         inputs = inputs.with_flags(**edits.lora_flags(lora))
     if warning := limits.warning_about(type(weightless).__name__):
         say(warning)
-    saving = pick(SaveOptions, flags)
+    saving, configs = pick(SaveOptions, flags), _zero_configs()
     read_paths = opening.paths_read(source, flags.data, flags.eval_data, flags.adapter)
 
     def plan_for(tried: Inputs) -> Plan:
         return planning.make_plan(
-            pick(PlanOptions, tried.flags), saving, source, device, tried.data, weightless, memory
+            pick(PlanOptions, tried.settings), saving, source, device, tried.data, weightless, memory, configs
         )
 
     inputs, plan = fit(inputs, plan_for)
-    flags, data = inputs.flags, inputs.data
+    flags, data = inputs.settings, inputs.data
     if lora and getattr(lora, "trainable_token_indices", None):
         planning.require_whole_weights(plan, "--add_tokens")
     if flags.plan:
-        check = functools.partial(_check_without_starting, inputs, weightless, plan)
+        check = functools.partial(_check_without_starting, inputs, weightless, plan, configs)
         planning.show(plan, Path(flags.output_dir), read_paths, check)
         sys.exit(0 if plan.fits else 1)
     planning.require_fit(plan, flags.ignore_plan)
@@ -134,13 +168,14 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     # Under ZeRO-3, `from_pretrained` spreads the weights only if these arguments exist already.
     safe_trainer.require_private_methods()
     settings = arguments.checked_settings(flags, device, data) | {"deepspeed": plan.setup.deepspeed}
-    args = arguments.start_ranks(settings, device, delivers_best=bool(flags.patience))
+    args = arguments.start_ranks(settings, device, configs, delivers_best=bool(flags.patience))
     peers = Peers(args.process_index, args.world_size, functools.partial(collectives.total, device=args.device))
     planned_lora = edits.lora_of(weightless) if lora else {}
     peers.require_same(_job(inputs, _identity(inputs, weightless, args), args, planned_lora))
-    device = device.with_choices(OperatorChoices.of_run(_resumed_folder(args), plan.largest_pass.computed))
+    plan = plan.agreed_across_ranks(args)
+    choices = OperatorChoices.of_run(_resumed_folder(args), plan.largest_pass.computed)
     adapter = [weight.shape for weight in weightless.parameters() if weight.requires_grad] if lora else None
-    arguments.check_fused_optimizer(args, device, adapter)
+    arguments.check_fused_optimizer(args, device, choices, adapter)
 
     identity = _identity(inputs, weightless, args)  # with the optimizer that passed its check
     output = opening.open_folder(args, identity, len(data.train), read_paths, flags.patience, peers.total)
@@ -149,14 +184,15 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
 
     if args.process_index == 0:
         trackers.start(args.report_to, args.run_name)
-    plan.agree_across_ranks(args)
+    if args.should_save:
+        plan.write(Path(args.output_dir))
     quantize.choose_kernels(flags.quantize, device.own, device.dtype, flags.plain)
-    return Run(replace(inputs, device=device), lora, plan, args, output, identity, peers, planned_lora)
+    return Run(inputs, lora, plan, args, output, identity, peers, planned_lora, choices)
 
 
 def _identity(inputs: Inputs, weightless: Any, args: Any) -> RunIdentity:
     toward = inputs.objective.settings() | (inputs.rewards.identity() if inputs.rewards else {})
-    tuning = pick(Tuning, inputs.flags, objective=inputs.objective.name, objective_settings=toward)
+    tuning = pick(Tuning, inputs.settings, objective=inputs.objective.name, objective_settings=toward)
     identity = RunIdentity.of(inputs.source, tuning, args, inputs.data)
     if isinstance(weightless, PeftModel):
         return replace(identity, lora_changes=functools.partial(edits.changes_since, weightless))
@@ -165,23 +201,23 @@ def _identity(inputs: Inputs, weightless: Any, args: Any) -> RunIdentity:
 
 def _job(inputs: Inputs, identity: RunIdentity, args: TrainingArguments, lora: dict[str, Any]) -> dict[str, Any]:
     """Return what every rank must have alike."""
-    job = agreement.job_of(vars(inputs.flags), identity.describe() | identity.further_settings)
+    job = agreement.job_of(vars(inputs.settings), identity.describe() | identity.further_settings)
     reward_code = inputs.rewards.code_versions() if inputs.rewards else {}
     return job | {"LoraConfig": lora, "DeepSpeed config": args.deepspeed, "reward code": reward_code}
 
 
 def _require_disk(inputs: Inputs, weightless: Any, args: Any, folder: Path | None) -> None:
     trained, weights = preparing.count_parameters(weightless)
-    saving, has_heldout = pick(SaveOptions, inputs.flags), bool(inputs.data.heldout)
+    saving, has_heldout = pick(SaveOptions, inputs.settings), bool(inputs.data.heldout)
     use = disk.estimate(saving, trained, args.bf16 or args.fp16, bool(args.deepspeed), has_heldout)
     disk.require_room(use, folder, inputs.source, weights)
 
 
-def _check_without_starting(inputs: Inputs, weightless: Any, plan: Plan) -> None:
+def _check_without_starting(inputs: Inputs, weightless: Any, plan: Plan, configs: ZeroConfigs) -> None:
     """Make the checks that follow the plan in a run. With --chip, this machine's folder and disk say nothing."""
-    flags, device, cards = inputs.flags, inputs.device, plan.setup.cards
+    flags, device, cards = inputs.settings, inputs.device, plan.setup.cards
     settings = arguments.checked_settings(flags, device, inputs.data, cards) | {"deepspeed": plan.setup.deepspeed}
-    args: Any = arguments.rehearse(settings, device, cards, is_for_another_machine=bool(flags.chip))
+    args: Any = arguments.rehearse(settings, device, configs, cards, is_for_another_machine=bool(flags.chip))
     if flags.chip:
         return
     if device.type == "npu" and began_with.settings(flags).get("optim") == "adamw_torch":
@@ -226,23 +262,23 @@ def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable = fast
     if run.lora:
         edits.require_as_planned(model, run.planned_lora)
     with console.advising_on_memory(run.plan.next_to_try):
-        preparing.apply_yarn(model, inputs.flags.yarn_factor)
-        recompute.enable(fast_path.base_of(model), setup.recompute)
+        preparing.apply_yarn(model, inputs.settings.yarn_factor)
+        recompute.enable(model_parts.base_of(model), setup.recompute)
         if inputs.new_tokens.tokens:
             new_tokens.save_only_the_new_rows(model)
-        if inputs.flags.adapter:
-            adapters.load(model, inputs.flags.adapter)
+        if inputs.settings.adapter:
+            adapters.load(model, inputs.settings.adapter)
         preparing.say_trainable(model)
-        fast = preparing.make_ready(model, inputs.longest, setup.plain, inputs.device, enable)
+        fast = preparing.make_ready(model, inputs.longest, setup.plain, inputs.device, enable, run.choices)
     if run.args.should_save:
-        inputs.device.choices.write(Path(run.args.output_dir))
+        run.choices.write(Path(run.args.output_dir))
     options = {
         "model": model,
         "args": run.args,
         "train_dataset": inputs.data.train,
         "eval_dataset": inputs.data.heldout,
         "run_callbacks": [
-            outputs.Metrics(inputs.data, inputs.flags.adapter),
+            outputs.Metrics(inputs.data, inputs.settings.adapter),
             *run.output.callbacks,
             best_model.BestAfterABadEnd(inputs.data.heldout),
         ],
@@ -260,7 +296,7 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
 
     `afterwards` runs on the first rank, once all is saved.
     """
-    run, inputs, flags = ready.run, ready.run.inputs, ready.run.inputs.flags
+    run, inputs, flags = ready.run, ready.run.inputs, ready.run.inputs.settings
     edited = run.identity.edits_in(trainer.args, trainer.step_size, edits.optimizer_of(trainer))
     run.peers.require_same(edited)
     run.output.checkpoints.record_edits(edited, run.output.resume_from)
@@ -273,22 +309,34 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
     facts = report.facts(trainer, inputs.device, flags.peak_tflops)
     if inputs.rewards:
         facts["reward_calls"] = inputs.rewards.describe_calls()
-    if run.args.should_save:
+    if trainer.args.should_save:
         chosen = {"deepspeed": run.plan.setup.deepspeed, "micro_batch_tokens": trainer.builder.max_tokens}
         chosen |= {name: value for name, value in edited.items() if name in flags}
         outputs.save_model_files(
-            run.args, inputs.source, inputs.tokenizer, trainer.model.generation_config.to_diff_dict()
+            trainer.args, inputs.source, inputs.tokenizer, trainer.model.generation_config.to_diff_dict()
         )
         if run.lora:
-            _write_serve_sh(inputs, Path(run.args.output_dir))
+            _write_serve_sh(inputs, Path(trainer.args.output_dir))
         # The summary comes last, since it marks the run as finished.
         outputs.write_summary(
-            trainer.args, trainer.state, trainer.meter, inputs.data, inputs.source, vars(flags) | chosen, facts
+            trainer.args,
+            trainer.state,
+            trainer.meter,
+            inputs.data,
+            inputs.source,
+            Tokenization(inputs.tokenizer),
+            vars(flags) | chosen,
+            facts,
         )
         if afterwards:
             afterwards()
-        outputs.say_where(run.args.output_dir)
+        outputs.say_where(trainer.args.output_dir)
     trainer.end()
+
+
+def show_an_answer(model: PeftModel, inputs: Inputs, most_tokens: int) -> None:
+    """Print the first held-out prompt, and its answers by the model as the run started and as it is now."""
+    sample_answer.show(model, inputs.tokenizer, inputs.data.heldout, inputs.settings.adapter, most_tokens)
 
 
 def _write_serve_sh(inputs: Inputs, folder: Path) -> None:
@@ -297,6 +345,6 @@ def _write_serve_sh(inputs: Inputs, folder: Path) -> None:
     )
     name, weights = folder.resolve().name, preparing.count_parameters(inputs.weightless)[1]
     served = script.ServedModel(
-        name, inputs.tokenizer, chat_settings, weights, inputs.device.name, inputs.flags.yarn_factor
+        name, Tokenization(inputs.tokenizer), chat_settings, weights, inputs.device.name, inputs.settings.yarn_factor
     )
     script.write_for_an_adapter(folder, served, inputs.source)

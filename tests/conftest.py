@@ -116,4 +116,4 @@ def laptop_programs(tmp_path_factory):
 @pytest.fixture
 def earlier_split(monkeypatch):
     """A new run holds out the rows that earlier releases did, so that its losses can be compared with theirs."""
-    monkeypatch.setattr("ascend_recipes.data.samples.run_data.VERSION", 1)
+    monkeypatch.setattr("ascend_recipes.runs.folder.began_with.DATA_VERSION", 1)

@@ -19,17 +19,18 @@ from ascend_recipes.base.commands import quoted, recipe
 from ascend_recipes.base.console import UserError, count, printable, say
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.parser import pick
+from ascend_recipes.data import reading
 from ascend_recipes.data.batches.packing import IGNORE, Sample, Sequence, Side
 from ascend_recipes.data.batches.tree import Tree
 from ascend_recipes.data.files import sources
-from ascend_recipes.data.kinds import preferences
-from ascend_recipes.data.samples import labels, lengths
-from ascend_recipes.data.samples.run_data import Samples, usable
-from ascend_recipes.data.schemas import reading
-from ascend_recipes.data.schemas.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
-from ascend_recipes.data.schemas.reading import Entry
+from ascend_recipes.data.kinds.preferences import PREFERRED
+from ascend_recipes.data.read_options import ReadOptions
+from ascend_recipes.data.reading import Entry
+from ascend_recipes.data.samples import label_doubts, lengths
+from ascend_recipes.data.samples.run_data import usable
+from ascend_recipes.data.samples.samples import Samples
+from common.tokenization.encoder import Tokenization
 
-_RECIPES = {ANSWERS: "qwen2.5-7b-lora", PREFERENCES: "qwen2.5-7b-dpo", PROMPTS: "qwen2.5-1.5b-grpo"}
 _STEPS_SAMPLED = 200
 _LABELS_SHOWN = 100
 _FEW_HELD_OUT = 30  # rows
@@ -44,9 +45,9 @@ def preview(options: Namespace) -> None:
 
     folder = model_files.fetch(options.model, weights=False, hub=options.hub)
     tokenizer = model_files.load_tokenizer(folder)
-    length = lengths.up_to(lengths.limit_of(folder), options.reads) if options.max_length == lengths.AUTO else {}
+    length = lengths.up_to(lengths.limit_of(folder), options.kind) if options.max_length == lengths.AUTO else {}
     read_options = pick(ReadOptions, options, **length)
-    samples, rejected = usable(options.data, read_options, tokenizer)
+    samples, rejected = usable(options.data, read_options, Tokenization(tokenizer))
     if options.save:
         _save(samples, rejected, options.save)
     if options.json:
@@ -55,14 +56,15 @@ def preview(options: Namespace) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a GBK console has no emoji
     _print_samples(samples, options.samples, tokenizer)
     _print_histogram(samples.column("length"))
-    if not samples.are_prompts:  # whose answers are yet to be written
+    if not samples.kind.model_answers:  # or they are yet to be written
         _print_savings(samples, options.step_size)
-    if samples.are_preferences:
+    if PREFERRED in samples.kind.stored_fields:
         _print_answer_lengths(samples)
     _print_labels_and_split(samples, options.eval_fraction)
     notes = samples.source.table["notes"].combine_chunks().flatten().unique().to_pylist()
-    reading.say_how_to_see_preferences(read_options, notes, rejected)
-    say(f"\nTo train on it: {recipe(_RECIPES[options.reads], *_flags_to_train_with(options))}")
+    if hint := samples.kind.hint(notes, [entry.reason for entry in rejected]):
+        say(hint)
+    say(f"\nTo train on it: {recipe(samples.kind.recipe, *_flags_to_train_with(options))}")
 
 
 def _flags_to_train_with(options: Namespace) -> list[str]:
@@ -92,11 +94,11 @@ def _save(samples: Samples, rejected: list[Entry], folder: Path) -> None:
 
 
 def _print_json(samples: Samples) -> None:
-    for line, sample in zip(samples.column("line").tolist(), samples, strict=True):
-        for sequence in sample:
-            fields = {"line": line, "input_ids": list(sequence.input_ids), "labels": list(sequence.labels)}
-            if samples.are_preferences:
-                fields["preferred"] = sequence.extras["side"] == Side.PREFERRED
+    lines, stored = samples.column("line").tolist(), samples.stored()
+    for index, sample in enumerate(samples):
+        for number, sequence in enumerate(sample):
+            fields = {"line": lines[index], "input_ids": list(sequence.input_ids), "labels": list(sequence.labels)}
+            fields |= {name: values[index][number] for name, values in stored.items()}
             print(json.dumps(fields))
 
 
@@ -105,7 +107,7 @@ def _print_samples(samples: Samples, wanted: int, tokenizer: PreTrainedTokenizer
     colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
     # The brackets are ASCII, and are there with colour too, so that a copied or logged preview still tells.
     before, after = ("\033[32m[[", "]]\033[0m") if colour else ("[[", "]]")
-    if wanted and samples.are_prompts:
+    if wanted and samples.kind.model_answers:
         print(f"\nThe model writes its own answer in place of what is {before}marked like this{after}.")
     elif wanted:
         print(f"\nTrained tokens are {before}marked like this{after}. The model only reads the rest.")
@@ -130,7 +132,7 @@ def _side_of(sequence: Sequence, sample: Sample) -> str:
 
 def _print_answer_lengths(samples: Samples) -> None:
     """Print how far length alone tells the preferred answers, since a model readily learns that in place of quality."""
-    tokens = preferences.answer_tokens(samples)
+    tokens = samples.targets_split_by(PREFERRED)
     if (longer := Ranking(tokens, tokens)).is_defined:
         preferred, others = (side[side > 0].mean() for side in tokens.T)
         print(
@@ -171,13 +173,13 @@ def _print_labels_and_split(samples: Samples, eval_fraction: float | None) -> No
                 "Raise --eval_fraction, or give --eval_data."
             )
         return
-    held = Counter(labels.answers_in(heldout.records()))
+    held = Counter(heldout.answers())
     print(f"\nThe answers are {len(counts):,} labels:\n{'Rows':>8}{'Held out':>10}")
     for label, rows in islice(counts.items(), _LABELS_SHOWN):
         print(printable(f"{rows:>8,}{held[label]:>10,}  {label}"))
     if len(counts) > _LABELS_SHOWN:
         print(f"{'':20}and {len(counts) - _LABELS_SHOWN:,} rarer ones")
-    print(printable("\n".join(["", *labels.doubts(counts, samples, heldout)])))
+    print(printable("\n".join(["", *label_doubts.find(counts, samples, heldout)])))
 
 
 def _print_savings(samples: Samples, step_size: int) -> None:

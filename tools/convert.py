@@ -21,10 +21,10 @@ from ascend_recipes.base.commands import tool
 from ascend_recipes.base.console import UserError, count, say
 from ascend_recipes.base.fetching import clients
 from ascend_recipes.base.parser import Parser, pick
+from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
-from ascend_recipes.data.schemas import reading
-from ascend_recipes.data.schemas.read_options import ReadOptions
-from ascend_recipes.data.schemas.reading import Entry
+from ascend_recipes.data.read_options import ReadOptions
+from ascend_recipes.data.reading import Entry
 from ascend_recipes.runs.options import flags, tool_flags
 
 
@@ -32,8 +32,7 @@ def main() -> None:
     parser = Parser(__doc__)
     tool_flags.add_data(parser, "files, folders, a prepared folder or a hub id")
     parser.add_argument("--rejected", type=Path, metavar="FILE", help="a new file to list the skipped rows in")
-    flags.add_preferences_flag(parser)
-    flags.add_prompts_flag(parser)
+    flags.add_kind_flags(parser)
     flags.add_reading_flags(parser)
     clients.add_flag(parser)
     options = parser.read()
@@ -59,7 +58,8 @@ def main() -> None:
         say(notice)
     say(f"Wrote {count(rows - len(bad), 'row')}.")
     reading.say_changes(notes, bad)
-    reading.say_how_to_see_preferences(read_options, notes, bad)
+    if hint := options.kind.hint(notes, [entry.reason for entry in bad]):
+        say(hint)
     say(f"Any recipe takes them as --data. To see their tokens: {tool('preview', 'FILE')}")
 
 

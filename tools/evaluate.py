@@ -13,6 +13,7 @@ import common.preflight  # noqa: F401
 # isort: split
 from ascend_recipes.base import console
 from ascend_recipes.base.parser import Parser, number
+from ascend_recipes.data.kinds.preferences import PREFERENCES
 from ascend_recipes.runs.options import flags, tool_flags
 
 
@@ -31,7 +32,7 @@ def main() -> None:
     tool_flags.add_endpoint(parser, "also score this OpenAI-style server")
     add("--output_dir", type=Path, help="(RUN/evaluation)")
     tool_flags.add_device(parser)
-    flags.add_preferences_flag(parser)
+    flags.add_kind_flags(parser, [PREFERENCES])
     flags.add_reading_flags(parser)
     parser.set_defaults(max_bad_fraction=None)
     options = parser.read()

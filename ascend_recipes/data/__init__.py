@@ -4,7 +4,12 @@ Its packages, in the order in which a row passes through them:
 
 - `files`: from bytes to rows, by the file's format.
 - `schemas`: from rows, in any shape, to clean records.
-- `kinds`: what a run reads rows as, which is answers, preferences or prompts.
+- `kinds`: what rows are read as, such as answers or preferences.
 - `samples`: from records to token ids on the disk, split into training and held-out ones.
 - `batches`: from samples to steps, ranks and pieces.
+
+Two modules join the first three:
+
+    reading       from files to records, with an account of the rows that can't be used
+    read_options  the flags that decide how
 """

@@ -15,35 +15,23 @@ from ascend_recipes.fast.trunk import TrunkStore
 
 @dataclass(frozen=True)
 class ForwardPass:
+    """One call of the model."""
+
     inputs: dict[str, Any]  # the model's keywords
     supervised: int = 0  # its number of targets
-    targets: Targets | None = None  # None if it has none, or if its loss is the model's own
+    targets: Targets | None = None  # None if it has none
 
 
-def passes_of(step: dict[str, Any]) -> list[ForwardPass]:
-    """Return the passes that a builder has listed. One that was written for release 0.1 may give no `targets`."""
-    targets = step.get("targets", [None] * len(step["pieces"]))
-    return [
-        ForwardPass(inputs, supervised, own) for (inputs, supervised), own in zip(step["pieces"], targets, strict=True)
-    ]
-
-
-@dataclass
+@dataclass(frozen=True)
 class Walk:
+    """One rank's forward passes over a step, and the order in which they are trained."""
+
     passes: list[ForwardPass]  # each piece once, after those that it continues: the order of a pass without gradients
     visits: list[Visit]  # the order of training
     filler: dict[str, Any] = field(default_factory=dict)
     store: TrunkStore | None = None
     # A trunk's first pass has no use for its targets, unless it must draw the random numbers of an earlier scoring.
     scores_trunks_twice: bool = False
-
-    @classmethod
-    def of(cls, step: dict[str, Any]) -> "Walk":
-        """Return the step's walk or, if no piece continues another, one visit to each."""
-        if "walk" in step:
-            return step["walk"]
-        passes = passes_of(step)
-        return cls(passes, [Visit(Action.TRAIN, number) for number in range(len(passes))])
 
     def pass_for(self, visit: Visit) -> ForwardPass:
         if visit.piece is None:

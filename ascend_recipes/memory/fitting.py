@@ -26,7 +26,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Fitter:
-    """Holds the estimates of a job against the memory of a machine."""
+    """Holds the estimates of a formula against the memory of a machine."""
 
     formula: MemoryFormula
     total: int  # bytes of one card. On a CPU, all processes share them

@@ -7,9 +7,9 @@ import torch
 
 from ascend_recipes.base import chips
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import layers
+from ascend_recipes.fast import layers, model_parts
 from ascend_recipes.fast.families import WITH_LEAN_LAYER
-from ascend_recipes.fast.fast_path import FastPath, base_of
+from ascend_recipes.fast.fast_path import FastPath
 
 
 def utilisation(work: int | None, card_seconds: float, device: Device, peak_tflops: float | None) -> dict[str, Any]:
@@ -25,20 +25,20 @@ def model_flops(model: Any, fast: FastPath, counts: Mapping[str, int]) -> int | 
 
     A frozen weight gets no gradient, a shared prefix counts once, and recomputing counts for nothing.
     """
-    model = base_of(model)
+    parts = model_parts.of(model)
     if model.config.model_type not in WITH_LEAN_LAYER:
         return None
     computed, read = counts["computed_tokens"], counts["supervised_tokens"]
-    first, last = model.model.layers[0].self_attn, model.model.layers[-1]
-    total = computed * _for_each_token(model.model.layers)
-    total += (read if fast.chunked_loss else computed) * _for_each_token(model.lm_head)
+    first, last = parts.layers[0].self_attn, parts.layers[-1]
+    total = computed * _for_each_token(parts.layers)
+    total += (read if fast.chunked_loss else computed) * _for_each_token(parts.head)
     if fast.packing and layers.can_skip_positions(last):
         total -= (computed - read) * _for_each_token(last.self_attn.o_proj, last.mlp)
     # With frozen embeddings, the first layer's q, k and v need no input gradient.
     if not any(weight.requires_grad for weight in model.get_input_embeddings().parameters()):
         total -= computed * sum(2 * p.in_features * p.out_features for p in (first.q_proj, first.k_proj, first.v_proj))
     # Two products forward and four backward, for each pair of a query and a key that it sees.
-    return total + 12 * first.q_proj.out_features * len(model.model.layers) * counts.get("attended_pairs", 0)
+    return total + 12 * first.q_proj.out_features * len(parts.layers) * counts.get("attended_pairs", 0)
 
 
 def _for_each_token(*modules: torch.nn.Module) -> int:

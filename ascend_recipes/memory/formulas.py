@@ -8,11 +8,11 @@ from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import fast_path, loss, recompute
+from ascend_recipes.fast import fast_path, loss, model_parts, recompute
 from ascend_recipes.fast.attention import CPU_TAKES_GROUPED_HEADS
 from ascend_recipes.fast.families import FAMILIES, WITH_LEAN_LAYER, Family
+from ascend_recipes.memory.sharding import ShardingConfigs
 from ascend_recipes.memory.workload import PassSize, Workload
-from common.ds_config import ZeroConfigs
 
 _WIDTHS = {"nf4": 0.5 + 4 / 64, "int8": 1.0}  # bytes a weight; NF4 has an fp32 scale for each block of 64
 
@@ -51,12 +51,12 @@ class ModelShape:
             in_a_layer=sum(weight.numel() for weight in layers[-1].parameters()),
             quantizable=sum(sizes),
             largest_matrix=max(sizes, default=0),
-            has_trained_head=any(weight.requires_grad for weight in model.get_output_embeddings().parameters()),
+            has_trained_head=any(weight.requires_grad for weight in model_parts.of(model).head.parameters()),
             adapted={name: (m.in_features, sum(m.r.values())) for name, m in adapted.items()},
             dropout=max(dropouts, default=0),
             experts=sum(w.numel() for name, w in model.named_parameters() if ".experts." in name and w.dim() == 3),
             dora_outputs=sum(m.out_features for m in adapted.values() if getattr(m, "lora_magnitude_vector", None)),
-            has_new_tokens=hasattr(model.get_output_embeddings(), "token_adapter"),
+            has_new_tokens=hasattr(model_parts.of(model).head, "token_adapter"),
         )
 
     def frozen_bytes(self, width: int, quantize: str) -> float:
@@ -125,7 +125,7 @@ class MemoryFormula:
     workload: Workload
     device: Device
     optimizer: str = "adamw_torch_fused"
-    zero_configs: ZeroConfigs = field(default_factory=ZeroConfigs, compare=False, kw_only=True)
+    zero_configs: ShardingConfigs = field(compare=False, kw_only=True)
     families: ClassVar[tuple[str, ...]] = WITH_LEAN_LAYER  # those that `layer` describes
     takes_deepspeed: ClassVar[bool] = True
     other_remedies: ClassVar[str] = ""  # a sentence on the recipe's own flags, for a run that does not fit

@@ -29,13 +29,15 @@ _PARTS = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
+    """The settings that a run takes, and what they need."""
+
     fitter: Fitter
     setup: Setup  # with nothing left open
     remedies: list[Remedy]  # if it does not fit
     disk: dict[str, int]  # bytes, by what they hold
-    requested: Setup | None = None  # as the flags gave it, with what they left open
+    requested: Setup  # as the flags gave it, with what they left open
 
     @property
     def peak_bytes(self) -> int:
@@ -54,22 +56,20 @@ class Plan:
     def fits(self) -> bool:
         return self.fitter.fits(self.setup)
 
-    def agree_across_ranks(self, args: TrainingArguments) -> Setup:
-        """Make all ranks use the smallest piece and the most recomputation that any chose, and write `plan.json`.
+    def agreed_across_ranks(self, args: TrainingArguments) -> "Plan":
+        """Return the plan with the smallest piece and the most recomputation that any rank chose.
 
-        Unlike cards choose differently, and would then hang. Call it on every rank, after the folder exists.
+        Unlike cards choose differently, and would then hang. All ranks must call this.
         """
-        if args.world_size > 1:
-            config = zlib.crc32(os.fsencode(Path(self.setup.deepspeed or "").name)) % 2**20
-            own = torch.tensor([-self.setup.micro_batch_tokens, self.setup.recompute, config, -config])
-            choices = collectives.all_reduce(own.float().to(args.device), maximum=True)  # of a negative, the minimum
-            piece, recomputed, highest, lowest = (abs(int(choice)) for choice in choices.tolist())
-            if highest != lowest:
-                raise UserError("The machines chose different DeepSpeed configs. Give all the same --deepspeed.")
-            self.setup = replace(self.setup, micro_batch_tokens=piece, recompute=recomputed)
-        if args.should_save:
-            self.write(Path(args.output_dir))
-        return self.setup
+        if args.world_size == 1:
+            return self
+        config = zlib.crc32(os.fsencode(Path(self.setup.deepspeed or "").name)) % 2**20
+        own = torch.tensor([-self.setup.micro_batch_tokens, self.setup.recompute, config, -config])
+        choices = collectives.all_reduce(own.float().to(args.device), maximum=True)  # of a negative, the minimum
+        piece, recomputed, highest, lowest = (abs(int(choice)) for choice in choices.tolist())
+        if highest != lowest:
+            raise UserError("The machines chose different DeepSpeed configs. Give all the same --deepspeed.")
+        return replace(self, setup=replace(self.setup, micro_batch_tokens=piece, recompute=recomputed))
 
     def write(self, folder: Path) -> None:
         fitter, setup = self.fitter, self.setup

@@ -19,6 +19,7 @@ from ascend_recipes.memory import workload
 from ascend_recipes.memory.fitting import AUTO, Fitter
 from ascend_recipes.memory.formulas import MemoryFormula, ModelShape, Setup
 from ascend_recipes.memory.plan import Plan
+from ascend_recipes.memory.sharding import ShardingConfigs
 from ascend_recipes.runs.folder import checkpoint, disk, run_folder
 from ascend_recipes.runs.folder.disk import SaveOptions
 from ascend_recipes.runs.options import plan_flags
@@ -32,7 +33,8 @@ def make_plan(
     device: Device,
     data: Data,
     weightless: PreTrainedModel,
-    memory: Callable[..., MemoryFormula] = MemoryFormula,
+    memory: Callable[..., MemoryFormula],
+    zero_configs: ShardingConfigs,
 ) -> Plan:
     """Choose what the flags leave open, and find the remedies if the run does not fit. It changes nothing.
 
@@ -49,9 +51,11 @@ def make_plan(
         recompute=AUTO if is_open else recompute.layer_count(weightless, options.recompute, device.type),
     )
     shape, (optimizer, _) = ModelShape.of(weightless), optimizer_for(options.optim, device)
-    formula = memory(shape, workload.survey(data, samples_in_a_step(options)), device, optimizer)
+    formula = memory(
+        shape, workload.survey(data, samples_in_a_step(options)), device, optimizer, zero_configs=zero_configs
+    )
     if requested.deepspeed and requested.deepspeed != "auto":
-        formula.zero_configs.require_shardable(requested.deepspeed, requested.quantize)
+        zero_configs.require_shardable(requested.deepspeed, requested.quantize)
     fitter = _fitter(formula, options)
     setup = fitter.resolve(requested)
 
@@ -68,7 +72,7 @@ def require_fit(plan: Plan, goes_on_anyway: bool) -> None:
     if not plan.fits and not goes_on_anyway:
         raise UserError(f"{plan.verdict()}\n--plan shows the parts. It is an estimate: --ignore_plan goes on anyway.")
     say(plan.verdict() if plan.fits else f"{plan.verdict()}\nGoing on anyway, as --ignore_plan asks.")
-    setup, requested = plan.setup, plan.requested or plan.setup
+    setup, requested = plan.setup, plan.requested
     if requested.deepspeed == "auto" and setup.deepspeed:
         say(f"DeepSpeed: {setup.deepspeed}, the lightest that fits. --deepspeed chooses another.")
     if requested.micro_batch_tokens == AUTO and setup.micro_batch_tokens > plan.fitter.default_piece(requested):
@@ -116,8 +120,7 @@ def _warn_of_unquantised_experts(plan: Plan) -> None:
             f"--quantize {quantize} leaves the routed experts unquantised: they are "
             f"{formula.shape.experts / formula.shape.frozen:.0%} of the weights, and still take "
             f"{size(formula.shape.experts * formula.device.dtype.itemsize)}. "
-            "--quantize none --deepspeed zero3 spreads them "
-            "over the cards."
+            "--quantize none --deepspeed zero3 spreads them over the cards."
         )
 
 

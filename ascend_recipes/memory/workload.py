@@ -9,7 +9,8 @@ import numpy as np
 from ascend_recipes.data.batches.packing import KEYS_FOR_EACH_TOKEN, Sample
 from ascend_recipes.data.batches.sampler import StepSampler
 from ascend_recipes.data.batches.tree import Tree
-from ascend_recipes.data.samples.run_data import Data, Samples
+from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.data.samples.samples import Samples
 
 _SURVEYED = 512  # samples, beside the longest ones
 _SURVEYED_TOKENS = 2**22  # or long samples would keep the user waiting

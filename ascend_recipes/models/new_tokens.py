@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ascend_recipes.base import patches
 from ascend_recipes.base.console import UserError, count, say, some
-from ascend_recipes.data.samples.run_data import Samples
+from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.samples.vocabulary import written_by_the_template
 from ascend_recipes.fast import model_parts
 

@@ -9,6 +9,7 @@ from ascend_recipes.answers.rollouts.options import RolloutOptions
 from ascend_recipes.answers.rollouts.sampling import prompts_at_once
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.parser import pick
+from ascend_recipes.devices.hardware import Device
 from ascend_recipes.memory.formulas import Estimate, MemoryFormula, ModelShape, Setup
 from ascend_recipes.memory.workload import PassSize, Workload
 from common.recipe import Inputs
@@ -18,17 +19,25 @@ _COPIES_OF_THE_LOGITS = 5  # in fp32, while a token is drawn
 
 def of_rollouts(inputs: Inputs) -> Callable[..., MemoryFormula]:
     """Return what `recipe.start` takes as `memory`. Refuse DeepSpeed, whose weights the generator can't use."""
-    flags, options = inputs.flags, pick(RolloutOptions, inputs.flags)
+    flags, options = inputs.settings, pick(RolloutOptions, inputs.settings)
     if flags.deepspeed:
         raise UserError(
             "--deepspeed does not work with rollouts: each card needs the whole model to generate. Leave it out. "
             "NPROC=N still uses several cards, and --quantize nf4 saves memory."
         )
 
-    def formula(shape: ModelShape, prompts: Workload, *others: Any) -> MemoryFormula:
-        workload = _with_rollouts(prompts, inputs.data.longest_prompt, options)
-        own: dict[str, Any] = {"generates": not flags.rollout_endpoint, "has_reference": bool(flags.beta)}
-        return RolloutJob(shape, workload, *others, options=options, heldout=len(inputs.data.heldout), **own)
+    def formula(shape: ModelShape, prompts: Workload, device: Device, optimizer: str, **others: Any) -> MemoryFormula:
+        return RolloutMemory(
+            shape,
+            _with_rollouts(prompts, inputs.data.longest_prompt, options),
+            device,
+            optimizer,
+            options=options,
+            heldout=len(inputs.data.heldout),
+            generates=not flags.rollout_endpoint,
+            has_reference=bool(flags.beta),
+            **others,
+        )
 
     return formula
 
@@ -43,7 +52,7 @@ def _with_rollouts(prompts: Workload, longest_prompt: int, options: RolloutOptio
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutJob(MemoryFormula):
+class RolloutMemory(MemoryFormula):
     """A step generates, frees its cache, and then trains, so its peak is the larger of the two."""
 
     options: RolloutOptions = field(default_factory=RolloutOptions)

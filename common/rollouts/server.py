@@ -21,7 +21,7 @@ _MIDDLEWARE_FOLDER = "rollout_server"  # likewise
 
 def connect(inputs: Inputs, lora: LoraConfig) -> Server | None:
     """Return the server of `--rollout_endpoint`, if that is given. Refuse a run that it could not serve."""
-    flags = inputs.flags
+    flags = inputs.settings
     if not flags.rollout_endpoint:
         return None
     if obstacle := limits.obstacle_to_serving_unmerged(lora.to_dict()):
@@ -68,7 +68,7 @@ def _require_a_key(url: str) -> None:
 
 
 def _middleware_folder(inputs: Inputs) -> Path:
-    return Path(inputs.flags.output_dir).resolve() / _MIDDLEWARE_FOLDER
+    return Path(inputs.settings.output_dir).resolve() / _MIDDLEWARE_FOLDER
 
 
 def _write_middleware(inputs: Inputs) -> None:

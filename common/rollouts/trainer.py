@@ -4,14 +4,13 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
@@ -32,13 +31,12 @@ from ascend_recipes.devices import collectives
 from ascend_recipes.runs.folder import best_model, checkpoint
 from ascend_recipes.runs.folder.progress import bar
 from ascend_recipes.runs.folder.rewards import ChangeOfReward
-from common.objectives import PolicyGradient
+from common.objectives import MISMATCH, PolicyGradient
 from common.recipe import Ready
-from common.training.steps import StepLoader
+from common.training.steps import Step, StepLoader
 from common.training.trainer import PackedTrainer
 
 _HELD_OUT_AT_ONCE = 256  # prompts, for each rank
-MISMATCH = "sampling/sampling_logp_difference/mean"
 _LARGE_MISMATCH = 0.2  # nats for a token
 
 
@@ -48,6 +46,8 @@ class _StepFailed(UserError):
 
 class RewardTrainer(PackedTrainer):
     """Trains toward a `PolicyGradient`. Its rollouts come from `server`, or else from the model in this process."""
+
+    objective: PolicyGradient
 
     def __init__(self, ready: Ready, server: Sampler | None = None, **trainer_arguments: Any) -> None:
         inputs = ready.run.inputs
@@ -59,14 +59,14 @@ class RewardTrainer(PackedTrainer):
         options = dict(ready.trainer_options)
         options["run_callbacks"] = [self._change, *options["run_callbacks"]]
         super().__init__(**options, **trainer_arguments)
-        self._objective, self._rewards = inputs.objective, inputs.rewards
-        self._options, self._is_served = pick(RolloutOptions, inputs.flags), server is not None
-        self._sampler = server or InProcess(stop_ids(inputs.tokenizer), self.builder.max_tokens, inputs.flags.plain)
+        self._rewards = inputs.rewards
+        self._options, self._is_served = pick(RolloutOptions, inputs.settings), server is not None
+        self._sampler = server or InProcess(stop_ids(inputs.tokenizer), self.builder.max_tokens, inputs.settings.plain)
         self._warnings, self._unlogged = log.Warnings(self._options), list[dict[str, float]]()
         self._is_log_cut = self._has_warned_of_a_mismatch = False
         # No checkpoint is loaded yet, so these are the weights of step 0 in a resumed run too.
         self._trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self._start = [weight.detach().clone() for weight in self._trained] if self._objective.needs_reference else []
+        self._start = [weight.detach().clone() for weight in self._trained] if self.objective.needs_reference else []
 
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> TrainOutput:
         """Train. If the server or a reward fails, save the steps so far."""
@@ -84,30 +84,28 @@ class RewardTrainer(PackedTrainer):
                 self.save_checkpoint_now()
             raise UserError(f"{failure}\nThe steps so far are saved: the same command goes on from there.") from None
 
-    def _loader(self, samples: Any, sampler: StepSampler) -> StepLoader:
-        loader = super()._loader(samples, sampler)
-        loader.collate_fn = _as_prompts
-        return loader
+    def _loads(self) -> Callable[[list[Sample]], Any]:
+        return _as_prompts
 
-    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+    def _step_from(self, loaded: list[Prompt]) -> Step:
+        """Return the step that trains on the model's answers to these prompts, which are drawn and rewarded now."""
         step, started = self.state.global_step + 1, time.perf_counter()
         with self._sampling(step):
-            drawn = self._draw(inputs["prompts"], step, self._options)
+            drawn = self._draw(loaded, step, self._options)
         seconds = time.perf_counter() - started
-        advantages = [self._objective.advantages(group.rewards) for group in drawn]
+        advantages = [self.objective.advantages(group.rewards) for group in drawn]
         self._record(step, drawn, advantages)
 
         samples = [self._sample_of(*pair) for pair in zip(drawn, advantages, strict=True)]
         # What is left out has no gradient, but its tokens still count in the denominator.
-        kept = [list(filter(self._objective.has_gradient, sample)) for sample in samples]
+        kept = [list(filter(self.objective.has_gradient, sample)) for sample in samples]
         kept = self._at_full_length(drawn) if step == self.largest_step else list(filter(None, kept))
-        built = self.builder(self._with_reference(kept) if self._objective.needs_reference else kept)
-        built["denominator"] = self._objective.denominator(samples)
+        built = self.builder(self._with_reference(kept) if self.objective.needs_reference else kept)
         generated = sum(len(rollout.ids) for group in drawn for rollout in group.rollouts)
         tokens = generated + sum(len(group.prompt.ids) * len(group.rollouts) for group in drawn)
-        built["counts"] |= {"samples": len(drawn), "tokens": tokens}
+        counts = {**built.counts, "samples": len(drawn), "tokens": tokens}
         self.meter.add({"generated_tokens": generated, "generating_seconds": seconds})
-        return super().training_step(model, built, num_items_in_batch)
+        return replace(built, denominator=self.objective.denominator(samples), counts=counts)
 
     @contextlib.contextmanager
     def _sampling(self, step: int) -> Iterator[None]:
@@ -155,7 +153,7 @@ class RewardTrainer(PackedTrainer):
     def _sample_of(self, group: Group, advantages: list[float]) -> Sample:
         sample = []
         for rollout, advantage in zip(group.rollouts, advantages, strict=True):
-            if rollout.completion.stopped or not self._objective.mask_truncated:
+            if rollout.completion.stopped or not self.objective.mask_truncated:
                 of_the_server = {"sampler_logprobs": rollout.completion.logprobs} if self._is_served else {}
                 sample.append(group.sequence(rollout.ids, advantage=advantage, **of_the_server))
         return sample
@@ -232,5 +230,5 @@ class RewardTrainer(PackedTrainer):
             )
 
 
-def _as_prompts(samples: list[Sample]) -> dict[str, list[Prompt]]:
-    return {"prompts": [Prompt.of(sample) for sample in samples]}
+def _as_prompts(samples: list[Sample]) -> list[Prompt]:
+    return [Prompt.of(sample) for sample in samples]

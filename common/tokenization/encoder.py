@@ -5,16 +5,15 @@ Each answer is trained once, after exactly the prompt that inference would send,
 
 import functools
 import json
-from dataclasses import replace
+from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.samples.encoded import ALL_MASKED, ANSWER_TOO_LONG, CUT_ANSWER, PROMPT_TOO_LONG, Encoded, Span
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.encoded import ALL_MASKED, CUT_ANSWER, PROMPT_TOO_LONG, Encoded, Span
+from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.samples.vocabulary import stop_tokens
 from ascend_recipes.data.schemas.answer_text import split_reasoning
-from ascend_recipes.data.schemas.preference_rows import SAME_ANSWERS, conversations
-from ascend_recipes.data.schemas.prompt_rows import COLUMNS
 from ascend_recipes.data.schemas.records import Record, trained_turns
 from common.tokenization.history import NeedsWholeHistory, PromptHistory
 from common.tokenization.template import Template
@@ -41,7 +40,7 @@ class Encoder:
         text_length: int | None = None,
         closes_reasoning: bool = True,
     ) -> None:
-        self._tokenizer, self._max_length = tokenizer, max_length
+        self._tokenizer, self.max_length = tokenizer, max_length
         self._text_length, self._closes_reasoning = text_length or max_length, closes_reasoning
         self._tokens = Tokens(tokenizer)
         self._stops = stop_tokens(tokenizer)
@@ -60,18 +59,20 @@ class Encoder:
         """
         return self.template.end_of_turn if self.template.end_of_turn in self._stops else self._stops[0]
 
-    def encode(self, line: str) -> Encoded:
+    def notice_on_conversations(self) -> str:
+        """Return how a base model's answers are ended, or "" for a chat model."""
+        if self.end_of_answer == self.template.end_of_turn:
+            return ""
+        return (
+            f"This is a base model, which does not stop on {self.template.end_of_turn}. Its answers are trained to end "
+            f"with its own {self.end_of_answer}."
+        )
+
+    def encode(self, line: str, kind: RowKind = ANSWERS) -> Encoded:
         """Tokenise a clean record, given as a line of JSON. Raise `BadRow` if the template refuses it."""
         record, has_control = json.loads(line), self._tokens.has_control(line)
         record = self._tokens.disarm(record) if has_control else record
-        if "text" in record:
-            encoded = self._text(record["text"])
-        elif record.keys() & {"chosen", "label"}:
-            encoded = self._preference(record)
-        elif COLUMNS in record:
-            encoded = self._prompt_for_a_reward(record)
-        else:
-            encoded = self._conversation(record)
+        encoded = kind.encode(record, self)
         if has_control:
             encoded.notes.append(TYPED_CONTROL)
         return encoded
@@ -83,7 +84,8 @@ class Encoder:
             return self._start + self._tokens.encode_once(record["text"])
         return self._tokens.encode(self.template.prompt(record["messages"], record.get("tools"), thinking))
 
-    def _text(self, text: str) -> Encoded:
+    def text(self, text: str) -> Encoded:
+        """Return the samples that train a plain text, which is split if it is long."""
         # Qwen's chat models stop on two tokens: the end of a turn, then the end of a document.
         ids = self._start + self._tokens.encode_once(text + self._stops[-1])
         # Pieces overlap by one token, because a piece's first token is only read, never predicted.
@@ -91,35 +93,11 @@ class Encoder:
         samples = [[Span(piece, [(1, len(piece))])] for piece in pieces]
         return Encoded(samples, min(len(ids), self._text_length), [SPLIT_TEXT] if len(pieces) > 1 else [])
 
-    def _preference(self, record: Record) -> Encoded:
-        """Encode a pair or a rated answer as one sample, or as none if any of it would be cut."""
-        sides = conversations(record)
-        # A template may write the prompt by whether the answer reasons, and a pair needs one prompt for both.
-        first_answers = [side["messages"][i] for side in sides.values() for i in trained_turns(side["messages"])[:1]]
-        opens_reasoning = any(split_reasoning(answer)[0] for answer in first_answers)
-        encoded = {is_preferred: self._conversation(side, opens_reasoning) for is_preferred, side in sides.items()}
-        whole_length = max(one.whole_length for one in encoded.values())
-        if whole_length > self._max_length:
-            return Encoded([], whole_length, [], ANSWER_TOO_LONG)
-        if not all(one.samples for one in encoded.values()):
-            return Encoded([], whole_length, [], ALL_MASKED)
-        if len(encoded) == 2 and encoded[True].samples == encoded[False].samples:
-            raise BadRow(SAME_ANSWERS)  # once the template has trimmed them
-        sample = [replace(span, is_preferred=side) for side, one in encoded.items() for span in one.samples[0]]
-        return Encoded([sample], whole_length, list(dict.fromkeys(n for one in encoded.values() for n in one.notes)))
+    def conversation(self, record: Record, opens_reasoning: bool = False) -> Encoded:
+        """Return the one sample that trains a conversation's answers.
 
-    def _prompt_for_a_reward(self, record: Record) -> Encoded:
-        """Encode a prompt with its expected answer, or with an empty one. The first target shows where it ends."""
-        if record["messages"][-1]["role"] != "assistant":
-            record = record | {"messages": [*record["messages"], {"role": "assistant", "content": ""}]}
-        encoded = self._conversation(record)
-        if CUT_ANSWER in encoded.notes:  # which loses nothing, since a reward reads the answer's text
-            encoded.notes.remove(CUT_ANSWER)
-            encoded.whole_length = self._max_length
-        return encoded
-
-    def _conversation(self, record: Record, opens_reasoning: bool = False) -> Encoded:
-        """With `opens_reasoning`, the first trained answer gets the prompt of one that reasons."""
+        With `opens_reasoning`, the first trained answer gets the prompt of one that reasons.
+        """
         try:
             return self._turns(
                 record, PromptHistory(self.template, self._tokens, record, use_window=True), opens_reasoning
@@ -150,12 +128,12 @@ class Encoder:
             answer = self._tokens.encode(self.template.answer(messages[i], prompts.ending) + self.end_of_answer)
             length = len(prompt) + len(answer)
             encoded.whole_length = max(encoded.whole_length, length)
-            if not overflowed and length > self._max_length:
+            if not overflowed and length > self.max_length:
                 overflowed = True
                 if spans:
                     encoded.notes.append(LOST_TURNS)
-                elif len(prompt) < self._max_length:
-                    spans.append(Span((prompt + answer)[: self._max_length], [(len(prompt), self._max_length)]))
+                elif len(prompt) < self.max_length:
+                    spans.append(Span((prompt + answer)[: self.max_length], [(len(prompt), self.max_length)]))
                     encoded.notes.append(CUT_ANSWER)
             elif not overflowed:
                 # A turn continues the last sequence only if the template left everything before it as it was.
@@ -176,3 +154,18 @@ class Encoder:
         if not self.template.writes_calls and any("tool_calls" in message for message in record["messages"]):
             notes.append(CALLS_AS_TEXT)
         return notes
+
+
+class Tokenization:
+    """A tokenizer with the code of this package: the `ChatFormat` that the library takes."""
+
+    source_folder = Path(__file__).parent
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+
+    def template(self, closes_reasoning: bool) -> Template:
+        return Template(self.tokenizer, closes_reasoning)
+
+    def encoder(self, max_length: int, text_length: int, closes_reasoning: bool) -> Encoder:
+        return Encoder(self.tokenizer, max_length, text_length, closes_reasoning)

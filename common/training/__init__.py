@@ -10,6 +10,5 @@ In reading order:
     arguments           `TrainingArguments`, from the flags
     edits               what an edited script really trains with
     trial               `--trial`
-    task_queue          the trial of an NPU's TASK_QUEUE_ENABLE=2
     report              what the summary needs from torch
 """

@@ -19,6 +19,7 @@ from ascend_recipes.base.console import UserError, first_line, say
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.data.batches.sampler import samples_in_a_step
 from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.devices.optimizer import optimizer_for
 from ascend_recipes.devices.selfcheck import passes_self_check
@@ -56,7 +57,9 @@ def checked_settings(flags: Namespace, device: Device, data: Data, cards: int | 
     }
 
 
-def start_ranks(settings: dict[str, Any], device: Device, delivers_best: bool = False) -> TrainingArguments:
+def start_ranks(
+    settings: dict[str, Any], device: Device, configs: ZeroConfigs, delivers_best: bool = False
+) -> TrainingArguments:
     """Start the process group, and return the `TrainingArguments`, whose construction does that.
 
     All ranks must call this, after the data is prepared: no rank should wait on a card for that. With `delivers_best`,
@@ -64,7 +67,7 @@ def start_ranks(settings: dict[str, Any], device: Device, delivers_best: bool = 
     """
     if name := settings["deepspeed"]:
         ds_config.require_installed()
-        config = ds_config.complete_config(name, ZeroConfigs().read(name), settings, device.precision)
+        config = ds_config.complete_config(name, configs.read(name), settings, device.precision)
         ds_config.start_process_group(device.type, settings["ddp_backend"], settings["ddp_timeout"])
         settings = settings | {"deepspeed": config}
     elif device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
@@ -76,11 +79,13 @@ def start_ranks(settings: dict[str, Any], device: Device, delivers_best: bool = 
     return args
 
 
-def rehearse(settings: dict[str, Any], device: Device, cards: int, is_for_another_machine: bool) -> Namespace:
+def rehearse(
+    settings: dict[str, Any], device: Device, configs: ZeroConfigs, cards: int, is_for_another_machine: bool
+) -> Namespace:
     """Make the checks of `start_ranks` for that many cards, and start none. Return what the arguments would hold."""
     name, stage = settings["deepspeed"], 0
     if name:
-        config, stage = ZeroConfigs().read(name), ZeroConfigs().stage(name)
+        config, stage = configs.read(name), configs.stage(name)
         can_parse = not (is_for_another_machine and missing_extra("deepspeed", "deepspeed"))
         if can_parse:
             ds_config.require_installed()
@@ -103,7 +108,9 @@ def _tried(settings: dict[str, Any]) -> TrainingArguments:
     return args
 
 
-def check_fused_optimizer(args: TrainingArguments, device: Device, adapter: list[torch.Size] | None = None) -> None:
+def check_fused_optimizer(
+    args: TrainingArguments, device: Device, choices: OperatorChoices, adapter: list[torch.Size] | None = None
+) -> None:
     """Fall back on plain AdamW unless an NPU's fused one passes its check on every rank.
 
     With the shapes of an `adapter`, it must also be faster. For a whole model, the plain one needs too much memory.
@@ -114,7 +121,7 @@ def check_fused_optimizer(args: TrainingArguments, device: Device, adapter: list
         args.optim = OptimizerNames.ADAMW_TORCH
     elif adapter and not args.deepspeed:  # which flattens them
         benchmark = npu.adamw_benchmark([tuple(shape) for shape in adapter])
-        if not device.choices.is_faster("fused_adamw", benchmark, device.own, torch.float32):
+        if not choices.is_faster("fused_adamw", benchmark, device.own, torch.float32):
             say("fused_adamw is switched off, because it is slower on this card. Plain PyTorch takes its place.")
             args.optim = OptimizerNames.ADAMW_TORCH
 

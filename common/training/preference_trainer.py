@@ -13,63 +13,43 @@ from transformers.trainer_utils import TrainOutput
 
 from ascend_recipes.answers.judging.ranking import Ranking
 from ascend_recipes.base import score_names
-from ascend_recipes.base.console import UserError
 from ascend_recipes.data.batches.packing import Sample, Side
-from ascend_recipes.data.batches.sampler import StepSampler
-from ascend_recipes.data.kinds import preferences
-from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.devices import collectives
 from ascend_recipes.models import reference
 from ascend_recipes.models.reference import WithReference
 from ascend_recipes.runs.folder.progress import Progress, bar
 from ascend_recipes.runs.folder.rewards import CollapseWarning
 from common.objectives import AnswerLogprobs, Preference
-from common.training.steps import StepLoader
+from common.training.steps import Step, StepBuilder, StepLoader
 from common.training.trainer import PackedTrainer
 
 _ROWS_AT_ONCE = 64  # for each rank, in a pass without gradients. They form one tree, which is cut into pieces
 
 
-def check_heldout(data: Data, score: str) -> None:
-    """Refuse held-out rows of another kind than the training rows, or that can't give the `score` to judge by."""
-    trained, held = preferences.count(data.train), preferences.count(data.heldout)
-    if (held.good or held.bad) if trained.pairs else held.pairs:
-        raise UserError(
-            f"The held-out rows are of another kind than the training rows. {held}. Give only pairs, or only rated "
-            "answers, in --data and --eval_data."
-        )
-    if score == score_names.OF_PREFERENCES and not (held.pairs or (held.good and held.bad)):
-        raise UserError(
-            f"--metric_for_best_model {score} needs held-out pairs, or held-out answers of both ratings. Raise "
-            "--eval_fraction, or give --eval_data."
-        )
-
-
 class PreferenceTrainer(PackedTrainer):
     """Trains toward a `Preference`. The reference is the model as it is when the first step begins."""
 
-    train_dataset: Any
-    eval_dataset: Any
+    objective: Preference
 
     def __init__(self, *, objective: Preference, **kwargs: Any) -> None:
         super().__init__(objective=objective, **kwargs)
-        self._objective, self._parts = objective, dict[str, WithReference]()
+        self._parts = dict[str, WithReference]()
         self._mismatched_length = self.train_dataset.source.manifest["settings"]["max_length"]
         progress = self.pop_callback(Progress)  # its bar must not count the reference toward the time left
         for callback in (_AtTheStart(self._score_the_reference), progress, CollapseWarning()):
             self.add_callback(callback)
 
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> TrainOutput:
-        length = self._mismatched_length if self._objective.needs_baseline else 0
+        length = self._mismatched_length if self.objective.needs_baseline else 0
         self.train_dataset = self._parts["train"] = WithReference(self.train_dataset, length)
         if self.eval_dataset:
             self.eval_dataset = self._parts["heldout"] = WithReference(self.eval_dataset, length)
-        if resume_from_checkpoint and self._objective.needs_reference:
+        if resume_from_checkpoint and self.objective.needs_reference:
             reference.load(Path(resume_from_checkpoint), self._parts)
         return super().train(resume_from_checkpoint, **kwargs)
 
     def _score_the_reference(self) -> None:
-        if self.state.global_step or not self._objective.needs_reference:
+        if self.state.global_step or not self.objective.needs_reference:
             return
         for part in self._parts.values():
             part.logprobs = self._logprobs_of_all(part, "Scoring the reference", is_training=part is self.train_dataset)
@@ -78,20 +58,20 @@ class PreferenceTrainer(PackedTrainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
-        if output_dir and _internal_call and self.args.should_save and self._objective.needs_reference:  # a checkpoint
+        if output_dir and _internal_call and self.args.should_save and self.objective.needs_reference:  # a checkpoint
             reference.save(Path(output_dir), self._parts)
 
-    def _loader(self, samples: Any, sampler: StepSampler) -> StepLoader:
-        loader = super()._loader(samples, sampler)
-        loader.collate_fn = functools.partial(_with_the_mismatched_apart, self.builder)
-        return loader
+    def _loads(self) -> Callable[[list[Sample]], Any]:
+        return functools.partial(_with_the_mismatched_apart, self.builder)
 
-    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        if mismatched := inputs["mismatched"]:
-            now = collectives.all_reduce(self._logprobs(mismatched, is_training=True))[:, Side.MISMATCHED]
-            gains = now - now.new_tensor([sample[0].extras["reference"] for sample in mismatched])
-            self._scorer.objective = replace(self._objective, baseline=gains.mean())
-        return super().training_step(model, inputs, num_items_in_batch)
+    def _step_from(self, loaded: tuple[Step, list[Sample]]) -> Step:
+        """Return the step, toward an objective that knows the baseline of its mismatched answers."""
+        step, mismatched = loaded
+        if not mismatched:
+            return step
+        now = collectives.all_reduce(self._logprobs(mismatched, is_training=True))[:, Side.MISMATCHED]
+        gains = now - now.new_tensor([sample[0].extras["reference"] for sample in mismatched])
+        return replace(step, objective=replace(self.objective, baseline=gains.mean()))
 
     def _heldout_metrics(self, dataloader: StepLoader) -> dict[str, float]:
         """Return the loss and the metrics of all held-out rows as one step's, and the preference accuracy."""
@@ -100,7 +80,7 @@ class PreferenceTrainer(PackedTrainer):
         tokens = torch.tensor([[_targets(sample, side) for side in Side] for sample in part])
         now, start = torch.from_numpy(logprobs), torch.from_numpy(part.logprobs)
         sides = [AnswerLogprobs(*(table[tokens[:, side] > 0, side] for table in (now, tokens, start))) for side in Side]
-        objective = self._objective
+        objective = self.objective
         if objective.needs_baseline:
             objective = replace(objective, baseline=sides[Side.MISMATCHED].gain.mean())
         result = objective.compare(sides[Side.PREFERRED], sides[Side.DISPREFERRED])
@@ -138,11 +118,11 @@ class _AtTheStart(TrainerCallback):
         self._function()
 
 
-def _with_the_mismatched_apart(build: Callable[[list[Sample]], dict[str, Any]], samples: list[Sample]) -> Any:
+def _with_the_mismatched_apart(build: StepBuilder, samples: list[Sample]) -> tuple[Step, list[Sample]]:
     """Build a step from the rows' own answers, and list the mismatched ones beside it."""
     own = [[one for one in sample if one.extras["side"] != Side.MISMATCHED] for sample in samples]
     mismatched = [[one] for sample in samples for one in sample if one.extras["side"] == Side.MISMATCHED]
-    return build(own) | {"mismatched": mismatched}
+    return build(own), mismatched
 
 
 def _targets(sample: Sample, side: Side) -> int:

@@ -10,11 +10,11 @@ from torch import Tensor
 from ascend_recipes.data.batches.targets import Targets
 from ascend_recipes.devices import collectives
 from ascend_recipes.fast.loss import logprobs_of_logits
+from ascend_recipes.fast.walk import ForwardPass
 from common.objectives import NextToken, Objective, ScoredTargets
 
 # Runs one forward pass on its inputs. Returns that pass's share of the summed loss, over its number of targets.
 PassLoss = Callable[[Any, dict[str, Any]], Tensor]
-Passes = list[tuple[dict[str, Any], Targets | None]]  # each one's inputs and targets; None for a filler
 
 
 def own_loss(model: Any, inputs: dict[str, Any]) -> Tensor:
@@ -22,18 +22,28 @@ def own_loss(model: Any, inputs: dict[str, Any]) -> Tensor:
     return model(**inputs).loss
 
 
-class Scorer:
-    """Applies an objective to forward passes, and adds up its metrics."""
+def mean_metrics(
+    objective: Objective, sums: dict[str, Tensor], denominator: float, device: torch.device
+) -> dict[str, float]:
+    """Return what the objective logs, from its metrics' sums over all ranks. All ranks must call this."""
+    if not objective.metrics:
+        return {}
+    own = torch.stack([sums.get(name, torch.zeros((), device=device)) for name in objective.metrics])
+    means = (collectives.all_reduce(own) / denominator).tolist()
+    return objective.logged(dict(zip(objective.metrics, means, strict=True)))
 
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
-        self._sums: dict[str, Tensor] = {}
+
+class Scorer:
+    """Applies an objective to forward passes, and adds its metrics to `sums`."""
+
+    def __init__(self, objective: Objective, sums: dict[str, Tensor]) -> None:
+        self.objective, self._sums = objective, sums
 
     def pass_loss(self, targets: Targets | None) -> PassLoss:
         """Return the loss of a pass that the objective can judge by itself."""
         return functools.partial(self._loss_of_one_pass, targets) if targets else own_loss
 
-    def replayed_losses(self, model: Any, passes: Passes) -> list[PassLoss]:
+    def replayed_losses(self, model: Any, passes: list[ForwardPass]) -> list[PassLoss]:
         """Return the losses of passes that the objective must see together.
 
         The passes are scored now, without gradients, and the objective's gradient is taken for the log-probabilities
@@ -46,22 +56,22 @@ class Scorer:
         loss = self.loss_sum(scored)
         (weights,) = torch.autograd.grad(loss, scored.logprobs)
         mean, losses, start = loss.detach() / len(weights), list[PassLoss](), 0
-        for _, targets in passes:
+        for targets in (one.targets for one in passes):
             end = start + len(targets.owners) if targets else start
             losses.append(functools.partial(self._replay, targets, weights[start:end], mean) if targets else own_loss)
             start = end
         return losses
 
     @torch.no_grad()
-    def score_without_gradients(self, model: Any, passes: Passes) -> ScoredTargets | None:
+    def score_without_gradients(self, model: Any, passes: list[ForwardPass]) -> ScoredTargets | None:
         """Run all passes, and return their targets as one, or None if all are fillers."""
         logprobs, parts = [], []
-        for inputs, targets in passes:
-            if targets:
-                logprobs.append(self._logprobs(model, inputs, targets))
-                parts.append(targets)
+        for one in passes:
+            if one.targets:
+                logprobs.append(self._logprobs(model, one.inputs, one.targets))
+                parts.append(one.targets)
             else:
-                model(**inputs)  # under ZeRO-3, the other ranks wait for this one's share of the weights
+                model(**one.inputs)  # under ZeRO-3, the other ranks wait for this one's share of the weights
         return ScoredTargets(torch.cat(logprobs), Targets.joined(parts)) if parts else None
 
     def loss_sum(self, scored: ScoredTargets) -> Tensor:
@@ -69,15 +79,6 @@ class Scorer:
         for name in self.objective.metrics:
             self._sums[name] = result.metrics[name].detach().float() + self._sums.get(name, 0)
         return result.loss
-
-    def take_metrics(self, denominator: float, device: torch.device) -> dict[str, float]:
-        """Return each metric's sum since the last call, over all ranks and over `denominator`. All ranks must ask."""
-        names, sums, self._sums = self.objective.metrics, self._sums, {}
-        if not names:
-            return {}
-        own = torch.stack([sums.get(name, torch.zeros((), device=device)) for name in names])
-        means = (collectives.all_reduce(own) / denominator).tolist()
-        return self.objective.logged(dict(zip(names, means, strict=True)))
 
     def _loss_of_one_pass(self, targets: Targets, model: Any, inputs: dict[str, Any]) -> Tensor:
         if "labels" in inputs and type(self.objective) is NextToken:

@@ -1,12 +1,13 @@
 """Optimizer steps as Trainer loads them: each is the tensors of this rank's forward passes."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from ascend_recipes.data.batches import schedule, tree
-from ascend_recipes.data.batches.assignment import filler_for, split_step
+from ascend_recipes.data.batches.assignment import SplitStep, filler_for, split_step
 from ascend_recipes.data.batches.packing import KEYS_FOR_EACH_TOKEN, Piece, Sample, Sequence, pack
 from ascend_recipes.data.batches.sampler import StepSampler
 from ascend_recipes.data.batches.schedule import Action, Visit
@@ -15,7 +16,7 @@ from ascend_recipes.data.batches.tree import TreePiece
 from ascend_recipes.fast.fast_path import FastPath
 from ascend_recipes.fast.piece_forward import model_inputs
 from ascend_recipes.fast.trunk import Past, TrunkStore, writes_behind
-from ascend_recipes.fast.walk import Walk, passes_of
+from ascend_recipes.fast.walk import ForwardPass, Walk
 from common.objectives import NextToken, Objective
 
 _HELD_SHARE = 4  # a held trunk takes room from its leaves' pieces: at most a quarter
@@ -31,6 +32,18 @@ class StepLoader(torch.utils.data.DataLoader):
 
 
 @dataclass(frozen=True)
+class Step:
+    """One optimizer step, as one rank runs it. All but `walk` is the same on every rank."""
+
+    walk: Walk
+    objective: Objective
+    denominator: float  # what the summed loss of all ranks is divided by
+    counts: Mapping[str, int]  # of samples, tokens and attended pairs, for the speed and the summary
+    # Whether the objective must see several passes at once, so that they are scored once before they are trained.
+    needs_joint_scoring: bool
+
+
+@dataclass(frozen=True)
 class StepBuilder:
     """Turns a step's samples into forward passes that each stand alone. A recipe may override `passes` and `inputs`."""
 
@@ -42,18 +55,28 @@ class StepBuilder:
     objective: Objective = field(default_factory=NextToken, kw_only=True)
     held_tokens: int = field(default=0, kw_only=True)  # of a trunk, whose activations fit beside a full piece's
 
-    def __call__(self, samples: list[Sample]) -> dict[str, Any]:
-        """Return the step as `split_step` does, with each pass as the model's keywords.
+    def __call__(self, samples: list[Sample]) -> Step:
+        objective = self.objective
+        split = split_step(
+            samples, self.passes, self.rank, self.ranks, self.fast.packing, self.even, objective.couples_sequences
+        )
+        if objective.couples_sequences:
+            needs_joint_scoring = split.splits_samples
+        else:
+            needs_joint_scoring = split.splits_sequences and not objective.sums_over_targets
+        counts = split.counts | {"attended_pairs": split.attended_pairs}
+        if run_twice := sum(len(piece.input_ids) for piece in _trunks_in(split) if not piece.is_held):
+            counts["forward_only_tokens"] = run_twice
+        walk = replace(self._walk(split, samples), scores_trunks_twice=needs_joint_scoring)
+        return Step(walk, objective, objective.denominator(samples), counts, needs_joint_scoring)
 
-        It also has the `denominator` of the loss, and each pass's `targets`, which are None for a filler.
-        """
-        whole = self.objective.couples_sequences
-        step = split_step(samples, self.passes, self.rank, self.ranks, self.fast.packing, self.even, whole)
-        return step | {
-            "pieces": [(self.inputs(one), supervised) for one, supervised in step["pieces"]],
-            "targets": [Targets.of(one) if supervised else None for one, supervised in step["pieces"]],
-            "denominator": self.objective.denominator(samples),
-        }
+    def _walk(self, split: SplitStep, samples: list[Sample]) -> Walk:
+        """Return this rank's passes, with one visit to each."""
+        passes = [
+            ForwardPass(self.inputs(one), supervised, Targets.of(one) if supervised else None)
+            for one, supervised in split.own
+        ]
+        return Walk(passes, [Visit(Action.TRAIN, number) for number in range(len(passes))])
 
     def passes(self, sequences: list[Sequence]) -> list[Any]:
         """Cut one rank's sequences into forward passes: pieces or, for the stock loss, the sequences as they are."""
@@ -72,29 +95,19 @@ class StepBuilder:
 class TreeSteps(StepBuilder):
     """Cuts a step as a tree, in which a piece may continue another. Without packing, it is a `StepBuilder`."""
 
-    def __call__(self, samples: list[Sample]) -> dict[str, Any]:
-        """Return the step as `StepBuilder` does. If any rank has a trunk, it also has a `walk`.
-
-        `pieces` and `targets` then list a trunk twice, first with no targets. So a loop that runs each of them forward
-        and backward still gets the step's gradient; the walk gets it sooner.
-        """
-        step = super().__call__(samples)
-        by_rank = step.pop("by_rank")
-        trunks = [piece for pieces in by_rank for piece in pieces if isinstance(piece, TreePiece) and piece.is_trunk]
-        if not trunks:
-            return step
-        own = by_rank[self.rank]
-        visits = schedule.in_step(by_rank)[self.rank] if self.even else schedule.visits(own)
+    def _walk(self, split: SplitStep, samples: list[Sample]) -> Walk:
+        """Return this rank's passes, in an order in which a trunk's keys and values are there for its leaves."""
+        walk = super()._walk(split, samples)
+        if not _trunks_in(split):
+            return walk
+        own = split.by_rank[self.rank]
+        visits = schedule.in_step(split.by_rank)[self.rank] if self.even else schedule.visits(own)
         store = _store_for(own)
-        for piece, (inputs, _) in zip(own, step["pieces"], strict=False):  # fillers follow
+        for piece, one in zip(own, walk.passes, strict=False):  # fillers follow
             if piece.stored or piece.is_trunk:
-                inputs["past"] = Past(store, piece.stored, piece.pasts, piece.is_trunk)
+                one.inputs["past"] = Past(store, piece.stored, piece.pasts, piece.is_trunk)
         filler = self.inputs(self.passes([filler_for(samples)])[0])
-        walk = Walk(passes_of(step), visits or [Visit(Action.TRAIN, 0)], filler, store)
-        step["counts"]["forward_only_tokens"] = sum(len(piece.input_ids) for piece in trunks if not piece.is_held)
-        listed = [walk.pass_for(visit) for visit in walk.visits]
-        pieces = [(one.inputs, one.supervised) for one in listed]
-        return step | {"walk": walk, "pieces": pieces, "targets": [one.targets for one in listed]}
+        return Walk(walk.passes, visits or [Visit(Action.TRAIN, 0)], filler, store)
 
     def passes(self, sequences: list[Sequence]) -> list[Any]:
         if not self.fast.packing:
@@ -111,6 +124,11 @@ class TreeSteps(StepBuilder):
             if not one.targets:  # one that counts for nothing, since some of a card's operators take no empty tensor
                 inputs["sources"] = inputs["targets"] = torch.zeros(1, dtype=torch.long)
         return inputs
+
+
+def _trunks_in(split: SplitStep) -> list[TreePiece]:
+    """Return the pieces, of all ranks, that others continue."""
+    return [piece for pieces in split.by_rank for piece in pieces if isinstance(piece, TreePiece) and piece.is_trunk]
 
 
 def _store_for(pieces: list[TreePiece]) -> TrunkStore:

@@ -3,8 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator, Sequence, Sized
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
@@ -25,8 +24,8 @@ from ascend_recipes.runs.folder.progress import Progress, bar
 from common.objectives import NextToken, Objective, ScoredTargets
 from common.training import edits
 from common.training.safe_trainer import SafeTrainer
-from common.training.scoring import PassLoss, Scorer, own_loss
-from common.training.steps import StepBuilder, StepLoader, TreeSteps
+from common.training.scoring import PassLoss, Scorer, mean_metrics, own_loss
+from common.training.steps import Step, StepBuilder, StepLoader, TreeSteps
 
 
 class PackedTrainer(SafeTrainer):
@@ -36,6 +35,8 @@ class PackedTrainer(SafeTrainer):
     the run's folder, and `callbacks` are the script's own.
     """
 
+    train_dataset: Any
+    eval_dataset: Any
     seconds_before_the_steps = 0.0  # of work on all samples that comes once, such as scoring a reference
     largest_step: int | None = None  # in a trial, the step that should take the most memory
 
@@ -56,12 +57,10 @@ class PackedTrainer(SafeTrainer):
         edits.refuse_unhonoured(kwargs)
         edits.refuse_unsupported(args)
         self.step_size = samples_in_a_step(args, args.world_size)
-        self.builder = builder(fast, micro_batch_tokens, args.process_index, args.world_size, bool(args.deepspeed))
-        if objective:
-            self.builder = replace(self.builder, objective=objective)
-        if held_tokens:
-            self.builder = replace(self.builder, held_tokens=held_tokens)
-        self._scorer, self._unlogged_denominator = Scorer(objective or NextToken()), 0.0
+        self.objective = objective or NextToken()
+        ranks = args.process_index, args.world_size, bool(args.deepspeed)
+        self.builder = builder(fast, micro_batch_tokens, *ranks, objective=self.objective, held_tokens=held_tokens)
+        self._unlogged_sums, self._unlogged_denominator = dict[str, torch.Tensor](), 0.0
         self._generated_scores = generated_scores
         args = copy.copy(args)
         args.gradient_accumulation_steps = 1  # one item of our loader is a whole step
@@ -84,6 +83,17 @@ class PackedTrainer(SafeTrainer):
             self.evaluate()
         return output
 
+    def try_steps(self, steps: list[list[Sample]]) -> None:
+        """Train on just these steps, in order, and evaluate nothing. The last should take the most memory.
+
+        This is `--trial`, which takes the place of `train`.
+        """
+        self.train_dataset, self.eval_dataset = [sample for step in steps for sample in step], None
+        self.step_size, self.largest_step = len(steps[0]), len(steps)
+        self.args.max_steps, self.args.train_sampling_strategy = len(steps), "sequential"
+        self.skips.is_the_whole_run = False
+        self.train()
+
     def _evaluates_first(self, resumed: str | None) -> bool:
         return bool(self.eval_dataset) and not resumed
 
@@ -105,7 +115,7 @@ class PackedTrainer(SafeTrainer):
         return StepLoader(
             samples,
             batch_sampler=sampler,
-            collate_fn=self.builder,
+            collate_fn=functools.partial(_as_an_item, self._loads()),
             generator=torch.Generator(),  # or starting an epoch would use up a number meant for dropout
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
@@ -114,24 +124,35 @@ class PackedTrainer(SafeTrainer):
             pin_memory=self.args.dataloader_pin_memory,
         )
 
+    def _loads(self) -> Callable[[list[Sample]], Any]:
+        """Return what the loader makes of a step's samples. It may run in another process, ahead of the model."""
+        return self.builder
+
+    def _step_from(self, loaded: Any) -> Step:
+        """Return the step for what the loader has made. A trainer that needs the model for that runs it here."""
+        return loaded
+
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
-        """Run the forward and the backward pass of each piece of a step. `inputs` is what the builder made of it."""
-        walk = Walk.of(inputs).on(self.args.device)
-        scale = self.args.world_size / _denominator(inputs)  # the ranks' gradients are averaged, not summed
+        return self.train_on(model, self._step_from(inputs["step"]))
+
+    def train_on(self, model: Any, step: Step) -> torch.Tensor:
+        """Run the forward and the backward pass of each piece of a step, and return this rank's share of its loss."""
+        walk = step.walk.on(self.args.device)
+        scale = self.args.world_size / step.denominator  # the ranks' gradients are averaged, not summed
         # ZeRO sends gradients after each piece, so that no card holds them whole. An adapter's are small, and wait.
         held_back = self.is_deepspeed_enabled and isinstance(self.model, PeftModel)
         with walk.freeing_its_store():
-            losses = self._pass_losses(inputs, walk)
+            losses = self._pass_losses(step, walk)
             with model.coalesce_grad_reduction() if held_back else contextlib.nullcontext():
-                total = self._train_on(model, walk, losses, scale, syncs=not held_back)
+                total = self._visit_all(model, walk, losses, scale, syncs=not held_back)
         if held_back:
             model.set_gradient_accumulation_boundary(True)
             model.step()
-        self._unlogged_denominator += _denominator(inputs)
-        self.meter.add(inputs["counts"] | {"attended_pairs": inputs.get("attended_pairs", 0)})
+        self._unlogged_denominator += step.denominator
+        self.meter.add(step.counts)
         return total
 
-    def _train_on(self, model: Any, walk: Walk, losses: list[PassLoss], scale: float, syncs: bool) -> torch.Tensor:
+    def _visit_all(self, model: Any, walk: Walk, losses: list[PassLoss], scale: float, syncs: bool) -> torch.Tensor:
         """Make each visit of the walk, and return the sum of the weighted losses. With `syncs`, the last one syncs."""
         total = torch.zeros((), device=self.args.device)
         for number, visit in enumerate(walk.visits, 1):
@@ -152,7 +173,7 @@ class PackedTrainer(SafeTrainer):
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
         """Return one piece's share of the step's loss: its mean loss for a target, times its weight."""
-        weight, loss_of = inputs.pop("weight"), inputs.pop("loss_of", own_loss)
+        weight, loss_of = inputs.pop("weight"), inputs.pop("loss_of")
         loss = loss_of(model, inputs)
         # 0 x inf is NaN, so an infinite loss gives a NaN gradient, and the gradient check skips the step.
         return loss * (weight + 0 * loss.detach())
@@ -163,22 +184,15 @@ class PackedTrainer(SafeTrainer):
         with contextlib.nullcontext() if syncs or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
             yield
 
-    def _pass_losses(self, step: dict[str, Any], walk: Walk) -> list[PassLoss]:
+    def _pass_losses(self, step: Step, walk: Walk) -> list[PassLoss]:
         """Return the function that gives the loss of each of the walk's passes."""
-        if not self._needs_joint_scoring(step):
-            return [self._scorer.pass_loss(one.targets) for one in walk.passes]
-        self.meter.add({"forward_only_tokens": step["counts"]["computed_tokens"]})
-        walk.scores_trunks_twice = True
+        scorer = Scorer(step.objective, self._unlogged_sums)
+        if not step.needs_joint_scoring:
+            return [scorer.pass_loss(one.targets) for one in walk.passes]
+        self.meter.add({"forward_only_tokens": step.counts["computed_tokens"]})
         # With the same random numbers as the passes that follow, so that dropout drops the same.
         with hardware.same_random_numbers(self.args.device), self.accelerator.autocast():
-            passes = [(one.inputs, one.targets) for one in walk.passes]
-            return self._scorer.replayed_losses(self._training_model(), passes)
-
-    def _needs_joint_scoring(self, step: dict[str, Any]) -> bool:
-        objective = self._scorer.objective
-        if objective.couples_sequences:
-            return step["splits_samples"]
-        return not objective.sums_over_targets and step.get("splits_sequences", False)
+            return scorer.replayed_losses(self._training_model(), walk.passes)
 
     def _training_model(self) -> Any:
         """Return the model without DDP, in the mode in which the stock `training_step` would put it."""
@@ -197,11 +211,11 @@ class PackedTrainer(SafeTrainer):
         """Score this rank's share of the samples, without gradients or dropout. Training passes are counted."""
         model, step = self._model_without_ddp(), self.builder(samples)
         model.eval()
-        walk = Walk.of(step).on(self.args.device)
+        walk = step.walk.on(self.args.device)
         if is_training:
-            self.meter.add({"forward_only_tokens": step["counts"]["computed_tokens"]})
+            self.meter.add({"forward_only_tokens": step.counts["computed_tokens"]})
         with walk.freeing_its_store(), self.accelerator.autocast():
-            return self._scorer.score_without_gradients(model, [(one.inputs, one.targets) for one in walk.passes])
+            return Scorer(self.objective, {}).score_without_gradients(model, walk.passes)
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: StepLoader, metric_key_prefix: str = "eval", **_: Any) -> EvalLoopOutput:
@@ -216,34 +230,34 @@ class PackedTrainer(SafeTrainer):
         return EvalLoopOutput(None, None, named, dataloader.batch_sampler.samples)
 
     def _heldout_metrics(self, dataloader: StepLoader) -> dict[str, float]:
-        model, scorer = self._model_without_ddp(), Scorer(self._scorer.objective)
+        model, sums = self._model_without_ddp(), dict[str, torch.Tensor]()
         model.eval()
         total, denominator = torch.zeros((), device=self.args.device), 0.0
-        for group in bar(self.args, "Evaluating", iterable=dataloader, leave=False, delay=2):
-            denominator += _denominator(group)
+        for item in bar(self.args, "Evaluating", iterable=dataloader, leave=False, delay=2):
+            denominator += item["step"].denominator
             with self.accelerator.autocast():
-                total += self._heldout_loss_sum(model, scorer, group)
+                total += self._heldout_loss_sum(model, item["step"], sums)
         loss = collectives.all_reduce(total).item() / denominator
-        return {"loss": loss, **scorer.take_metrics(denominator, self.args.device)}
+        return {"loss": loss, **mean_metrics(self.objective, sums, denominator, self.args.device)}
 
-    def _heldout_loss_sum(self, model: Any, scorer: Scorer, group: dict[str, Any]) -> torch.Tensor | float:
-        walk = Walk.of(group).on(self.args.device)
+    def _heldout_loss_sum(self, model: Any, step: Step, sums: dict[str, torch.Tensor]) -> torch.Tensor | float:
+        walk, scorer = step.walk.on(self.args.device), Scorer(step.objective, sums)
         with walk.freeing_its_store():
-            if self._needs_joint_scoring(group):
-                scored = scorer.score_without_gradients(model, [(one.inputs, one.targets) for one in walk.passes])
+            if step.needs_joint_scoring:
+                scored = scorer.score_without_gradients(model, walk.passes)
                 return scorer.loss_sum(scored) if scored else 0.0
             return sum(scorer.pass_loss(one.targets)(model, one.inputs) * one.supervised for one in walk.passes)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs |= self._scorer.take_metrics(self._unlogged_denominator, self.args.device)
-            logs["tokens_per_second"], self._unlogged_denominator = self.meter.recent_speed(), 0.0
+            logs |= mean_metrics(self.objective, self._unlogged_sums, self._unlogged_denominator, self.args.device)
+            logs["tokens_per_second"] = self.meter.recent_speed()
+            self._unlogged_sums, self._unlogged_denominator = {}, 0.0
         super().log(logs, start_time)
 
 
-def _denominator(step: dict[str, Any]) -> float:
-    """Return what the step's loss is divided by. A builder written for release 0.1 may not say."""
-    return step.get("denominator", step["counts"]["supervised_tokens"])
+def _as_an_item(loads: Callable[[list[Sample]], Any], samples: list[Sample]) -> dict[str, Any]:
+    return {"step": loads(samples)}  # Trainer looks into each item of its loader as into a dict
 
 
 def _computed_already(loss: torch.Tensor, model: Any, inputs: dict[str, Any]) -> torch.Tensor:

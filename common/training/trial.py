@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 from ascend_recipes.base.console import count, size
 from ascend_recipes.data.batches.sampler import total_steps
 from ascend_recipes.data.batches.tree import TreePiece
-from ascend_recipes.data.samples.run_data import Samples
+from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.memory import flops, workload
 from ascend_recipes.memory.plan import Plan
@@ -29,7 +29,7 @@ class _Laps(TrainerCallback):
 
 
 def run(trainer: PackedTrainer, plan: Plan, device: Device, peak_tflops: float | None = None) -> None:
-    """Take five steps, and print the peak memory and the time of the whole run. The trainer is used up by it.
+    """Take five steps, and print the peak memory and the time of the whole run.
 
     One step warms up, three are timed, and the largest comes last, when the optimizer's state is there too.
     """
@@ -40,14 +40,11 @@ def run(trainer: PackedTrainer, plan: Plan, device: Device, peak_tflops: float |
     timed = (usual * _TIMED_STEPS)[:_TIMED_STEPS]
     steps = [usual[-1], *timed, _largest(samples, [workload.longest_step(samples, step_size), *usual], trainer)]
 
-    laps, trainer.skips.is_the_whole_run = _Laps(trainer), False
+    laps = _Laps(trainer)
     trainer.add_callback(laps)
-    trainer.train_dataset, trainer.eval_dataset = [samples[index] for step in steps for index in step], None
-    trainer.step_size, args.max_steps, args.train_sampling_strategy = len(steps[0]), len(steps), "sequential"
-    trainer.largest_step = len(steps)
     if device.type != "cpu":
         torch.get_device_module(device.type).reset_peak_memory_stats()
-    trainer.train()
+    trainer.try_steps([[samples[index] for index in step] for step in steps])
     peak = report.peak_memory(trainer, device)
 
     (start, before), (end, after) = laps.laps[0], laps.laps[_TIMED_STEPS]

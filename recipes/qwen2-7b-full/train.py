@@ -18,7 +18,6 @@ def main() -> None:
     flags = recipe.parse_flags(  # the defaults; any field of transformers' TrainingArguments can be set here too
         __doc__,
         model="Qwen/Qwen2-7B",
-        output_dir="output/qwen2-7b-full",
         max_length="auto",
         deepspeed="auto",  # the lightest config that fits
         num_train_epochs=3,

@@ -6,12 +6,8 @@ from typing import Any
 
 import torch
 
-from ascend_recipes.base.fetching.model_files import sample_of_an_adapter
-from ascend_recipes.base.parser import pick
-from ascend_recipes.data.batches.packing import Sequence
-from ascend_recipes.runs.options.recipe_flags import Flags
-from common.objectives import LossSum, PolicyGradient, ScoredTargets
-from common.rollouts.trainer import MISMATCH
+from common import recipe
+from common.objectives import MISMATCH, LossSum, PolicyGradient, ScoredTargets, Sequence
 
 _EPSILON = 1e-4  # added to a group's standard deviation
 _HIGHEST_CORRECTION = 2.0  # of a token that a server sampled, so that no rare one outweighs the rest
@@ -31,8 +27,15 @@ class GRPO(PolicyGradient):
     metrics = ("kl", "mismatch", "served_tokens")
 
     @classmethod
-    def of(cls, flags: Flags) -> "GRPO":
-        return pick(cls, flags, reference=sample_of_an_adapter(flags.adapter) if flags.beta and flags.adapter else "")
+    def of(cls, flags: recipe.Flags) -> "GRPO":
+        return cls(
+            num_generations=flags.num_generations,
+            max_new_tokens=flags.max_new_tokens,
+            temperature=flags.temperature,
+            beta=flags.beta,
+            mask_truncated=flags.mask_truncated,
+            reference=recipe.hash_of_the_start(flags) if flags.beta else "",
+        )
 
     def settings(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -20,7 +20,6 @@ def main() -> None:
         __doc__,
         options.add_flags,
         model="Qwen/Qwen2.5-1.5B-Instruct",
-        output_dir="output/qwen2.5-1.5b-grpo",
         max_length="auto",  # of a prompt
         max_new_tokens=512,
         num_generations=8,

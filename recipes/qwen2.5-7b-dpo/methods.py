@@ -4,13 +4,8 @@ from decimal import ROUND_DOWN, ROUND_UP, Context
 
 import losses
 
-from ascend_recipes.base.console import UserError, say
-from ascend_recipes.base.parser import Parser, number
-from ascend_recipes.data.kinds import preferences
-from ascend_recipes.data.schemas.preference_rows import Counts
-from ascend_recipes.runs.folder import began_with
-from ascend_recipes.runs.options.recipe_flags import Flags
-from common.recipe import Inputs
+from common import recipe
+from common.recipe import Counts, Flags, Inputs, Parser, UserError, number, say
 
 METHODS = {method.name: method for method in (losses.DPO, losses.SimPO, losses.ORPO, losses.KTO)}
 _WEIGHTS = ("desirable_weight", "undesirable_weight")
@@ -39,7 +34,7 @@ def choose(flags: Flags, rows: Counts) -> losses.Method:
     if foreign := given.keys() - METHODS[name]().settings().keys():
         raise UserError(f"--{min(foreign)} has no effect on {name}. Leave it out, or choose another --method.")
     if name == "kto" and not given.keys() & _WEIGHTS:
-        recorded = began_with.settings(flags)
+        recorded = recipe.recorded_settings(flags)
         given |= {weight: recorded.get(weight, 1.0) for weight in _WEIGHTS} if recorded else _even_weights(rows)
     return METHODS[name](**given)
 
@@ -74,7 +69,7 @@ def _require_fit(name: str, rows: Counts) -> None:
 
 def announce(inputs: Inputs) -> None:
     """Say which loss was chosen and, for KTO, how much each kind of rating counts."""
-    method, rows = inputs.objective, preferences.count(inputs.data.train)
+    method, rows = inputs.objective, recipe.count_preferences(inputs.data.train)
     say(f"Loss: {' '.join(f'--{flag} {value}' for flag, value in method.settings().items())}")
     if not isinstance(method, losses.KTO):
         return

@@ -20,7 +20,6 @@ def main() -> None:
         methods.add_flags,
         method="auto",  # DPO for pairs, KTO for rated answers
         model="Qwen/Qwen2.5-7B-Instruct",
-        output_dir="output/qwen2.5-7b-dpo",
         max_length="auto",
         lora_rank=16,
         lora_alpha=32,

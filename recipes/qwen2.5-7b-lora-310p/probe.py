@@ -71,7 +71,7 @@ def _fault(device: Device, dropout: float, plain: bool, stage: list[str]) -> str
     fast = fast_path.enable(model, len(_ROWS[0]), plain)
     attention.use_kernel(base, blocks.attend)
     sequences = [Sequence(array("i", row), array("i", row)) for row in _ROWS]
-    pieces = [piece for piece, _ in StepBuilder(fast, 2048)([sequences])["pieces"]]
+    pieces = [one.inputs for one in StepBuilder(fast, 2048)([sequences]).walk.passes]
     pieces = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device.own), pieces)
     optimizer, scaler = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], 1e-3), Scaler()
 

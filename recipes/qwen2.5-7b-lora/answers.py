@@ -1,42 +1,11 @@
-"""One held-out prompt, answered before and after training."""
-
-import json
-import textwrap
+"""What the recipe prints once the model is saved: one held-out prompt, answered before and after training."""
 
 from peft import PeftModel
-from transformers import PreTrainedTokenizerBase
-from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ascend_recipes.answers.generation.decoding import Decoder
-from ascend_recipes.base.console import say
-from ascend_recipes.data.samples.vocabulary import stop_ids
-from ascend_recipes.data.schemas.records import trained_turns
-from ascend_recipes.models import adapters
-from common.recipe import Inputs
+from common import recipe
 
 MOST_TOKENS = 64
 
 
-def compare(model: PeftModel, inputs: Inputs) -> None:
-    """Print the first held-out prompt, and its answers by the model as the run started and as it is now."""
-    rows, start = inputs.data.heldout.rows(), inputs.flags.adapter
-    record = json.loads(next(rows.records(), "{}"))
-    if "messages" not in record or is_deepspeed_zero3_enabled():  # where one rank alone can't run the model
-        return
-    sequence = rows[0][0]
-    prompt = list(sequence.input_ids[: sequence.target_offsets()[0]])
-    history = record["messages"][: trained_turns(record["messages"])[0]]
-    question = [message["content"] for message in history if message["role"] == "user"][-1]
-    _show("A held-out prompt", question if len(question) <= 400 else f"{question[:400]} ...")
-    with adapters.swapped_in(model, start) if start else model.disable_adapter():
-        _show("Before", _answer(model, inputs.tokenizer, prompt))
-    _show("After", _answer(model, inputs.tokenizer, prompt))
-
-
-def _answer(model: PeftModel, tokenizer: PreTrainedTokenizerBase, prompt: list[int]) -> str:
-    (written,) = Decoder(model, stop_ids(tokenizer)).complete([prompt], MOST_TOKENS)
-    return tokenizer.decode(written.ids) if written.stopped else f"{tokenizer.decode(written.ids)} ..."
-
-
-def _show(title: str, text: str) -> None:
-    say(f"\n{title}:\n{textwrap.indent(text.strip(), '  ')}")
+def compare(model: PeftModel, inputs: recipe.Inputs) -> None:
+    recipe.show_an_answer(model, inputs, MOST_TOKENS)

@@ -20,7 +20,6 @@ def main() -> None:
     flags = recipe.parse_flags(  # the defaults; any field of transformers' TrainingArguments can be set here too
         __doc__,
         model="Qwen/Qwen2.5-7B-Instruct",
-        output_dir="output/qwen2.5-7b-lora",
         max_length="auto",
         lora_rank=16,
         lora_alpha=32,

@@ -17,10 +17,11 @@ from tensorboard.summary import Writer
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState
 
 from ascend_recipes.base.signals import StopRequest, say_stopped
-from ascend_recipes.data.batches.assignment import split_step
+from ascend_recipes.data.batches.assignment import SplitStep, split_step
 from ascend_recipes.data.batches.packing import pack
 from ascend_recipes.data.batches.sampler import StepSampler, samples_in_a_step, shuffling_seed, total_steps
-from ascend_recipes.data.samples.run_data import Data, Samples
+from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.runs.folder import best_model, outputs
 from ascend_recipes.runs.folder.bad_steps import Skips, require_finite
 from ascend_recipes.runs.folder.opening import OpenFolder
@@ -95,7 +96,7 @@ class Loop:
         if self._data.heldout and (best or not best_model.is_last_step_evaluated(state)):
             self._evaluate()
 
-    def _split(self, samples: Samples, indices: list[int]) -> dict[str, Any]:
+    def _split(self, samples: Samples, indices: list[int]) -> SplitStep:
         """Return this rank's pieces of these samples. Each pass gathers the weights, so all ranks get as many."""
         tokens, cluster = 0 if self._args.plain else self._args.micro_batch_tokens, self._cluster
         chosen = [samples[index] for index in indices]
@@ -105,8 +106,8 @@ class Loop:
         """Run one optimizer step on these samples, and skip the update if the loss or gradient is not finite."""
         state, adapter, optimizer = self.state, self._model.adapter, self._optimizer
         step = self._split(self._data.train, indices)
-        tokens, loss, gradient = step["counts"]["supervised_tokens"], Tensor(0.0, ms.float32), adapter.weights * 0
-        for piece, trained in step["pieces"]:
+        tokens, loss, gradient = step.counts["supervised_tokens"], Tensor(0.0, ms.float32), adapter.weights * 0
+        for piece, trained in step.own:
             # A piece with nothing to train runs all the same, with a weight of 0: every pass has collectives.
             weight = optimizer.loss_scale / tokens if trained else 0.0
             share = 1 / tokens if trained else 0.0
@@ -124,7 +125,7 @@ class Loop:
         state.global_step += 1
         state.epoch = state.global_step / len(self._sampler)
         self._unlogged.append(mean)
-        self.meter.add(step["counts"] | {"skipped_steps": int(skipped)})
+        self.meter.add(step.counts | {"skipped_steps": int(skipped)})
         self._skips.note(skipped, self._args, state.global_step)
         self._after_a_step(logs, bool(stops))
 
@@ -154,8 +155,8 @@ class Loop:
         groups = StepSampler(len(heldout), self._args.per_device_eval_batch_size * self._cluster.ranks)
         for indices in bar(self._args, "Evaluating", iterable=groups, leave=False, delay=2):
             group = self._split(heldout, indices)
-            tokens += group["counts"]["supervised_tokens"]
-            for piece, trained in group["pieces"]:
+            tokens += group.counts["supervised_tokens"]
+            for piece, trained in group.own:
                 total = total + self._model.run(piece)[0] * (1.0 if trained else 0.0)
         loss = float(self._cluster.sum(total).asnumpy()[0]) / tokens
         require_finite(loss, self._args, self.state.global_step)

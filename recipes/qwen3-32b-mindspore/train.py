@@ -14,11 +14,12 @@ from ascend_recipes.base.console import say
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.base.parser import pick
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import lengths
-from ascend_recipes.data.schemas.read_options import ReadOptions
 from ascend_recipes.runs.folder import agreement, began_with, disk, opening, outputs
 from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
 from ascend_recipes.runs.options import recipe_flags
+from common.tokenization.encoder import Tokenization
 
 import fused
 import loop
@@ -49,7 +50,8 @@ def main() -> None:
     # Whatever can be wrong with the data or the flags fails here, before 66 GB of weights are fetched.
     source = ModelSource(flags.model, flags.hub, model_files.TrainedOn.of_an_adapter(flags.adapter))
     tokenizer = model_files.load_tokenizer(str(source.folder()))
-    data = began_with.prepare_data(flags, pick(ReadOptions, flags), tokenizer, lengths.limit_of(str(source.folder())))
+    chat_format, positions = Tokenization(tokenizer), lengths.limit_of(str(source.folder()))
+    data = began_with.prepare_data(flags, pick(ReadOptions, flags), chat_format, positions)
     flags = options.with_length(flags, data)
     config = model.read_config(str(source.folder()), len(tokenizer), data.longest)
     ranks = cluster.start(flags.dtype, flags.use_cpu)
@@ -87,7 +89,7 @@ def main() -> None:
         published = Path(folder, "generation_config.json")
         generation = json.loads(published.read_bytes()) if published.is_file() else {}
         outputs.save_model_files(args, source, tokenizer, generation)
-        outputs.write_summary(args, training.state, training.meter, data, source, vars(flags), facts)
+        outputs.write_summary(args, training.state, training.meter, data, source, chat_format, vars(flags), facts)
         outputs.say_where(args.output_dir)
     ranks.finish()
 

@@ -18,7 +18,6 @@ def main() -> None:
     flags = recipe.parse_flags(  # the defaults; any field of transformers' TrainingArguments can be set here too
         __doc__,
         model="Qwen/Qwen3-32B",
-        output_dir="output/qwen3-32b-qlora-2card",
         max_length="auto",
         lora_rank=8,
         lora_alpha=32,

@@ -6,12 +6,13 @@ import time
 from pathlib import Path
 
 from ascend_recipes.base.fetching import model_files
-from ascend_recipes.data.batches.assignment import assign_to_ranks
 from ascend_recipes.data.batches.packing import pack
 from ascend_recipes.data.batches.sampler import StepSampler
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import run_data
-from ascend_recipes.data.schemas.read_options import ReadOptions
 from ascend_recipes.runs.options.flags import piece_size
+from common.tokenization.encoder import Tokenization
+from tests.helpers.support import assign_to_ranks
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
@@ -40,7 +41,7 @@ def main():
     table = ["| File | Mean | Worst | In turn: mean | Worst | Busiest rank's tokens, ours over theirs | ms a step |"]
     table.append("|---" * 7 + "|")
     for name, paths in {"All together": options.files, **{path.stem: [path] for path in options.files}}.items():
-        samples = run_data.prepare(list(map(str, paths)), ReadOptions(), tokenizer).train
+        samples = run_data.prepare(list(map(str, paths)), ReadOptions(), Tokenization(tokenizer)).train
         ours, in_turn, seconds = [], [], 0.0
         if len(samples) < options.step:
             table.append(f"| {name} | only {len(samples)} samples |")

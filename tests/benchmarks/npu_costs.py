@@ -70,7 +70,7 @@ def ours(model, samples, args, device):
     fast = fast_path.enable(model, 2048, device=device)
     trainer = PackedTrainer(model=model, args=args, fast=fast, micro_batch_tokens=2048)
     with without_products():
-        return one_step(trainer, [trainer.builder(samples)])
+        return one_step(trainer, [{"step": trainer.builder(samples)}])
 
 
 def stock(model, samples, args, device):

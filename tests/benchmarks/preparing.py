@@ -19,14 +19,15 @@ SHARED = ROOT.parent / "shared"
 
 def ours(path, model):
     from ascend_recipes.base.fetching import model_files
+    from ascend_recipes.data.read_options import ReadOptions
     from ascend_recipes.data.samples import run_data
-    from ascend_recipes.data.schemas.read_options import ReadOptions
+    from common.tokenization.encoder import Tokenization
 
     start = time.perf_counter()
     prepared = run_data.prepare(
         [path],
         ReadOptions(model=model),
-        model_files.load_tokenizer(model_files.fetch(model, weights=False)),
+        Tokenization(model_files.load_tokenizer(model_files.fetch(model, weights=False))),
         eval_fraction=0.05,
     )
     prepared.fingerprint()

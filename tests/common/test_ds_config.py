@@ -9,7 +9,7 @@ import pytest
 from ascend_recipes.base.console import UserError
 from ascend_recipes.runs.options.recipe_flags import parse
 from common import ds_config
-from common.ds_config import ZeroConfigs
+from tests.helpers.support import ZERO_CONFIGS
 
 STAGE_2 = {"zero_optimization": {"stage": 2}}
 
@@ -22,9 +22,7 @@ def completed(chats, tmp_path):
         argv = ["--data", chats, "--deepspeed", config if isinstance(config, str) else tmp_path / "ds.json"]
         argv += typed.split()
         parsed = parse(None, {"gradient_accumulation_steps": 8}, argv=list(map(str, argv)))
-        return ds_config.complete_config(
-            parsed.deepspeed, ZeroConfigs().read(parsed.deepspeed), vars(parsed), precision
-        )
+        return ds_config.complete_config(parsed.deepspeed, ZERO_CONFIGS.read(parsed.deepspeed), vars(parsed), precision)
 
     return complete
 

@@ -43,7 +43,7 @@ def test_a_step_equals_stock_transformers_on_the_cpu(precision, tolerance, famil
         weight.data = weight.data if weight.requires_grad else weight.data.to(device.dtype)
     fast = fast_path.enable(model, 999, device=device)
     assert ("flash_attention" in fast.names, fast.fused_lora) == (precision == "bf16", True)
-    ((piece, _),) = StepBuilder(fast, 10**6)([sequences])["pieces"]
+    (piece,) = (one.inputs for one in StepBuilder(fast, 10**6)([sequences]).walk.passes)
     with torch.autocast("cuda", torch.bfloat16, enabled=precision == "bf16"):
         loss = model(**torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, piece)).loss
     loss.backward()

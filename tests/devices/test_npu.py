@@ -89,7 +89,11 @@ def test_we_read_one_small_tensor_in_a_step(lora, qlora):
     for run in (lora, qlora):
         # The held-out loss is read once for each evaluation, which here follows every step.
         reads = [line for line in run.lines("host read", 1) if "_heldout_metrics" not in line["caller"]]
-        ours = [line for line in reads if line["caller"].startswith((f"{ROOT}/common", f"{ROOT}/recipes"))]
+        ours = [
+            line
+            for line in reads
+            if line["caller"].startswith((f"{ROOT}/common", f"{ROOT}/ascend_recipes", f"{ROOT}/recipes"))
+        ]
         assert [(line["what"], line["count"]) for line in ours] == [("copy of 2", 1)]
         assert sum(line["count"] for line in reads) == 2  # and Trainer reads the loss that it logs
         assert run.count("host read", 1) == 3

@@ -101,6 +101,6 @@ def check_step(model, sequences, folder, piece=2048, recomputed=0, plain=False, 
     samples = [[s] for s in sequences]
     trainer = PackedTrainer(model=model, args=args, fast=fast, micro_batch_tokens=piece, eval_dataset=samples)
     trainer.current_gradient_accumulation_steps = 1
-    assert trainer.training_step(model, trainer.builder(samples)).item() == pytest.approx(want.item(), rel=1e-4)
+    assert trainer.train_on(model, trainer.builder(samples)).item() == pytest.approx(want.item(), rel=1e-4)
     assert_close(gradients(model), gradients(stock))
     assert trainer.evaluate()["eval_loss"] == pytest.approx(want.item(), rel=1e-4)

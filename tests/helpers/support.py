@@ -17,10 +17,13 @@ import pytest
 
 from ascend_recipes.base.host import free_port
 from ascend_recipes.base.parser import Parser, pick
+from ascend_recipes.data import reading
+from ascend_recipes.data.batches.assignment import assign_groups
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import lengths, run_data
-from ascend_recipes.data.schemas import reading
-from ascend_recipes.data.schemas.read_options import ReadOptions
 from ascend_recipes.runs.options import flags
+from common.ds_config import ZeroConfigs
+from common.tokenization.encoder import Tokenization
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
@@ -33,6 +36,7 @@ HYBRID = ROOT / "recipes/qwen3.5-0.8b-lora"
 MOE = ROOT / "recipes/deepseek-v2-lite-lora"
 OLD_CHIPS = ROOT / "recipes/qwen2.5-7b-lora-310p"
 MINDSPORE = ROOT / "recipes/qwen3-32b-mindspore"
+ZERO_CONFIGS = ZeroConfigs(RECIPE)
 WORDS = [
     "order",
     "refund",
@@ -123,15 +127,17 @@ def script(path, body):
 def read_options(*argv):
     """As these flags give them, with the real defaults."""
     parser = Parser()
-    flags.add_preferences_flag(parser)
+    flags.add_kind_flags(parser)
     flags.add_reading_flags(parser)
     flags.add_model_flags(parser)
     options = pick(ReadOptions, parser.read([str(word) for word in argv]))
-    return replace(options, **lengths.up_to(32_768, options.reads)) if options.max_length == "auto" else options
+    return replace(options, **lengths.up_to(32_768, options.kind)) if options.max_length == "auto" else options
 
 
 def prepare(tokenizer, *paths, argv=(), eval_data=None, eval_fraction=0.05):
-    return run_data.prepare([str(path) for path in paths], read_options(*argv), tokenizer, eval_data, eval_fraction)
+    return run_data.prepare(
+        [str(path) for path in paths], read_options(*argv), Tokenization(tokenizer), eval_data, eval_fraction
+    )
 
 
 def read(path, *argv):
@@ -206,3 +212,8 @@ def _bash(argv, cwd, **env):
     env = {**os.environ, "PYTHON": sys.executable, "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo", **env}
     command = ["bash", *map(str, argv)]
     return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=600, check=False)
+
+
+def assign_to_ranks(sequences, ranks, sharing=True):
+    """Each rank's sequences, where none need stay together."""
+    return assign_groups([[sequence] for sequence in sequences], ranks, sharing)

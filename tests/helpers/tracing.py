@@ -18,10 +18,10 @@ from ascend_recipes.data.batches.schedule import Action
 from ascend_recipes.devices import quantize
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import fast_path, products, recompute
-from ascend_recipes.fast.walk import Walk
 from ascend_recipes.memory.formulas import MemoryFormula, ModelShape, Setup
 from ascend_recipes.memory.workload import Workload
 from common.training.steps import TreeSteps
+from tests.helpers.support import ZERO_CONFIGS
 
 
 class LiveBytes(TorchDispatchMode):
@@ -134,7 +134,7 @@ class Case:
 
     def planned(self):
         shape, longest = ModelShape.of(self._outline()), max(map(len, self.sequences))
-        job = self.job(shape, Workload.of([[self.sequences]], longest), self.device)
+        job = self.job(shape, Workload.of([[self.sequences]], longest), self.device, zero_configs=ZERO_CONFIGS)
         return job.estimate(Setup(1, None, self.quantize, self.plain, longest, self.piece, self.recomputed)).peak
 
     def traced(self, fake=True):
@@ -150,7 +150,7 @@ class Case:
                 for weight in trained:
                     weight.grad = torch.zeros_like(weight)
                 optimizer.step()
-                walk = Walk.of(self.builder(fast, self.piece, even=True)([self.sequences]))
+                walk = self.builder(fast, self.piece, even=True)([self.sequences]).walk
                 with walk.freeing_its_store():
                     for visit in _telling(walk.visits) if fake and walk.store else walk.visits:
                         autocast = torch.autocast("cpu", self.device.dtype, enabled=self.precision != "fp32")

@@ -28,11 +28,23 @@ from ascend_recipes.memory.plan import Plan
 from ascend_recipes.memory.workload import PassSize, Workload
 from ascend_recipes.models import adapters
 from ascend_recipes.runs.folder.bad_steps import Skips
+from common.tokenization.encoder import Tokenization
 from common.training.steps import StepBuilder
 from tests.benchmarks import fits as tables
 from tests.helpers import ascend, support, tiny
 from tests.helpers.reference import random_step, with_lora
-from tests.helpers.support import FULL, QLORA, RECIPE, SHARED, needs_shared, recipe_flags, refusal, run_script, train
+from tests.helpers.support import (
+    FULL,
+    QLORA,
+    RECIPE,
+    SHARED,
+    ZERO_CONFIGS,
+    needs_shared,
+    recipe_flags,
+    refusal,
+    run_script,
+    train,
+)
 from tests.helpers.tiny import SEVEN_B
 from tests.programs import planted
 
@@ -135,7 +147,7 @@ def test_a_card_is_taken_for_a_known_chip_only_if_its_memory_is_about_right(name
 
 def test_on_cuda_the_plan_counts_what_each_attention_kernel_keeps():
     def job(precision, hand):
-        return replace(fitter(80).job, workload=Workload(2048, hand), device=Device("cuda", "", precision))
+        return replace(fitter(80).formula, workload=Workload(2048, hand), device=Device("cuda", "", precision))
 
     setup, one_row = requested(max_length=2048, micro_batch_tokens=8192, recompute=0), PassSize(2048, 2048, 2048)
     with_flash, without = job("bf16", one_row), job("fp16", one_row)
@@ -185,7 +197,12 @@ def shape_of_7b(lora):
 
 
 def fitter(gib, longest=2048, host=None, lora=True):
-    job = MemoryFormula(shape_of_7b(lora), Workload(longest, PassSize(*[8 * longest] * 3)), Device("npu", "", "bf16"))
+    job = MemoryFormula(
+        shape_of_7b(lora),
+        Workload(longest, PassSize(*[8 * longest] * 3)),
+        Device("npu", "", "bf16"),
+        zero_configs=ZERO_CONFIGS,
+    )
     return Fitter(job, gib * GIB, host and host * GIB)
 
 
@@ -312,7 +329,7 @@ def test_a_run_follows_its_plan_and_keeps_it(model_folder, chats, tmp_path, monk
 
 def test_the_summary_has_the_piece_size_that_the_ranks_agreed_on(model_folder, chats, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        Plan, "agree_across_ranks", lambda plan, _: setattr(plan, "setup", replace(plan.setup, micro_batch_tokens=77))
+        Plan, "agreed_across_ranks", lambda plan, _: replace(plan, setup=replace(plan.setup, micro_batch_tokens=77))
     )
     assert train(model_folder, chats, tmp_path / "out", "--max_steps", 1)["settings"]["micro_batch_tokens"] == 77
 
@@ -379,7 +396,7 @@ def test_a_trial_scales_its_time_to_the_run_and_ends_with_the_largest_step(model
     taken, add = [], planted.PackedTrainer.training_step
 
     def step(trainer, model, inputs, *args):
-        taken.append(inputs["counts"]["tokens"])
+        taken.append(inputs["step"].counts["tokens"])
         return add(trainer, model, inputs, *args)
 
     monkeypatch.setattr(planted.PackedTrainer, "training_step", step)
@@ -405,19 +422,19 @@ def test_flops_equal_torchs_count_of_the_products(targets, plain, monkeypatch):
     step = StepBuilder(fast, 2048)([random_step(random.Random(4))])
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        for piece, _ in step["pieces"]:
+        for piece in (one.inputs for one in step.walk.passes):
             model(**piece).loss.backward()
     # Attention's products are counted apart. An old torch makes them with `bmm`.
     counts = counter.get_flop_counts()["Global"]
     counted = sum(n for operator, n in counts.items() if "mm" in str(operator) and operator is not torch.ops.aten.bmm)
-    assert flops.model_flops(model, fast, step["counts"]) == pytest.approx(counted, rel=0.01)
+    assert flops.model_flops(model, fast, step.counts) == pytest.approx(counted, rel=0.01)
 
 
 def test_attention_counts_each_pair_that_is_computed_once():
     sequences = random_step(random.Random(4))
     prefixes = {tuple(s.input_ids[:end]) for s in sequences for end in range(1, len(s))}
     step = StepBuilder(fast_path.FastPath(True, True), 10**6)([sequences])
-    assert step["attended_pairs"] == sum(map(len, prefixes))
+    assert step.counts["attended_pairs"] == sum(map(len, prefixes))
 
 
 def test_the_summary_gives_utilisation_with_its_peak(model_folder, chats, tmp_path):
@@ -440,7 +457,7 @@ def test_utilisation_is_of_the_chips_own_peak_in_16_bits():
 def test_a_sample_of_several_sequences_counts_them_all(tmp_path):
     tokenizer = model_files.load_tokenizer(str(tiny.save_model(tmp_path / "model", "qwen3", "qwen3")))
     rows = support.write_jsonl(tmp_path / "rows.jsonl", support.conversations(20))
-    samples = run_data.usable([str(rows)], support.read_options(), tokenizer)[0]
+    samples = run_data.usable([str(rows)], support.read_options(), Tokenization(tokenizer))[0]
     assert max(map(len, samples)) > 1
     assert samples.tokens().tolist() == [sum(map(len, sample)) for sample in samples]
 

@@ -12,13 +12,22 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.fetching.adapter_config import ROUTED_EXPERTS
-from ascend_recipes.data.batches.assignment import assign_to_ranks
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import fast_path
 from common.tokenization.encoder import Encoder
 from tests.helpers import ascend, proof, results, support, tiny, warm
 from tests.helpers.reference import assert_close, sequence, stock_loss
-from tests.helpers.support import MOE, PORTABLE, SHARED, launch, needs_shared, recipe_flags, refusal, train
+from tests.helpers.support import (
+    MOE,
+    PORTABLE,
+    SHARED,
+    assign_to_ranks,
+    launch,
+    needs_shared,
+    recipe_flags,
+    refusal,
+    train,
+)
 from tests.helpers.tracing import Case
 
 experts, expert_memory = (support.tool_module(name, MOE) for name in ("experts", "expert_memory"))

@@ -79,7 +79,7 @@ def test_samples_do_not_influence_each_other():
 
     def hidden_states_beside(first, last):
         rows = [sequence(ids, [1]) for ids in (range(first, first + 90), range(80), range(last, last + 70))]
-        ((piece, _),) = builder([rows])["pieces"]
+        (piece,) = (one.inputs for one in builder([rows]).walk.passes)
         seen = []
         with model.model.model.norm.register_forward_hook(lambda _, __, result: seen.append(result)):
             model(**piece)
@@ -99,7 +99,7 @@ def test_pieces_hold_each_target_once_behind_its_own_tokens_with_little_padding(
     rng = random.Random(seed)
     sequences, limit = random_step(rng), rng.choice([1, 64, 200, 2048])
     step, found = padding.PaddedSteps(FastPath(chunked_loss=True), limit)([sequences]), []
-    for piece, _ in step["pieces"]:
+    for piece in (one.inputs for one in step.walk.passes):
         rows, length = piece["input_ids"].shape
         assert rows == 1 or rows * length <= limit
         assert piece["position_ids"].tolist() == [list(range(length))] * rows
@@ -107,7 +107,7 @@ def test_pieces_hold_each_target_once_behind_its_own_tokens_with_little_padding(
             found.append([*piece["input_ids"][source // length, : source % length + 1].tolist(), target])
     wanted = [list(s.input_ids[: i + 1]) for s in sequences for i in range(1, len(s)) if s.labels[i] != IGNORE]
     assert sorted(found) == sorted(wanted)
-    assert 0.75 * step["counts"]["computed_tokens"] <= sum(len(s) - 1 for s in sequences)
+    assert 0.75 * step.counts["computed_tokens"] <= sum(len(s) - 1 for s in sequences)
 
 
 def test_the_delta_rule_holds_on_one_token_repeated():

@@ -21,7 +21,6 @@ from ascend_recipes.fast import attention, fast_path, functions, lora, recompute
 from ascend_recipes.fast.cards import backward_checks, npu
 from ascend_recipes.fast.cards.operators import install_checked
 from ascend_recipes.fast.families import WITH_LEAN_LAYER
-from ascend_recipes.fast.walk import Walk
 from ascend_recipes.models import preparing
 from common.training.steps import TreeSteps
 from common.training.trainer import PackedTrainer
@@ -265,7 +264,7 @@ def test_random_trees_equal_stock_on_the_host(seed, tmp_path):
     trainer = PackedTrainer(model=model, args=args, fast=fast, micro_batch_tokens=rng.choice([12, 30, 64]))
     trainer.current_gradient_accumulation_steps, step = 1, trainer.builder([[one] for one in sequences])
     waits = costs.TOTALS["waits"]
-    loss = trainer.training_step(model, step)
+    loss = trainer.train_on(model, step)
     assert costs.TOTALS["waits"] - waits == 1  # for all its pieces
     assert loss.item() == pytest.approx(want.item(), rel=1e-4)
     assert_close({name: gradient.cpu() for name, gradient in gradients(model).items()}, gradients(stock))
@@ -355,7 +354,7 @@ def test_a_recomputed_layer_unpacks_nf4_twice_and_has_the_same_gradient(tmp_path
         fast = preparing.make_ready(model, 99, False, None)
         step = TreeSteps(fast, 99)([[sequence(list(range(20)), range(20))]])
         ledger._counts.clear()
-        model(**Walk.of(step).on(CARD).passes[0].inputs).loss.backward()
+        model(**step.walk.on(CARD).passes[0].inputs).loss.backward()
         unpacked.append(sum(n for (_, _, what, _), n in ledger._counts.items() if "index_select" in str(what)))
         found.append({name: gradient.cpu() for name, gradient in gradients(model).items()})
     assert_close(*found)

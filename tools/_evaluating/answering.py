@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from ascend_recipes.answers.generation import journal
 from ascend_recipes.answers.generation.answers import Answer, Request
@@ -29,10 +28,10 @@ from ascend_recipes.data.files.rows import BadRow
 from ascend_recipes.data.samples import cache, vocabulary
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.devices import hardware
-from ascend_recipes.fast.walk import Walk
 from ascend_recipes.models.run_models import Models
+from ascend_recipes.runs.folder.progress_bar import ProgressBar
 from ascend_recipes.runs.results.finished_run import FinishedRun
-from common.tokenization.encoder import Encoder
+from common.tokenization.encoder import Encoder, Tokenization
 from common.tokenization.template import Template
 from common.training.steps import TreeSteps
 
@@ -83,10 +82,10 @@ class Answering:
         tokenizer = self._run.tokenizer()
         of_version_1 = _in_the_cache(self.conditions() | {"url": endpoint.url, "served": endpoint.model})
         if of_version_1.exists():
-            kept.take_over_version_1(of_version_1, self._eval_set.requests(tokenizer))
+            kept.take_over_version_1(of_version_1, self._eval_set.requests(Tokenization(tokenizer)))
         if earlier := kept.from_earlier:
             say(f"Going on from the {count(earlier, 'answer')} that the server gave in an unfinished evaluation.")
-        answers = endpoint.answer(kept.missing(self._eval_set.requests(tokenizer)), self.max_new_tokens)
+        answers = endpoint.answer(kept.missing(self._eval_set.requests(Tokenization(tokenizer))), self.max_new_tokens)
         try:
             for number, answer in self._with_progress(answers, "Endpoint", earlier):
                 kept.keep(number, answer)
@@ -138,7 +137,9 @@ class Answering:
 
     def _in_the_bases_tokens(self, models: Models) -> Iterator[Request]:
         encoder = Encoder(models.base_tokenizer, sys.maxsize, closes_reasoning=self._eval_set.closes_reasoning)
-        tuned, untuned = (self._eval_set.requests(models.tokenizer, is_tuned) for is_tuned in (True, False))
+        tuned, untuned = (
+            self._eval_set.requests(Tokenization(models.tokenizer), is_tuned) for is_tuned in (True, False)
+        )
         for request, longer in zip(tuned, untuned, strict=True):
             ids = encoder.prompt({"messages": request.messages, "tools": request.tools}, bool(request.thinking))
             yield dataclasses.replace(request, ids=ids + longer.ids[len(request.ids) :])
@@ -171,7 +172,7 @@ class Answering:
         """Yield the questions in another run's tokens, with its system prompt and tools in place of this run's."""
         encoder = Encoder(other.tokenizer(), sys.maxsize, closes_reasoning=other.closes_reasoning)
         ours, theirs = self._run.prompt, other.prompt
-        for request in self._eval_set.requests(self._run.tokenizer()):
+        for request in self._eval_set.requests(Tokenization(self._run.tokenizer())):
             messages, tools = request.messages, theirs["tools"] if request.tools == ours["tools"] else request.tools
             if request.system == (ours["system"] or ""):
                 system = [{"role": "system", "content": theirs["system"]}] if theirs["system"] else []
@@ -187,16 +188,16 @@ class Answering:
         eval_set, others = self._eval_set, []
         # A reward asks for no wording, so the loss of the expected answer says nothing.
         losses = [] if eval_set.prompts else self._losses(models, Side.PREFERRED, f"{title}: loss")
-        if eval_set.samples.are_preferences:
+        if eval_set.answer_tokens is not None:
             others = self._losses(models, Side.DISPREFERRED, f"{title}: loss of the worse answers")
-        answers = self._answers(models, eval_set.requests(models.tokenizer, tuned), title)
+        answers = self._answers(models, eval_set.requests(Tokenization(models.tokenizer), tuned), title)
         return Results(losses, answers, models.precision, others)
 
     def _losses(self, models: Models, side: Side, title: str) -> list[float]:
         """Return the summed loss of each row's answers of that side."""
         builder, sums = TreeSteps(models.fast, 2048), []
-        for sample in tqdm(self._eval_set.samples, title, unit="sample"):
-            passes = Walk.of(builder([own])).passes if (own := of_side(sample, side)) else []
+        for sample in ProgressBar(self._eval_set.samples, title, unit="sample"):
+            passes = builder([own]).walk.passes if (own := of_side(sample, side)) else []
             sums.append(sum(models.loss(one.inputs) * one.supervised for one in passes))
         return np.bincount(self._eval_set.row_of_sample, sums).tolist()
 
@@ -207,7 +208,7 @@ class Answering:
 
     def _with_progress(self, answers: Iterator[Any], title: str, done: int = 0) -> Iterable[tuple[int, Answer]]:
         total = len(self._eval_set.questions)
-        return tqdm(answers, f"{title}: answers", total, initial=done, unit="answer", disable=not total)
+        return ProgressBar(answers, f"{title}: answers", total, initial=done, unit="answer", disable=not total)
 
 
 def results_from(fields: dict[str, Any]) -> Results:

@@ -31,8 +31,8 @@ def evaluate(options: Namespace) -> None:
     endpoint = servers.connect(options)
     chosen = rows.read(run, against.run if against.kind == "other" else None, options)
     samples = chosen.samples
-    eval_set = EvalSet(samples, run.training_rows_fact("labels", {}), may_reason=run.learnt_from_a_reward)
-    rewards = run_rewards.try_on(samples, functions, run) if samples.are_prompts else None
+    eval_set = EvalSet(samples, run.training_rows_fact("labels", {}), may_reason=run.kind.model_answers)
+    rewards = run_rewards.try_on(samples, functions, run) if samples.kind.model_answers else None
     if endpoint and not eval_set.questions:
         raise UserError("These rows are plain text, and a server is scored on its answers. Give chats as --data.")
     if against.kind == "base" and not eval_set.questions and len(run.base_tokenizer()) < len(run.tokenizer()):

@@ -31,7 +31,7 @@ def write(path: Path, run: FinishedRun, summary: Summary, entries: list[ReportEn
         return not _is_wrong(entry), min(tuning, serving) if serving < 0 else tuning, fall_in_loss
 
     pictures = [path for path in (run.folder / "loss.png", run.folder / "rewards.png") if path.is_file()]
-    pictures = pictures[-1:] if run.learnt_from_a_reward else pictures  # its loss says nothing
+    pictures = pictures[-1:] if run.kind.model_answers else pictures  # its loss says nothing
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
         words=words,

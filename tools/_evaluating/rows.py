@@ -9,14 +9,18 @@ import numpy as np
 
 from ascend_recipes.base.console import UserError, count, say
 from ascend_recipes.data.files import sources
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.prompts import PROMPTS
+from ascend_recipes.data.read_options import ReadOptions
+from ascend_recipes.data.reading import entries
 from ascend_recipes.data.samples import lengths, prepared, row_files
 from ascend_recipes.data.samples.questions import Questions
 from ascend_recipes.data.samples.row_files import EarlierRun
-from ascend_recipes.data.samples.run_data import Samples, usable
+from ascend_recipes.data.samples.run_data import usable
+from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.schemas.columns import Columns, normalise
-from ascend_recipes.data.schemas.read_options import PREFERENCES, PROMPTS, ReadOptions
-from ascend_recipes.data.schemas.reading import entries
 from ascend_recipes.runs.results.finished_run import FinishedRun
+from common.tokenization.encoder import Tokenization
 
 _OF_MAKE_PAIRS = {"source", "quote"}  # the columns that it writes beside a question and its answer
 
@@ -41,7 +45,7 @@ def read(run: FinishedRun, other: FinishedRun | None, options: Namespace) -> Row
     """Return the rows that neither the run nor the `other` one was trained on or, if there are none, all of them."""
     files, are_heldout = _files_of(run, options), not options.data
     runs = [run, other] if other else [run]
-    samples = usable(files, _read_options(runs, files, options), run.tokenizer(), heldout=True)[0]
+    samples = usable(files, _read_options(runs, files, options), Tokenization(run.tokenizer()), heldout=True)[0]
 
     is_trained = _is_trained(samples, runs, are_heldout)
     unlisted = [one for one in runs if row_files.read_questions(one.folder) is None]
@@ -79,18 +83,19 @@ def _read_options(runs: list[FinishedRun], files: list[str], options: Namespace)
         reading = dataclasses.replace(reading, max_length=min(reading.max_length, limit), longest_allowed=limit)
     if options.max_bad_fraction is None:
         reading = dataclasses.replace(reading, max_bad_fraction=run.settings["max_bad_fraction"])
-    if options.reward or run.learnt_from_a_reward:
-        return dataclasses.replace(reading, reads=PROMPTS)
-    if run.settings.get("reads") == PREFERENCES and (not options.data or _hold_preferences(files, reading)):
-        return dataclasses.replace(reading, reads=PREFERENCES)
+    if options.reward or run.kind.model_answers:
+        return dataclasses.replace(reading, kind=PROMPTS)
+    as_trained = dataclasses.replace(reading, kind=run.kind)
+    if run.kind is not ANSWERS and (not options.data or _hold_a_usable_row(files, as_trained)):
+        return as_trained
     return reading
 
 
-def _hold_preferences(files: list[str], options: ReadOptions) -> bool:
-    """Whether a row of these files is a pair or is rated. A preference run may as well be judged on plain chats."""
+def _hold_a_usable_row(files: list[str], options: ReadOptions) -> bool:
+    """Whether a row of these files is of that kind. A preference run may as well be judged on plain chats."""
     if folder := sources.prepared_folder(files):
-        return prepared.open_folder(folder).reads == PREFERENCES
-    rows = entries(sources.find_here(files), dataclasses.replace(options, reads=PREFERENCES), lambda notice: None)
+        return prepared.open_folder(folder).kind is options.kind
+    rows = entries(sources.find_here(files), options, lambda notice: None)
     return any(not entry.reason for entry in rows)
 
 

@@ -10,7 +10,7 @@ from ascend_recipes.answers.judging.reward_functions import RewardFunction
 from ascend_recipes.answers.judging.rewards import Rewards
 from ascend_recipes.base.commands import quoted
 from ascend_recipes.base.console import UserError, printable
-from ascend_recipes.data.samples.run_data import Samples
+from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 
@@ -18,7 +18,7 @@ def load(run: FinishedRun, options: Namespace) -> list[RewardFunction]:
     """Return the rewards of --reward, or else those that the run learnt from, if it did."""
     if options.reward:
         return reward_functions.load(options.reward, options.reward_weights)
-    if not run.learnt_from_a_reward:
+    if not run.kind.model_answers:
         return []
     if not (named := run.settings.get("reward")):
         raise UserError("A merged model does not keep your own reward functions. Give them again with --reward.")

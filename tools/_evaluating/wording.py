@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ascend_recipes.base import score_names
-from ascend_recipes.data.samples.run_data import Samples
+from ascend_recipes.data.samples.samples import Samples
 
 _ROWS_READ = 200  # to tell the language
 _LETTERS_IN_A_CHARACTER = 3  # a Chinese character says about as much

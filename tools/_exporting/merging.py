@@ -20,6 +20,7 @@ from ascend_recipes.runs.results import finished_run, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.serving import limits, script, stock_files
 from ascend_recipes.runs.serving.stock_files import read
+from common.tokenization.encoder import Tokenization
 
 from _exporting import added_tokens, parity, weight_files
 from _exporting.tuned import TunedWeights
@@ -37,9 +38,11 @@ def merge(options: Namespace) -> None:
 
     with result_folder.draft(out, _bytes_of(weights)) as draft:
         _write_and_check(run, weights, draft)
-        stock_files.carry_the_run(draft, tokenizer, run.chat_settings)
+        stock_files.carry_the_run(draft, Tokenization(tokenizer), run.chat_settings)
         chip = run.summary.get("device_name", "")
-        served = script.ServedModel(out.name, tokenizer, run.chat_settings, weights.count, chip, run.yarn_factor)
+        served = script.ServedModel(
+            out.name, Tokenization(tokenizer), run.chat_settings, weights.count, chip, run.yarn_factor
+        )
         script.write_for_a_model(draft, served, is_bf16=weights.dtype == torch.bfloat16)
         stock_files.write(draft / finished_run.MERGED_SUMMARY, run.summary_once_merged())
         if (questions := row_files.read_questions(run.folder)) is not None:

@@ -1,6 +1,5 @@
 """Checking that a merged or exported model gives the run's logits, and that rounding has not lost the update."""
 
-import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -146,6 +145,6 @@ def compared_tokens(run: FinishedRun) -> Tensor:
             lines = list(islice(file, 1))
     settings = run.chat_settings
     encoder = Encoder(run.tokenizer(), settings.max_length, closes_reasoning=settings.closes_reasoning)
-    candidates = (encoder.encode(line).samples for line in [*lines, json.dumps({"text": _TEXT})])
-    samples = next(filter(None, candidates))
+    samples = encoder.encode(lines[0], run.kind).samples if lines else []
+    samples = samples or encoder.text(_TEXT).samples
     return torch.tensor([samples[0][0].ids[-_TOKENS:]])

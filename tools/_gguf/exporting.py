@@ -11,6 +11,7 @@ from ascend_recipes.base.console import say, size
 from ascend_recipes.runs.results import finished_run, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.serving import template
+from common.tokenization.encoder import Tokenization
 
 from _exporting import parity
 from _exporting.tuned import TunedWeights
@@ -38,7 +39,7 @@ def export(options: Namespace) -> None:
         writer.add_name(out.name)
         architecture.describe(writer, config, weights.rows)
         vocabulary.describe(writer, tokenizer, weights.rows)
-        if chat_template := template.as_trained(tokenizer, chat_settings):
+        if chat_template := template.as_trained(Tokenization(tokenizer), chat_settings):
             writer.add_chat_template(chat_template)
         _describe_sampling(writer, sampling)
         tensors.write(writer, draft / "model.gguf", planned, dtype)

@@ -6,9 +6,9 @@ from typing import Any
 
 from ascend_recipes.answers.generation.answers import Answer
 from ascend_recipes.base.console import UserError, printable, say
+from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
 from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.schemas import reading
 from ascend_recipes.data.schemas.columns import QuestionColumns
 from ascend_recipes.data.schemas.records import Cleaner
 

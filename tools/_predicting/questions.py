@@ -8,11 +8,11 @@ from typing import Any
 
 from ascend_recipes.answers.generation.answers import Request
 from ascend_recipes.base.console import UserError, count, printable, say, some
+from ascend_recipes.data import reading
 from ascend_recipes.data.files import limits, opening
 from ascend_recipes.data.files.rows import BadRow, Role, Row
-from ascend_recipes.data.schemas import reading
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.schemas.columns import PredictionColumns
-from ascend_recipes.data.schemas.read_options import ReadOptions
 from ascend_recipes.data.schemas.records import Cleaner, Record
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from common.tokenization.encoder import Encoder

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
-from tqdm import tqdm
 
 from ascend_recipes.answers.generation import journal
 from ascend_recipes.answers.generation.answers import Answer
 from ascend_recipes.answers.generation.journal import Journal, Numbered
 from ascend_recipes.base import known_errors
 from ascend_recipes.base.console import UserError, count, first_line, say
+from ascend_recipes.runs.folder.progress_bar import ProgressBar
 
 _Request = TypeVar("_Request", bound=Numbered)
 _LOCK = "lock"
@@ -83,7 +83,7 @@ def answer_the_rest(
     missing = kept.missing(requests)
     if (first := next(missing, None)) is None:
         return
-    with tqdm(desc="Answering", total=kept.requests, initial=kept.answered, unit=unit) as progress:
+    with ProgressBar(desc="Answering", total=kept.requests, initial=kept.answered, unit=unit) as progress:
         for number, arrived in answer(chain([first], missing)):
             kept.keep(number, arrived)
             progress.update(kept.answered - progress.n)

@@ -5,19 +5,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.answers.generation.answers import Answer, Request, Tools
 from ascend_recipes.answers.judging.reward_prompts import Prompt
 from ascend_recipes.answers.judging.task import LABELS, Task
 from ascend_recipes.data.batches.packing import IGNORE, Sample, Side
-from ascend_recipes.data.kinds import preferences
+from ascend_recipes.data.kinds.preferences import PREFERRED
+from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.labels import are_numbers
-from ascend_recipes.data.samples.run_data import Samples
+from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.schemas.answer_text import NO_REASONING, REST_OF_NO_REASONING
-from ascend_recipes.data.schemas.preference_rows import conversations
 from ascend_recipes.data.schemas.records import Message, trained_turns
-from common.tokenization.template import Template
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class EvalSet:
         self.samples, starts = samples, samples.source.starts_row[samples.lines]
         self.row_of_sample = np.cumsum(starts) - 1  # a long text is several samples
         self.keys = samples.rows().split_keys()
-        self.answer_tokens = preferences.answer_tokens(samples) if samples.are_preferences else None
+        self.answer_tokens = samples.targets_split_by(PREFERRED) if PREFERRED in samples.kind.stored_fields else None
         self.tokens = np.bincount(self.row_of_sample, [_preferred_targets(sample) for sample in samples])
         self.questions, self.texts = list[Question](), dict[int, str]()
         self.prompts = list[Prompt]()  # one for each question, if the rows were read for a reward
@@ -58,9 +56,9 @@ class EvalSet:
             record = json.loads(line)
             if "text" in record:
                 self.texts[row] = record["text"][:1000]
-            elif samples.are_prompts:
+            elif samples.kind.model_answers:
                 self._add_prompt(row, sample)
-            elif preferred := conversations(record).get(True):  # an answer that was rated as bad is not one to expect
+            elif preferred := samples.kind.to_imitate(record):  # an answer that was rated as bad is not one to expect
                 self._add_questions(row, sample, preferred["messages"], record.get("tools"))
             if "rejected" in record:
                 self.rejected[row] = Answer.of(record["rejected"][0], record.get("tools"))
@@ -98,15 +96,15 @@ class EvalSet:
             return max(*lengths, longest_trained) + 4
         return max(64, int(1.5 * np.quantile(lengths, 0.99)))
 
-    def requests(self, tokenizer: PreTrainedTokenizerBase, is_tuned: bool = True) -> Iterator[Request]:
+    def requests(self, chat_format: ChatFormat, is_tuned: bool = True) -> Iterator[Request]:
         """Yield a request for each question, with the very tokens that its answer is trained behind.
 
         Where an answer without reasoning is trained to begin with an empty block, a model that is not tuned gets that
         block in its prompt. Otherwise it would use up its tokens on reasoning, and any tuned model would beat it.
         """
-        template = Template(tokenizer, self.closes_reasoning) if self.questions else None
+        template = chat_format.template(self.closes_reasoning) if self.questions else None
         skipped = () if is_tuned or self.may_reason else (NO_REASONING, REST_OF_NO_REASONING)
-        skips = [tokenizer.encode(text, add_special_tokens=False) for text in skipped]
+        skips = [chat_format.tokenizer.encode(text, add_special_tokens=False) for text in skipped]
         for number, question in enumerate(self.questions):
             ids, end = self.samples[question.sample][question.sequence].input_ids.tolist(), question.start
             end += next((len(skip) for skip in skips if ids[end : end + len(skip)] == skip), 0)

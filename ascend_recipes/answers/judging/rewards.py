@@ -26,7 +26,7 @@ from ascend_recipes.answers.judging.reward_functions import RewardFunction
 from ascend_recipes.answers.judging.reward_prompts import Prompt, expected_in
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import UserError, count, say, some
-from ascend_recipes.data.samples.run_data import Samples
+from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.data.schemas.answer_text import with_calls_written_out
 from ascend_recipes.data.schemas.prompt_rows import COLUMNS

@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,18 @@ _CANDIDATES = 16  # groups of a rank that are tried in an exchange, which bounds
 _PARTNERS = 8  # the least busy ranks, with which the busiest tries to exchange
 
 
+@dataclass(frozen=True)
+class SplitStep:
+    """A step, cut into forward passes. All but `own` covers all ranks."""
+
+    own: list[tuple[Any, int]]  # this rank's passes, each with its number of targets, which is 0 for a filler
+    by_rank: list[list[Any]]  # without the fillers
+    counts: dict[str, int]  # of samples and tokens, as the summary names them
+    attended_pairs: int  # of a query and a key that it sees
+    splits_samples: bool  # over several passes
+    splits_sequences: bool
+
+
 def split_step(
     samples: list[Sample],
     passes: Callable[[list[Sequence]], list],
@@ -23,14 +35,11 @@ def split_step(
     sharing: bool,
     even: bool,
     keep_samples_whole: bool = False,
-) -> dict[str, Any]:
-    """Cut a step into forward passes, and return this rank's.
+) -> SplitStep:
+    """Cut a step into forward passes for each rank.
 
     `passes` makes the passes of one rank's sequences. `sharing` says whether those compute a shared prefix once. With
     `even`, all ranks get as many passes, as they must if each pass is a collective.
-
-    In the result, `pieces` pairs each of this rank's passes with its number of targets. `by_rank`, `counts`,
-    `attended_pairs`, `splits_samples` and `splits_sequences` cover all ranks.
     """
     placed = [
         [replace(sequence, place=(number, within)) for within, sequence in enumerate(sample)]
@@ -50,14 +59,14 @@ def split_step(
         "computed_tokens": sum(len(one.input_ids) for one in all_passes),
         "supervised_tokens": sum(sequence.supervised for sequence in sequences),
     }
-    return {
-        "pieces": pieces,
-        "by_rank": by_rank,
-        "counts": counts,
-        "attended_pairs": sum(map(_attended_pairs, all_passes)),
-        "splits_samples": sum(len({s.place[0] for s in _sequences_in(one)}) for one in all_passes) > len(samples),
-        "splits_sequences": sum(len(_sequences_in(one)) for one in all_passes) > len(sequences),
-    }
+    return SplitStep(
+        own=pieces,
+        by_rank=by_rank,
+        counts=counts,
+        attended_pairs=sum(map(_attended_pairs, all_passes)),
+        splits_samples=sum(len({s.place[0] for s in _sequences_in(one)}) for one in all_passes) > len(samples),
+        splits_sequences=sum(len(_sequences_in(one)) for one in all_passes) > len(sequences),
+    )
 
 
 def filler_for(samples: list[Sample]) -> Sequence:
@@ -76,11 +85,6 @@ def _attended_pairs(one: Piece | Sequence) -> int:
 
 def _sequences_in(one: Piece | Sequence) -> list[Sequence]:
     return one.sequences if isinstance(one, Piece) else [one]
-
-
-def assign_to_ranks(sequences: list[Sequence], ranks: int, sharing: bool = True) -> list[list[Sequence]]:
-    """Return each rank's sequences. Every rank that asks gets the same answer."""
-    return assign_groups([[sequence] for sequence in sequences], ranks, sharing)
 
 
 def assign_groups(groups: list[list[Sequence]], ranks: int, sharing: bool = True) -> list[list[Sequence]]:

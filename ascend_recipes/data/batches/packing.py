@@ -127,11 +127,6 @@ def in_prefix_order(sequences: Iterable[Sequence]) -> list[tuple[Sequence, int]]
     return pairs
 
 
-def distinct_tokens(sequences: Iterable[Sequence]) -> int:
-    """Count the tokens that go through the model if each shared prefix does so once."""
-    return sum(len(sequence) - 1 - shared for sequence, shared in in_prefix_order(sequences))
-
-
 def shared_length(first: array, second: array) -> int:
     """Return the length of the prefix that both have."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)

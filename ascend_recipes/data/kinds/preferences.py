@@ -1,26 +1,80 @@
-"""The answers of pairs and of rated rows: how long they are, and how many there are of each kind."""
+"""Pairs of a chosen and a rejected answer, and answers that were rated as good or bad."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
 
-import numpy as np
-import pyarrow.compute as pc
+from ascend_recipes.base import score_names
+from ascend_recipes.data.batches.packing import Side
+from ascend_recipes.data.files.rows import BadRow
+from ascend_recipes.data.kinds.encoded import ALL_MASKED, ANSWER_TOO_LONG, Encoded, RecordEncoder
+from ascend_recipes.data.kinds.row_kind import Plots, RowKind, Stored
+from ascend_recipes.data.schemas.answer_text import split_reasoning
+from ascend_recipes.data.schemas.preference_rows import (
+    SAME_ANSWERS,
+    Counts,
+    PreferenceCleaner,
+    PreferenceColumns,
+    conversations,
+)
+from ascend_recipes.data.schemas.records import Record, trained_turns
 
-from ascend_recipes.data.schemas.preference_rows import Counts
-
-if TYPE_CHECKING:
-    from ascend_recipes.data.samples.run_data import Samples
+PREFERRED = "preferred"  # the stored field: whether a sequence is of a chosen or a good answer
 
 
-def answer_tokens(samples: "Samples") -> np.ndarray:
-    """Return the targets of each sample's preferred and dispreferred answer, as [samples, 2]. An absent one has 0."""
-    table = samples.source.table.select(["trained", "preferred"]).take(samples.lines).combine_chunks()
-    sample_of_sequence, of_sequences = pc.list_parent_indices(table["trained"]), pc.list_flatten(table["trained"])
-    edges, sequence_of_edge = pc.list_flatten(of_sequences).to_numpy(), pc.list_parent_indices(of_sequences).to_numpy()
-    targets = np.bincount(sequence_of_edge[::2], edges[1::2] - edges[::2], len(of_sequences))
-    places = 2 * sample_of_sequence.to_numpy() + ~pc.list_flatten(table["preferred"]).to_numpy()
-    return np.bincount(places, targets, 2 * len(samples)).reshape(-1, 2).astype(int)
+class PreferenceRows(RowKind):
+    name = "preferences"
+    description = "read pairs and rated answers whole; otherwise only the preferred answers"
+    recipe = "qwen2.5-7b-dpo"
+    columns = PreferenceColumns
+    cleaner = PreferenceCleaner
+    one_answer_is_right = False
+    stored_fields: ClassVar[Mapping[str, str]] = {PREFERRED: "bool"}
+    plots: ClassVar[Plots] = {
+        "Reward": ("rewards/chosen", "rewards/rejected"),
+        "Margin": ("rewards/margins", "kl"),
+        "Share of pairs with a positive margin": ("rewards/accuracies",),
+        "Log-probability": ("logps/chosen", "logps/rejected"),
+    }
+    own_score = score_names.OF_PREFERENCES
+
+    def encode(self, record: Record, encoder: RecordEncoder) -> Encoded:
+        """Encode a pair or a rated answer as one sample, or as none if any of it would be cut."""
+        sides = conversations(record)
+        # A template may write the prompt by whether the answer reasons, and a pair needs one prompt for both.
+        first_answers = [side["messages"][i] for side in sides.values() for i in trained_turns(side["messages"])[:1]]
+        opens_reasoning = any(split_reasoning(answer)[0] for answer in first_answers)
+        encoded = {is_preferred: encoder.conversation(side, opens_reasoning) for is_preferred, side in sides.items()}
+        whole_length = max(one.whole_length for one in encoded.values())
+        if whole_length > encoder.max_length:
+            return Encoded([], whole_length, [], ANSWER_TOO_LONG)
+        if not all(one.samples for one in encoded.values()):
+            return Encoded([], whole_length, [], ALL_MASKED)
+        if len(encoded) == 2 and encoded[True].samples == encoded[False].samples:
+            raise BadRow(SAME_ANSWERS)  # once the template has trimmed them
+        sample, notes = [], []
+        for is_preferred, one in encoded.items():
+            sample += [replace(span, stored={PREFERRED: is_preferred}) for span in one.samples[0]]
+            notes += one.notes
+        return Encoded([sample], whole_length, notes)
+
+    def extras(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {"side": Side.PREFERRED if stored[PREFERRED] else Side.DISPREFERRED}
+
+    def to_imitate(self, record: Record) -> Record | None:
+        return conversations(record).get(True)
+
+    def strata(self, stored: Stored) -> list[int]:
+        return [int(sides[0]) for sides in stored[PREFERRED]]
+
+    def describe(self, stored: Stored) -> str:
+        return str(self.count(stored))
+
+    def count(self, stored: Stored) -> Counts:
+        """Return how many samples are pairs, good answers and bad ones."""
+        good = sum(all(sides) for sides in stored[PREFERRED])
+        bad = sum(not any(sides) for sides in stored[PREFERRED])
+        return Counts(len(stored[PREFERRED]) - good - bad, good, bad)
 
 
-def count(samples: "Samples") -> Counts:
-    has_good, has_bad = (answer_tokens(samples) > 0).T
-    return Counts(*(int(rows.sum()) for rows in (has_good & has_bad, has_good & ~has_bad, has_bad & ~has_good)))
+PREFERENCES = PreferenceRows()

@@ -7,16 +7,21 @@ use. The system frees both locks when a process dies.
 
 import contextlib
 import fcntl
+import hashlib
+import importlib.metadata
+import json
 import os
 import re
 import shutil
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import datasets
 from filelock import FileLock
 
+from ascend_recipes import LIBRARY
 from ascend_recipes.base.console import say, size
 from ascend_recipes.data.files.sources import MANIFEST
 
@@ -24,6 +29,9 @@ MAX_BYTES = 20 * 2**30
 MAX_ENTRIES = 200
 
 _KEY = re.compile(r"[0-9a-f]{32}")  # whatever has another name is not ours, and is left alone
+# The libraries that decide a file's text or its tokens.
+_LIBRARIES = """charset-normalizer cssselect2 jinja2 openpyxl pyarrow pypdfium2 selectolax
+    tinycss2 tokenizers transformers xlrd"""
 
 
 def root() -> Path:
@@ -92,3 +100,22 @@ def _remove(entry: Path) -> None:
     """Remove an entry and its lock file, which the caller holds. A waiting `FileLock` notices, and makes a new one."""
     shutil.rmtree(entry, ignore_errors=True)
     Path(f"{entry}.lock").unlink(missing_ok=True)
+
+
+def key(paths: list[Path], manifest: dict[str, Any], encoders_folder: Path) -> str:
+    """Return a hash of the files, the settings and the code, so that a mended reader serves no old result."""
+    names = [str(path.resolve()) for path in paths]
+    digest = hashlib.sha256(json.dumps([{**manifest, "model": None}, names, _library_versions()]).encode())
+    code = [*(LIBRARY / "data").rglob("*.py"), *encoders_folder.rglob("*.py")]
+    for path in [*sorted(code), *paths]:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:32]
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # it belongs to an extra
+            versions[name] = importlib.metadata.version(name)
+    return versions

@@ -8,8 +8,8 @@ from transformers import AutoConfig
 
 from ascend_recipes.base.console import UserError, count
 from ascend_recipes.base.fetching import yarn
+from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.samples.prepared import Prepared
-from ascend_recipes.data.schemas.read_options import PROMPTS
 
 AUTO = "auto"
 _NO_LIMIT = 2**31 - 1
@@ -22,11 +22,6 @@ class RowsTooLong(UserError):
     def __init__(self, message: str, longest: int) -> None:
         super().__init__(message)
         self.longest = longest
-
-
-def usual(reads: str) -> int:
-    """Return the length that `auto` starts from. Plain text is split into passages of this length."""
-    return 1024 if reads == PROMPTS else 2048
 
 
 def limit_of(model_folder: str, yarn_factor: float | None = None) -> int:
@@ -44,10 +39,10 @@ def how_to_read_more(model_folder: str, tokens: int) -> str:
     return f" With --yarn_factor {math.ceil(tokens / native)}, this model reads them all." if native else ""
 
 
-def up_to(limit: int, reads: str) -> dict[str, Any]:
+def up_to(limit: int, kind: RowKind) -> dict[str, Any]:
     """Return the fields of `ReadOptions` under which the length follows the data, up to `limit`."""
     limit = max(2, limit)
-    return {"max_length": min(usual(reads), limit), "longest_allowed": limit}
+    return {"max_length": min(kind.usual_length, limit), "longest_allowed": limit}
 
 
 def needed(source: Prepared) -> np.ndarray:

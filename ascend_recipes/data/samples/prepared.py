@@ -3,11 +3,8 @@
 `prepared.json` holds the version, settings and notices. `arrow_files` describes and writes the rest.
 """
 
-import contextlib
 import dataclasses
 import functools
-import hashlib
-import importlib.metadata
 import json
 import shutil
 from collections.abc import Callable, Iterator
@@ -21,27 +18,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from transformers import PreTrainedTokenizerBase
 
-from ascend_recipes import LIBRARY
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, first_line, say
+from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
 from ascend_recipes.data.files.sources import MANIFEST
+from ascend_recipes.data.kinds.known import kind_in
+from ascend_recipes.data.kinds.row_kind import RowKind
+from ascend_recipes.data.read_options import ReadOptions
+from ascend_recipes.data.reading import Entry
 from ascend_recipes.data.samples import arrow_files, cache, vocabulary
+from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.questions import Questions
-from ascend_recipes.data.schemas import reading
 from ascend_recipes.data.schemas.columns import Columns
-from ascend_recipes.data.schemas.read_options import ANSWERS, PROMPTS, ReadOptions
-from ascend_recipes.data.schemas.reading import Entry
-from common.tokenization.encoder import Encoder
 
 # Version 2 added preferences and prompts. In version 3, an empty reasoning block is part of the prompt.
 FORMAT_VERSION = 3
 
 _OR_PREPARE_AGAIN = "or prepare the data again from its files"
 _SETTINGS = ("columns", "encoding", "system", "tools", "max_length")
-# The libraries that decide a file's text or its tokens.
-_LIBRARIES = """charset-normalizer cssselect2 jinja2 openpyxl pyarrow pypdfium2 selectolax
-    tinycss2 tokenizers transformers xlrd"""
 # Writes the rows' entries to a path, adds notices to a list, and returns whether any row is a conversation.
 _RecordWriter = Callable[[Path, list[str]], bool]
 
@@ -54,10 +49,9 @@ class Prepared:
     manifest: dict[str, Any]
     table: pa.Table
 
-    @property
-    def reads(self) -> str:
-        """What the rows were read for: `ANSWERS`, `PREFERENCES` or `PROMPTS`."""
-        return self.manifest["settings"].get("reads", ANSWERS)
+    @functools.cached_property
+    def kind(self) -> RowKind:
+        return kind_in(self.manifest["settings"])
 
     @functools.cached_property
     def starts_row(self) -> np.ndarray:
@@ -90,9 +84,11 @@ class Prepared:
         return entries
 
 
-def load(names: list[str], options: ReadOptions, tokenizer: PreTrainedTokenizerBase, heldout: bool = False) -> Prepared:
+def load(names: list[str], options: ReadOptions, chat_format: ChatFormat, heldout: bool = False) -> Prepared:
     """Open a prepared folder or the cache, or else read and tokenise. `heldout` is as in `sources.find`."""
-    closes_reasoning = options.reads != PROMPTS if options.closes_reasoning is None else options.closes_reasoning
+    tokenizer, closes_reasoning = chat_format.tokenizer, options.closes_reasoning
+    if closes_reasoning is None:
+        closes_reasoning = not options.kind.model_answers
     settings = {name: getattr(options, name) for name in _SETTINGS}
     if folder := sources.prepared_folder(names):
         prepared = open_folder(folder)
@@ -109,18 +105,16 @@ def load(names: list[str], options: ReadOptions, tokenizer: PreTrainedTokenizerB
     else:
         paths, longest_allowed = sources.find(names, heldout, options.hub), options.longest_allowed
         write_records = functools.partial(_write_records, paths, options)
-    if options.reads != ANSWERS:
-        settings["reads"] = options.reads
     manifest = {
         "format_version": FORMAT_VERSION,
         "model": options.model,
         "tokenizer": vocabulary.fingerprint(tokenizer),
-        "settings": settings | {"closes_reasoning": closes_reasoning},
+        "settings": settings | {"reads": options.kind.name, "closes_reasoning": closes_reasoning},
         "longest_allowed": longest_allowed,
-        "prompts_as_in_version_1": options.prompts_as_in_version_1,
+        "data_version": options.data_version,
     }
     try:
-        return _cached(paths, manifest, write_records, tokenizer)
+        return _cached(paths, manifest, write_records, chat_format)
     except OSError as error:
         raise UserError(
             f"The data could not be prepared: {first_line(error)}. Check the files' permissions and the space in "
@@ -163,11 +157,12 @@ def _require_match(prepared: Prepared, options: ReadOptions, tokenizer: PreTrain
             f"{prepared.folder} was prepared with the tokenizer of {manifest['model']}, which differs from this "
             f"model's in its vocabulary, chat template or end token. Use that model, {_OR_PREPARE_AGAIN}."
         )
-    if prepared.reads != options.reads:
-        flag = f"without --{prepared.reads}" if options.reads == ANSWERS else f"with --{options.reads}"
+    if prepared.kind is not options.kind:
+        had, wanted = prepared.kind.name, options.kind.name
+        flag = f"with --{wanted}" if options.kind.description else f"without --{had}"
         raise UserError(
-            f"{prepared.folder} was prepared as {prepared.reads}, and {options.reads} are needed here. Give the data's "
-            f"own files, or prepare them again {flag}."
+            f"{prepared.folder} was prepared as {had}, and {wanted} are needed here. Give the data's own files, or "
+            f"prepare them again {flag}."
         )
     require_same_system_and_tools(prepared, options)
     length = manifest["settings"]["max_length"]
@@ -182,10 +177,10 @@ def _require_match(prepared: Prepared, options: ReadOptions, tokenizer: PreTrain
 
 
 def _cached(
-    paths: list[Path], manifest: dict[str, Any], write_records: _RecordWriter, tokenizer: PreTrainedTokenizerBase
+    paths: list[Path], manifest: dict[str, Any], write_records: _RecordWriter, chat_format: ChatFormat
 ) -> Prepared:
     """Open the cache's entry for these files and settings, building it first if need be."""
-    folder = cache.root() / _cache_key(paths, manifest)
+    folder = cache.root() / cache.key(paths, manifest, chat_format.source_folder)
     private.make_folder(cache.root())
     cache.remove_leftovers()
     # The first process of a machine does the work. The others wait on a file: a device barrier would time out.
@@ -194,7 +189,7 @@ def _cached(
             prepared, is_new = open_folder(folder), False
             say(f"Using the tokens cached in {folder}.")
         except UserError:
-            _build(folder, manifest, write_records, tokenizer)
+            _build(folder, manifest, write_records, chat_format)
             prepared, is_new = open_folder(folder), True
         cache.hold(folder, prepared)
     if is_new:
@@ -202,32 +197,7 @@ def _cached(
     return prepared
 
 
-def _cache_key(paths: list[Path], manifest: dict[str, Any]) -> str:
-    """Return a hash of the files, the settings and the code, so that a mended reader serves no old result."""
-    names = [str(path.resolve()) for path in paths]
-    digest = hashlib.sha256(json.dumps([{**manifest, "model": None}, names, _library_versions()]).encode())
-    for path in [*_source_files(), *paths]:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:32]
-
-
-def _library_versions() -> dict[str, str]:
-    versions = {}
-    for name in _LIBRARIES.split():
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # it belongs to an extra
-            versions[name] = importlib.metadata.version(name)
-    return versions
-
-
-def _source_files() -> list[Path]:
-    """Return the source files that decide the tokens. An edit of any other leaves the cache valid."""
-    return sorted([*LIBRARY.glob("readers/**/*.py"), *LIBRARY.glob("tokenized/*.py")])
-
-
-def _build(
-    folder: Path, manifest: dict[str, Any], write_records: _RecordWriter, tokenizer: PreTrainedTokenizerBase
-) -> None:
+def _build(folder: Path, manifest: dict[str, Any], write_records: _RecordWriter, chat_format: ChatFormat) -> None:
     """Read and tokenise the files into `folder`. The manifest is written last, so a folder with one is complete."""
     shutil.rmtree(folder, ignore_errors=True)
     private.make_folder(folder)
@@ -236,14 +206,11 @@ def _build(
         notices: list[str] = []
         has_chats = write_records(folder / "records.tmp", notices)
         limit = manifest["longest_allowed"] or settings["max_length"]
-        encoder = Encoder(tokenizer, limit, settings["max_length"], settings["closes_reasoning"])
-        if has_chats and encoder.end_of_answer != encoder.template.end_of_turn:
-            notices.append(
-                f"This is a base model, which does not stop on {encoder.template.end_of_turn}. Its answers are trained "
-                f"to end with its own {encoder.end_of_answer}."
-            )
-        schema = arrow_files.ENCODED_WITH_SIDES if "reads" in settings else arrow_files.ENCODED
-        lines, longest = arrow_files.write_samples(folder / "samples.arrow", folder / "records.tmp", encoder, schema)
+        encoder = chat_format.encoder(limit, settings["max_length"], settings["closes_reasoning"])
+        if has_chats and (notice := encoder.notice_on_conversations()):
+            notices.append(notice)
+        kind = kind_in(settings)
+        lines, longest = arrow_files.write_samples(folder / "samples.arrow", folder / "records.tmp", encoder, kind)
         (folder / "records.tmp").unlink()
         settings = settings | {"max_length": max(settings["max_length"], longest)}
         whole = {**manifest, "settings": settings, "notices": notices, "shards": ["samples.arrow"], "lines": lines}

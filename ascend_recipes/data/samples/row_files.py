@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ascend_recipes.base import private
-from ascend_recipes.data.schemas.reading import Entry
+from ascend_recipes.data.reading import Entry
 
 HELDOUT = "heldout.jsonl"
 ORIGINS = "heldout_origins.jsonl"  # for each line of HELDOUT, what `Entry.origin` gives

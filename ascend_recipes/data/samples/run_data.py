@@ -11,22 +11,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
-from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, say, some
+from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
-from ascend_recipes.data.kinds import preferences
-from ascend_recipes.data.samples import labels, lengths, prepared, row_files, splitting
+from ascend_recipes.data.kinds import encoded
+from ascend_recipes.data.read_options import DATA_VERSION, ReadOptions
+from ascend_recipes.data.reading import Entry
+from ascend_recipes.data.samples import label_doubts, labels, lengths, prepared, row_files, splitting
+from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.row_files import EarlierRun
 from ascend_recipes.data.samples.samples import Samples
-from ascend_recipes.data.schemas import reading
 from ascend_recipes.data.schemas.answer_text import split_reasoning
-from ascend_recipes.data.schemas.read_options import PROMPTS, ReadOptions
-from ascend_recipes.data.schemas.reading import Entry
-from common.tokenization import encoder
-
-VERSION = 2  # of how rows are split and masked, which a checkpoint records. One that names none has version 1
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Data:
     heldout: Samples
     rejected: list[Entry]
     start: EarlierRun = field(default_factory=EarlierRun)
-    version: int = VERSION
+    version: int = DATA_VERSION
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -73,7 +70,7 @@ class Data:
         That includes the 32 smallest row hashes, so that evaluation can detect rows that were trained on.
         """
         records = [json.loads(record) for record in islice(self.train.records(), 1000)]
-        first = [record.get("messages", []) + record.get("chosen", []) for record in records]
+        first = [(self.train.kind.to_imitate(record) or record).get("messages", []) for record in records]
         reasons = [any(split_reasoning(m)[0] for m in chat if m["role"] == "assistant") for chat in first if chat]
         has_calls = any("tool_calls" in message for chat in first for message in chat)
         return {
@@ -83,7 +80,7 @@ class Data:
             "mostly_reasons": any(reasons) and 2 * sum(reasons) >= len(reasons),
             "has_tools": any("tools" in record for record in records) or has_calls,
             "lowest_keys": np.unique(self.train.column("key"))[:32].astype("<i8").tobytes().hex(),
-            "labels": labels.inherited(self.start.labels, self.train.labels(), labels.answers_in(self.train.records())),
+            "labels": labels.inherited(self.start.labels, self.train.labels(), self.train.answers()),
             "longest_answer": self.train.longest_answer(),
         }
 
@@ -102,29 +99,28 @@ class Data:
 def prepare(
     names: list[str],
     options: ReadOptions,
-    tokenizer: PreTrainedTokenizerBase,
+    chat_format: ChatFormat,
     eval_names: list[str] | None = None,
     eval_fraction: float | None = 0,
     start: str | None = None,
-    version: int = VERSION,
 ) -> Data:
     """Read and tokenise the data. The held-out rows are those of `eval_names`, or else that share of the others.
 
     They ask nothing that this run trains on, or that the run at `start` did. A share of None is the usual one.
     """
-    earlier = EarlierRun.at(start)
+    earlier, version = EarlierRun.at(start), options.data_version
     if version == 1:
-        options = replace(options, closes_reasoning=False, prompts_as_in_version_1=True)
-    elif options.reads == PROMPTS:  # the model reasons as it likes, unless it was tuned with thinking off
+        options = replace(options, closes_reasoning=False)
+    elif options.kind.model_answers:  # it reasons as it likes, unless it was tuned with thinking off
         options = replace(options, closes_reasoning=earlier.answers_without_reasoning)
     if version > 1 and not sources.prepared_folder(names):
         options = _ignoring(earlier.ignored_columns, options)
-    samples, rejected = usable(names, options, tokenizer)
+    samples, rejected = usable(names, options, chat_format)
     if eval_names:
         # Rows that bring no system prompt or tools get those of the training rows, wherever those came from.
         settings = samples.source.manifest["settings"]
         eval_options = replace(options, system=settings["system"], tools=settings["tools"])
-        heldout, also_rejected = usable(eval_names, eval_options, tokenizer, heldout=True)
+        heldout, also_rejected = usable(eval_names, eval_options, chat_format, heldout=True)
         if version > 1:
             heldout = _without_trained_questions(heldout, np.concatenate([samples.questions(), earlier.questions]))
         data = Data(samples, heldout, rejected + also_rejected, earlier, version)
@@ -138,7 +134,7 @@ def prepare(
     say(f"Training on {count(len(data.train.rows()), 'row')}; {len(data.heldout.rows()):,} held out.")
     if counts := samples.labels():
         say(f"The answers are {len(counts):,} labels.")
-        for doubt in labels.doubts(counts, samples, data.heldout):
+        for doubt in label_doubts.find(counts, samples, data.heldout):
             say(doubt)
     return data
 
@@ -187,15 +183,15 @@ def _warn_of_a_large_share(data: Data, wanted: float) -> None:
 
 
 def usable(
-    names: list[str], options: ReadOptions, tokenizer: PreTrainedTokenizerBase, heldout: bool = False
+    names: list[str], options: ReadOptions, chat_format: ChatFormat, heldout: bool = False
 ) -> tuple[Samples, list[Entry]]:
     """Return every sample and every rejected row. Print what became of the rows, and refuse data unfit to train."""
-    source = prepared.load(names, options, tokenizer, heldout)
+    source = prepared.load(names, options, chat_format, heldout)
     samples = Samples(source, np.flatnonzero(source.is_usable))
     rejected = list(source.entries(np.flatnonzero(~source.is_usable)))
     rows = int(source.starts_row.sum())
     # A row with nothing to learn is sound, so it does not count toward --max_bad_fraction.
-    sound = (encoder.PROMPT_TOO_LONG, encoder.ANSWER_TOO_LONG, encoder.ALL_MASKED)
+    sound = (encoded.PROMPT_TOO_LONG, encoded.ANSWER_TOO_LONG, encoded.ALL_MASKED)
     bad = [entry for entry in rejected if entry.reason not in sound]
     reading.require_usable(bad, rows, options.max_bad_fraction, source.manifest["notices"])
     for notice in source.manifest["notices"]:
@@ -209,8 +205,8 @@ def usable(
     keys = samples.rows().column("key")
     duplicates = len(keys) - len(np.unique(keys))
     say(f"Read {count(rows, 'row')} from {some(names)}: {len(keys):,} usable, {count(duplicates, 'duplicate')}.")
-    if samples.are_preferences:
-        say(f"{preferences.count(samples)}; different prompts: {len(np.unique(samples.split_keys())):,}.")
+    if description := samples.kind.describe(samples.stored()):
+        say(f"{description}; different prompts: {len(np.unique(samples.split_keys())):,}.")
     notes = pc.value_counts(pc.list_flatten(source.table["notes"])).to_pylist()
     reading.say_changes({note["values"]: note["counts"] for note in notes}, rejected)
     if advice:

@@ -1,17 +1,19 @@
 """Samples as a run reads them from a prepared folder, and their split into training and held-out ones."""
 
+import json
 from array import array
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
-from ascend_recipes.data.batches.packing import IGNORE, Sample, Sequence, Side
+from ascend_recipes.data.batches.packing import IGNORE, Sample, Sequence
+from ascend_recipes.data.kinds.row_kind import RowKind, Stored
 from ascend_recipes.data.samples import labels, splitting
 from ascend_recipes.data.samples.prepared import Prepared
-from ascend_recipes.data.schemas.read_options import ANSWERS, PREFERENCES, PROMPTS
 
 
 class Samples:
@@ -27,23 +29,24 @@ class Samples:
         line, table = int(self.lines[index]), self.source.table
         sequences = zip(table["input_ids"][line].as_py(), table["trained"][line].as_py(), strict=True)
         sample = [_sequence(ids, edges) for ids, edges in sequences]
-        if self.are_prompts:
-            return [replace(sample[0], extras={"entry": next(self.source.entries(self.lines[[index]]))})]
-        if not self.are_preferences:
-            return sample
-        sides = [Side.PREFERRED if one else Side.DISPREFERRED for one in table["preferred"][line].as_py()]
-        return [replace(sequence, extras={"side": side}) for sequence, side in zip(sample, sides, strict=True)]
+        for number, sequence in enumerate(sample if self.kind.stored_fields else ()):
+            stored = {name: table[name][line][number].as_py() for name in self.kind.stored_fields}
+            sample[number] = replace(sequence, extras=self.kind.extras(stored))
+        if self.kind.model_answers:  # whatever judges those answers reads the row
+            entry = next(self.source.entries(self.lines[[index]]))
+            sample = [replace(sequence, extras={**sequence.extras, "entry": entry}) for sequence in sample]
+        return sample
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
 
     @property
-    def are_preferences(self) -> bool:
-        return self.source.reads == PREFERENCES
+    def kind(self) -> RowKind:
+        return self.source.kind
 
-    @property
-    def are_prompts(self) -> bool:
-        return self.source.reads == PROMPTS
+    def stored(self) -> Stored:
+        """Return these samples' values of the fields that their kind stores."""
+        return {name: self.source.table[name].take(self.lines).to_pylist() for name in self.kind.stored_fields}
 
     def split_keys(self) -> np.ndarray:
         """Return a hash for each sample. Those that share one are no independent cases, and are held out together."""
@@ -75,6 +78,16 @@ class Samples:
         lengths = pc.list_value_length(pc.list_flatten(ids)).to_numpy()
         return np.bincount(pc.list_parent_indices(ids).to_numpy(), lengths, len(ids))[self.lines]
 
+    def targets_split_by(self, field: str) -> np.ndarray:
+        """Return each sample's targets in the sequences where a stored field is true, and false, as [samples, 2]."""
+        table = self.source.table.select(["trained", field]).take(self.lines).combine_chunks()
+        sample_of_sequence, of_sequences = pc.list_parent_indices(table["trained"]), pc.list_flatten(table["trained"])
+        edges = pc.list_flatten(of_sequences).to_numpy()
+        sequence_of_edge = pc.list_parent_indices(of_sequences).to_numpy()
+        targets = np.bincount(sequence_of_edge[::2], edges[1::2] - edges[::2], len(of_sequences))
+        places = 2 * sample_of_sequence.to_numpy() + ~pc.list_flatten(table[field]).to_numpy()
+        return np.bincount(places, targets, 2 * len(self)).reshape(-1, 2).astype(int)
+
     def longest_answer(self) -> int:
         """Return the most tokens that are trained in one stretch."""
         edges = pc.list_flatten(self._trained_edges()).to_numpy()
@@ -87,15 +100,24 @@ class Samples:
     def _trained_edges(self) -> Any:
         return pc.list_flatten(self.source.table["trained"].take(self.lines))
 
+    def answers(self) -> Iterator[str]:
+        """Yield the visible text of each answer that the model should learn to give."""
+        return chain.from_iterable(self._answers_by_row())
+
+    def _answers_by_row(self) -> Iterator[list[str]]:
+        for line in self.records():
+            record = self.kind.to_imitate(json.loads(line))
+            yield labels.answers_in(record) if record else []
+
     def labels(self) -> dict[str, int]:
         """Return how often each label is the answer, or nothing if the answers are not labels."""
-        counts, rows = labels.count_labels(labels.answers_in(self.records())), self.rows()
+        counts, rows = labels.count_labels(self.answers()), self.rows()
         if counts:  # an answer that repeats only because its question does is no label
             first_of_each = np.unique(self.source.questions.with_system[rows._row_numbers], return_index=True)[1]
             different = Samples(self.source, rows.lines[first_of_each])
-            if len(different) < len(rows) and len(set(labels.answers_in(different.records()))) > len(different) / 2:
+            if len(different) < len(rows) and len(set(different.answers())) > len(different) / 2:
                 return {}
-        return {} if self.are_prompts and labels.are_numbers(counts) else counts
+        return {} if self.kind.model_answers and labels.are_numbers(counts) else counts
 
     def hold_out(self, fraction: float | None, trained: np.ndarray | None = None) -> tuple["Samples", "Samples"]:
         """Return the samples to train on, and those to hold out, which ask none of the same or `trained` questions."""
@@ -112,23 +134,22 @@ class Samples:
 
     def hold_out_as_in_version_1(self, fraction: float, trained: np.ndarray) -> tuple["Samples", "Samples"]:
         """Return the split of a run with data of version 1, which parted supervised rows by question and answer."""
-        is_by_row = self.source.reads == ANSWERS
+        is_by_row = self.kind.one_answer_is_right and not self.kind.model_answers
         keys = self.column("key") if is_by_row else self.source.questions.as_typed[self._row_numbers]
-        of_rows, seen = keys[self.source.starts_row[self.lines]], trained if self.are_prompts else None
+        of_rows, seen = keys[self.source.starts_row[self.lines]], trained if self.kind.model_answers else None
         return self._parted(np.isin(keys, splitting.keys_to_hold_out_in_version_1(of_rows, fraction, seen)))
 
     def _parted(self, is_held: np.ndarray) -> tuple["Samples", "Samples"]:
         return self.where(~is_held), self.where(is_held)
 
     def _label_numbers(self) -> np.ndarray:
-        """Number each row by its label or else by its rating. Rows with neither all get the same number."""
+        """Number each of these rows by its label, or else as their kind does. Without either, all get the same."""
         if known := self.labels():
             numbers = {label: number for number, label in enumerate(sorted(known), 1)}
-            last_answers = ("".join(labels.answers_of(record)[-1:]) for record in self.records())
+            last_answers = ("".join(answers[-1:]) for answers in self._answers_by_row())
             return np.array([numbers.get(answer, 0) for answer in last_answers])
-        if self.are_preferences:
-            return pc.list_element(self.source.table["preferred"].take(self.lines), 0).to_numpy().astype(int)
-        return np.zeros(len(self.rows()), int)
+        strata = self.kind.strata(self.stored())
+        return np.zeros(len(self), int) if strata is None else np.array(strata)
 
     def where(self, chosen: np.ndarray) -> "Samples":
         """Return the samples that a boolean mask selects."""

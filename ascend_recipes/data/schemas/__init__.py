@@ -4,8 +4,6 @@ The package `shapes` knows the dialects of other trainers and platforms.
 
 In reading order:
 
-    reading          the whole way, with an account of the rows that can't be used
-    read_options     the flags that decide how files are read
     columns          which column plays which part
     records          from a row to a record
     left_out         a column that plays no part, and yet bears on what should be learnt

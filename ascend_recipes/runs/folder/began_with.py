@@ -4,11 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
+from ascend_recipes.data.read_options import DATA_VERSION, ReadOptions
 from ascend_recipes.data.samples import lengths, run_data
+from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.run_data import Data
-from ascend_recipes.data.schemas.read_options import ReadOptions
 from ascend_recipes.runs.folder import checkpoint
 from ascend_recipes.runs.options.recipe_flags import Flags
 
@@ -21,13 +20,14 @@ def settings(flags: Flags) -> dict[str, Any]:
     return marker.get("run", {}) | marker.get("further_settings", {})
 
 
-def prepare_data(flags: Flags, options: ReadOptions, tokenizer: PreTrainedTokenizerBase, limit: int) -> Data:
+def prepare_data(flags: Flags, options: ReadOptions, chat_format: ChatFormat, limit: int) -> Data:
     """Prepare the data of the flags, with `--max_length auto` up to `limit`. A resumed run gets it as it first did."""
     recorded = settings(flags)
-    version = recorded.get("data_version", 1) if recorded else run_data.VERSION
+    version = recorded.get("data_version", 1) if recorded else DATA_VERSION
+    options = replace(options, data_version=version)
     if flags.max_length == lengths.AUTO and version == 1:  # which had no `auto`
-        options = replace(options, max_length=lengths.usual(options.reads))
+        options = replace(options, max_length=options.kind.usual_length)
     elif flags.max_length == lengths.AUTO:
-        options = replace(options, **lengths.up_to(recorded.get("max_length", limit), options.reads))
+        options = replace(options, **lengths.up_to(recorded.get("max_length", limit), options.kind))
     start = flags.adapter or flags.model
-    return run_data.prepare(flags.data, options, tokenizer, flags.eval_data, flags.eval_fraction, start, version)
+    return run_data.prepare(flags.data, options, chat_format, flags.eval_data, flags.eval_fraction, start)

@@ -15,6 +15,8 @@ from ascend_recipes.base.commands import quoted, tool
 from ascend_recipes.base.console import count, say, size
 from ascend_recipes.base.fetching.model_files import ModelSource, sample_of_an_adapter
 from ascend_recipes.data.files.sources import RUN_MARKER
+from ascend_recipes.data.kinds.row_kind import RowKind
+from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.runs.folder import best_model, resuming, rewards, run_folder
@@ -102,6 +104,7 @@ def write_summary(
     meter: Meter,
     data: Data,
     model: ModelSource,
+    chat_format: ChatFormat,
     settings: Mapping[str, Any],
     facts: dict[str, Any],
 ) -> None:
@@ -110,7 +113,8 @@ def write_summary(
     `settings` are the flags as they were used, and `facts` the entries that depend on the framework.
     """
     folder, history, base = Path(args.output_dir), state.log_history, model.folder()
-    evaluations = [_evaluation(entry) for entry in history if score_names.is_an_evaluation(entry)]
+    kind = data.train.kind
+    evaluations = [_evaluation(entry, kind) for entry in history if score_names.is_an_evaluation(entry)]
     score = score_names.chosen(args.metric_for_best_model)
     curves = Curves.of(history, data.heldout)
     honoured = {name: value for name, value in settings.items() if name not in stock_flags.REFUSED}
@@ -135,14 +139,10 @@ def write_summary(
         "training_rows": data.describe_training_rows(),
         "settings": {**honoured, **data.settings, "optim": args.optim},
     }
-    steps, shown = [entry for entry in history if "loss" in entry], score
-    if data.train.are_preferences:
-        rewards.plot(folder / "rewards.png", steps, evaluations)
-        shown = score_names.OF_PREFERENCES if score == "loss" else score
-    if data.train.are_prompts:
-        rewards.plot(folder / "rewards.png", steps, evaluations, rewards.OF_ROLLOUTS, summary["reward_changed_at"])
+    steps, shown = [entry for entry in history if "loss" in entry], kind.own_score if score == "loss" else score
+    rewards.plot(folder / "rewards.png", steps, evaluations, kind.plots, summary["reward_changed_at"])
     _plot(folder / "loss.png", steps, [entry for entry in evaluations if "loss" in entry], shown)
-    stock_files.write_for_a_run(folder, summary, base)
+    stock_files.write_for_a_run(folder, chat_format, summary, base)
     written = [path for path in folder.iterdir() if path.is_file()]
     run_folder.write_last(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n", written)
     _say_result(summary, shown)
@@ -150,9 +150,9 @@ def write_summary(
         say(advice)
 
 
-def _evaluation(entry: dict[str, float]) -> dict[str, Any]:
+def _evaluation(entry: dict[str, float], kind: RowKind) -> dict[str, Any]:
     loss = {"loss": entry["eval_loss"]} if "eval_loss" in entry else {}
-    scores = score_names.generated_in(entry) | rewards.heldout(entry)
+    scores = score_names.generated_in(entry) | rewards.heldout(entry, kind.plots)
     return {"step": entry["step"], **loss, **_with_nulls(scores)}
 
 

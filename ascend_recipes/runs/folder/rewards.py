@@ -12,6 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import say, some
+from ascend_recipes.data.kinds.row_kind import Plots
 
 EARLIER = "earlier_"  # in Trainer's log, marks held-out figures that today's code would score otherwise
 _CODE, _SCORES = "reward code", "score versions"  # keys in Trainer's saved state
@@ -19,26 +20,11 @@ _CHANGED = "reward_changed"  # a key in its log
 _WINDOW = 4  # logged steps
 _CLEAR_FALL = 0.1  # of the same answers' log-probability, as a share of it
 _CLEAR_FALL_ACROSS_ROWS = 0.5  # where other rows are compared, which differ much by themselves
-Panels = dict[str, tuple[str, ...]]  # the metrics under each title
-OF_ROLLOUTS: Panels = {
-    "Reward": ("reward",),
-    "Tokens in an answer": ("completions/mean_length",),
-    "Share of groups with no signal, and of answers that were cut off": (
-        "frac_reward_zero_std",
-        "completions/clipped_ratio",
-    ),
-}
-OF_PREFERENCES: Panels = {
-    "Reward": ("rewards/chosen", "rewards/rejected"),
-    "Margin": ("rewards/margins", "kl"),
-    "Share of pairs with a positive margin": ("rewards/accuracies",),
-    "Log-probability": ("logps/chosen", "logps/rejected"),
-}
 
 
-def heldout(logged: dict[str, float]) -> dict[str, float]:
+def heldout(logged: dict[str, float], panels: Plots) -> dict[str, float]:
     """Return the held-out values of the plotted metrics that an entry of Trainer's log holds."""
-    plotted = [name for panels in (OF_PREFERENCES, OF_ROLLOUTS) for names in panels.values() for name in names]
+    plotted = [name for names in panels.values() for name in names]
     return {name: logged[f"eval_{name}"] for name in plotted if f"eval_{name}" in logged}
 
 
@@ -136,7 +122,7 @@ def plot(
     path: Path,
     steps: list[dict[str, float]],
     evaluations: list[dict[str, Any]],
-    panels: Panels = OF_PREFERENCES,
+    panels: Plots,
     changes: Sequence[int] = (),
 ) -> None:
     """Draw each metric by step: thin for the training rows, and with dots for the held-out ones.

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from ascend_recipes.base.console import say
 from ascend_recipes.base.parser import Parser, number
 from ascend_recipes.data.files import json_rows, opening
 from ascend_recipes.data.files.rows import BadRow
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.known import KINDS
+from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.schemas.columns import JOINABLE, PARTS
-from ascend_recipes.data.schemas.read_options import ANSWERS, PREFERENCES, PROMPTS
 from ascend_recipes.data.schemas.shapes import calls, ratings
 
 
@@ -35,22 +38,12 @@ def add_reading_flags(parser: Parser, skips_rows: bool = True) -> None:
     )
 
 
-def add_preferences_flag(parser: Parser) -> None:
-    """Add the flag with which a tool reads rows as the preference recipe does."""
-    parser.add_argument(
-        "--preferences",
-        dest="reads",
-        action="store_const",
-        const=PREFERENCES,
-        default=ANSWERS,
-        help="read pairs and rated answers whole; otherwise only the preferred answers",
-    )
-
-
-def add_prompts_flag(parser: Parser) -> None:
-    """Add the flag with which a tool reads rows as the reward recipe does. It goes after `add_preferences_flag`."""
-    text = "read prompts for a reward, which need no answer"
-    parser.add_argument("--prompts", dest="reads", action="store_const", const=PROMPTS, help=text)
+def add_kind_flags(parser: Parser, kinds: Iterable[RowKind] = KINDS.values()) -> None:
+    """Add the flags, such as --preferences, with which a tool reads rows as another recipe does."""
+    for kind in kinds:
+        if kind.description:
+            parser.add_argument(f"--{kind.name}", dest="kind", action="store_const", const=kind, help=kind.description)
+    parser.set_defaults(kind=ANSWERS)
 
 
 def add_reward_flags(parser: Any, default: str) -> None:

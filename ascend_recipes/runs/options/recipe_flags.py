@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ascend_recipes.base.console import UserError, say
@@ -11,9 +12,10 @@ from ascend_recipes.base.parser import Parser, number
 from ascend_recipes.data.files import sources
 from ascend_recipes.runs.options import plan_flags, stock_flags
 from ascend_recipes.runs.options.flags import add_eval_fraction, add_model_flags, add_reading_flags
-from common import ds_config
 
 Adjust = Callable[[Parser], object]
+# Given the name of a DeepSpeed config, the batch size and the number of cards, returns the flags that the config sets.
+FlagsOfAConfig = Callable[[str, int, int], dict[str, Any]]
 
 # The values of the flags that a recipe without LoRA or without quantisation does not take.
 _NOT_TAKEN = {
@@ -49,6 +51,7 @@ def parse(
     adjust: Adjust | None = None,
     argv: Sequence[str] | None = None,
     can_generate: bool = False,
+    flags_of_a_config: FlagsOfAConfig | None = None,
 ) -> Flags:
     """Read and check the command line.
 
@@ -56,24 +59,20 @@ def parse(
     if it has those. `adjust` gets the finished parser, to add the recipe's own flags. With `can_generate`,
     --metric_for_best_model takes any score.
     """
-    parser = make_parser(description, defaults, adjust, takes_adapter="lora_rank" in defaults, takes_yarn=True)
-    flags = read(parser, argv, can_generate)
+    parser = _make_parser(description, defaults, adjust)
+    flags = _read(parser, argv, flags_of_a_config)
+    _fill_lists(flags, parser, defaults)
+    stock_flags.check_and_resolve(flags, can_generate)
+    sources.require_existing(flags.data + (flags.eval_data or []))
     plan_flags.check_and_resolve(flags)
     return Flags(**_NOT_TAKEN | vars(flags))
 
 
-def make_parser(
-    description: str | None,
-    defaults: Mapping[str, Any],
-    adjust: Adjust | None,
-    takes_adapter: bool,
-    takes_plan: bool = True,
-    takes_yarn: bool = False,
-) -> Parser:
+def _make_parser(description: str | None, defaults: Mapping[str, Any], adjust: Adjust | None) -> Parser:
     parser = _RecipeParser(description)
     add = parser.add_argument_group("data").add_argument
     paths: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATH"}
-    add("--data", **paths, required=True, help="files, folders, a prepared folder or a hub id")
+    add("--data", **paths, required=not defaults.get("data"), help="files, folders, a prepared folder or a hub id")
     add("--eval_data", **paths, help="rows to evaluate on, in place of a held-out share")
     add_eval_fraction(parser.group("data"))
     add_reading_flags(parser)
@@ -98,32 +97,43 @@ def make_parser(
         add("--lora_variant", choices=adapter_config.VARIANTS, metavar="NAME", help="%(choices)s (%(default)s)")
     if "add_tokens" in defaults:
         add("--add_tokens", nargs="+", metavar="A,B", help="new tokens, whose rows are trained too")
-    if takes_adapter:
+    if "lora_rank" in defaults:
         add("--adapter", metavar="RUN", help="start from this run's adapter, with its model and LoRA's settings")
 
-    if takes_yarn:
-        parser.group("model").add_argument(
-            "--yarn_factor", type=_yarn_factor, metavar="X", help="read X times the model's native length, with YaRN"
-        )
-    if takes_plan:
-        plan_flags.add(parser)
+    parser.group("model").add_argument(
+        "--yarn_factor", type=_yarn_factor, metavar="X", help="read X times the model's native length, with YaRN"
+    )
+    plan_flags.add(parser)
     stock_flags.add(parser)
     if adjust:
         adjust(parser)
     if unknown := defaults.keys() - {action.dest for action in parser._actions}:
         raise UserError(f"The recipe sets {min(unknown)}, which is no flag. Correct it in train.py.")
-    parser.set_defaults(**defaults)
+    lists = _flags_that_add_up(parser)
+    parser.set_defaults(**{name: value for name, value in defaults.items() if name not in lists})
     return parser
 
 
-def read(parser: Parser, argv: Sequence[str] | None, can_generate: bool = False) -> argparse.Namespace:
-    """Parse, with the settings of `--adapter` in place of the recipe's defaults, and refuse what makes no sense."""
+def _flags_that_add_up(parser: Parser) -> list[str]:
+    """Return the flags, such as --data, that may be given twice. argparse would add their values to a default."""
+    return [action.dest for action in parser._actions if isinstance(action, argparse._ExtendAction)]
+
+
+def _fill_lists(flags: argparse.Namespace, parser: Parser, defaults: Mapping[str, Any]) -> None:
+    """Give each such flag that was left out the recipe's default, which is one value or a list."""
+    for name in _flags_that_add_up(parser):
+        if getattr(flags, name) is None and (default := defaults.get(name)):
+            values = default if isinstance(default, list | tuple) else [default]
+            setattr(flags, name, [str(value) if isinstance(value, Path) else value for value in values])
+
+
+def _read(parser: Parser, argv: Sequence[str] | None, flags_of_a_config: FlagsOfAConfig | None) -> argparse.Namespace:
+    """Parse, with the settings of `--adapter` and of a DeepSpeed config in place of the recipe's defaults."""
     flags = parser.read(argv)
     if adapter := vars(flags).get("adapter"):
         inherited = {name: value for name, value in adapter_config.settings(adapter).items() if value}
-        for name in ("yarn_factor", "add_tokens"):
-            if name in inherited and name not in flags:
-                raise UserError(f"{adapter} was trained with --{name}, which this older recipe lacks. Copy it anew.")
+        if "add_tokens" in inherited and "add_tokens" not in flags:
+            raise UserError(f"{adapter} was trained with --add_tokens, which this recipe lacks. Use qwen2.5-7b-lora.")
         parser.set_defaults(**inherited)
         flags = parser.read(argv)
         if "add_tokens" in inherited and _listed(flags.add_tokens) != inherited["add_tokens"]:
@@ -131,12 +141,10 @@ def read(parser: Parser, argv: Sequence[str] | None, can_generate: bool = False)
                 f"{adapter} brings its own tokens, so leave out --add_tokens. To add others, merge it, and give the "
                 "result as --model."
             )
-    if flags.deepspeed != "auto" and not stock_flags.is_off(flags.deepspeed):
-        flags = _with_the_values_of_its_zero_config(parser, argv, flags)
+    if flags_of_a_config and flags.deepspeed != "auto" and not stock_flags.is_off(flags.deepspeed):
+        flags = _with_the_values_of_its_zero_config(parser, argv, flags, flags_of_a_config)
     if "add_tokens" in flags:
         flags.add_tokens = _listed(flags.add_tokens) or None
-    stock_flags.check_and_resolve(flags, can_generate)
-    sources.require_existing(flags.data + (flags.eval_data or []))
     if isinstance(vars(flags).get("lora_targets"), list):
         names = re.findall(r"[^\s,，]+", " ".join(flags.lora_targets))
         flags.lora_targets = "all-linear" if names in (["all-linear"], ["all"], []) else names
@@ -144,12 +152,11 @@ def read(parser: Parser, argv: Sequence[str] | None, can_generate: bool = False)
 
 
 def _with_the_values_of_its_zero_config(
-    parser: Parser, argv: Sequence[str] | None, flags: argparse.Namespace
+    parser: Parser, argv: Sequence[str] | None, flags: argparse.Namespace, flags_of_a_config: FlagsOfAConfig
 ) -> argparse.Namespace:
     """Parse again, with the values of the DeepSpeed config in place of the recipe's defaults."""
-    config = ds_config.ZeroConfigs().read(flags.deepspeed)
-    cards = vars(flags).get("cards") or plan_flags.cards(vars(flags).get("plan", False))
-    if not (values := ds_config.as_flags(config, flags.per_device_train_batch_size, cards)):
+    cards = flags.cards or plan_flags.cards(flags.plan)
+    if not (values := flags_of_a_config(flags.deepspeed, flags.per_device_train_batch_size, cards)):
         return flags
     parser.set_defaults(**values)
     again = parser.read(argv)

@@ -14,8 +14,10 @@ from ascend_recipes.base.console import UserError, first_line, say
 from ascend_recipes.base.fetching import model_files, yarn
 from ascend_recipes.base.parser import Remembered, pick
 from ascend_recipes.data.files.sources import RUN_MARKER
+from ascend_recipes.data.kinds.known import kind_in
+from ascend_recipes.data.kinds.row_kind import RowKind
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples.run_data import shared_prompt
-from ascend_recipes.data.schemas.read_options import PROMPTS, ReadOptions
 from ascend_recipes.runs.folder import outputs
 from ascend_recipes.runs.folder.checkpoint import MARKER
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
@@ -58,8 +60,8 @@ class FinishedRun:
         return self.chat_settings.mostly_reasons
 
     @property
-    def learnt_from_a_reward(self) -> bool:
-        return self.settings.get("reads") == PROMPTS
+    def kind(self) -> RowKind:
+        return kind_in(self.settings)
 
     @property
     def closes_reasoning(self) -> bool:
@@ -132,7 +134,7 @@ class FinishedRun:
         """Return the contents of `MERGED_SUMMARY`, which name no file of the training data."""
         names = ["system", "tools", "max_length", "max_bad_fraction", "columns", "yarn_factor", "reads"]
         names += ["closes_reasoning"]
-        if self.learnt_from_a_reward:  # a reward of the user's own is a path, and is left out
+        if self.kind.model_answers:  # a reward of the user's own is a path, and is left out
             are_scores = not any(":" in name for name in self.settings["reward"])
             names += ["max_new_tokens", "reward", "reward_weights"] if are_scores else ["max_new_tokens"]
         return {

@@ -13,9 +13,9 @@ from ascend_recipes.base.commands import tool
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching import adapter_config, yarn
 from ascend_recipes.base.fetching.model_files import ModelSource
+from ascend_recipes.data.samples.chat_format import ChatFormat, ChatTemplate
 from ascend_recipes.runs.serving import access, base_check, limits, template
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
-from common.tokenization.template import Template
 
 _SCRIPT = """#!/usr/bin/env bash
 # Serves this model with vllm-ascend, or with vLLM on CUDA, on an OpenAI-style API. Arguments go on to `vllm serve`.
@@ -69,7 +69,7 @@ class ServedModel:
     """What `serve.sh` depends on, merged or not."""
 
     name: str
-    tokenizer: PreTrainedTokenizerBase
+    chat_format: ChatFormat
     chat_settings: ChatSettings
     weights: int  # how many
     chip: str = ""  # that trained it. Unless a 310P serves, the script is set for that one, or else for one of 64 GB
@@ -174,18 +174,18 @@ def _flags(folder: Path, served: ServedModel, config: Any) -> list[str]:
         f"--override-generation-config '{json.dumps(sampling)}'  # as in training and evaluation",
     ]
     try:
-        trained = Template(served.tokenizer, chat_settings.closes_reasoning)
+        trained = served.chat_format.template(chat_settings.closes_reasoning)
     except UserError:  # it learnt plain text, and is asked through the API of completions
         return flags
-    flags.append(f"--enable-auto-tool-choice --tool-call-parser {_tool_parser(served.tokenizer, trained)}")
-    flags += _reasoning_flags(served.tokenizer, trained, chat_settings)
-    with_defaults = template.for_vllm(served.tokenizer, chat_settings)
+    flags.append(f"--enable-auto-tool-choice --tool-call-parser {_tool_parser(served.chat_format.tokenizer, trained)}")
+    flags += _reasoning_flags(served.chat_format, trained, chat_settings)
+    with_defaults = template.for_vllm(served.chat_format, chat_settings)
     (folder / "serving_template.jinja").write_text(with_defaults, encoding="utf-8")
     flags.append('--chat-template "$here/serving_template.jinja"  # defaults to the prompt that was trained')
     return flags
 
 
-def _tool_parser(tokenizer: PreTrainedTokenizerBase, trained: Template) -> str:
+def _tool_parser(tokenizer: PreTrainedTokenizerBase, trained: ChatTemplate) -> str:
     """Return the parser of the calls that were trained. One whose tokens the vocabulary lacks fails every request."""
     source, vocabulary = template.own(tokenizer), tokenizer.get_added_vocab().keys()
     for mark, tokens, parser in (
@@ -198,13 +198,14 @@ def _tool_parser(tokenizer: PreTrainedTokenizerBase, trained: Template) -> str:
     return "hermes"  # Qwen's format, and ours for a template that has none. It needs no token
 
 
-def _reasoning_flags(tokenizer: PreTrainedTokenizerBase, trained: Template, chat_settings: ChatSettings) -> list[str]:
+def _reasoning_flags(chat_format: ChatFormat, trained: ChatTemplate, chat_settings: ChatSettings) -> list[str]:
+    tokenizer = chat_format.tokenizer
     source, flags = template.own(tokenizer), []
     if (switch := trained.thinking_switch(chat_settings.mostly_reasons)) is not None and "enable_thinking" in source:
         flags.append(f"--default-chat-template-kwargs '{json.dumps({'enable_thinking': switch})}'")
     if not {"<think>", "</think>"} <= tokenizer.get_added_vocab().keys() or "</think>" not in source:
         return flags
-    as_made = Template(tokenizer, closes_reasoning=False)  # a request may turn thinking on
+    as_made = chat_format.template(closes_reasoning=False)  # a request may turn thinking on
     prompt = as_made.prompt([{"role": "user", "content": "?"}], None, chat_settings.has_reasoning)
     always_answers_with_a_block = "</think>" in as_made.answer({"role": "assistant", "content": "!"}, prompt)
     # A parser takes an answer without </think> for reasoning that was cut off, unless it knows that reasoning is off.

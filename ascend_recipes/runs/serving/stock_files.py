@@ -4,16 +4,17 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig
 
 from ascend_recipes.base.fetching import model_files
+from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.runs.serving import decoding, template
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
 
 
-def write_for_a_run(folder: Path, summary: dict[str, Any], base: Path) -> None:
+def write_for_a_run(folder: Path, chat_format: ChatFormat, summary: dict[str, Any], base: Path) -> None:
     """Do all of that in a run's own folder, which holds a tokenizer, and an adapter or a whole model."""
-    carry_the_run(folder, model_files.load_tokenizer(str(folder)), ChatSettings.of(summary))
+    carry_the_run(folder, chat_format, ChatSettings.of(summary))
     saved, makers = read(folder / "config.json"), read(base / "config.json")
     if saved and saved["model_type"] == makers["model_type"]:
         makers.pop("auto_map", None)  # it names Python files that the folder lacks
@@ -21,13 +22,13 @@ def write_for_a_run(folder: Path, summary: dict[str, Any], base: Path) -> None:
     add_the_keys_of_transformers_4(folder)
 
 
-def carry_the_run(folder: Path, tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings) -> None:
+def carry_the_run(folder: Path, chat_format: ChatFormat, chat_settings: ChatSettings) -> None:
     """Put the run's prompt into each copy of the chat template, and its decoding into the generation config.
 
     They replace those of an earlier run, whose merged model was this one's base.
     """
     write(folder / decoding.FILE, decoding.as_judged(folder, chat_settings))
-    defaults = template.defaults(tokenizer, chat_settings)
+    defaults = template.defaults(chat_format, chat_settings)
 
     def with_defaults(source: str) -> str:
         return defaults + model_files.makers_template(source)

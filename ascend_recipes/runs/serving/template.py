@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching.model_files import END_OF_DEFAULTS
+from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
-from common.tokenization.template import Template
 
 _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})
 
@@ -61,15 +61,15 @@ def own(tokenizer: PreTrainedTokenizerBase) -> str:
     return tokenizer.get_chat_template() if tokenizer.chat_template else ""
 
 
-def as_trained(tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings) -> str:
+def as_trained(chat_format: ChatFormat, chat_settings: ChatSettings) -> str:
     """Return the template that asks as the run did, in whatever a request leaves open."""
-    return defaults(tokenizer, chat_settings) + own(tokenizer)
+    return defaults(chat_format, chat_settings) + own(chat_format.tokenizer)
 
 
-def defaults(tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings) -> str:
+def defaults(chat_format: ChatFormat, chat_settings: ChatSettings) -> str:
     """Return the Jinja that gives a request the run's system prompt, tools and thinking, unless it brings others."""
     try:
-        trained = Template(tokenizer, chat_settings.closes_reasoning)
+        trained = chat_format.template(chat_settings.closes_reasoning)
     except UserError:  # it learnt plain text
         return ""
     parts = [default_system(chat_settings.system)] if chat_settings.system else []
@@ -78,13 +78,13 @@ def defaults(tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings) ->
     if chat_settings.has_tools and (forms := _CALL_AND_MESSAGE.get(trained.call_style)):
         parts.append(_RESTYLED_CALLS.replace("CALL", forms[0]).replace("MESSAGE", forms[1]))
     switch = trained.thinking_switch(chat_settings.mostly_reasons)
-    if switch is not None and "enable_thinking" in own(tokenizer):
+    if switch is not None and "enable_thinking" in own(chat_format.tokenizer):
         parts.append(_THINKING_ON if switch else _THINKING_OFF)
     return "".join(parts) + END_OF_DEFAULTS if parts else ""
 
 
-def for_vllm(tokenizer: PreTrainedTokenizerBase, chat_settings: ChatSettings) -> str:
-    template = as_trained(tokenizer, chat_settings)
+def for_vllm(chat_format: ChatFormat, chat_settings: ChatSettings) -> str:
+    template = as_trained(chat_format, chat_settings)
     return _WITHOUT_NULLS + template if template and chat_settings.has_tools else template
 
 

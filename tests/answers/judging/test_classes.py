@@ -14,7 +14,7 @@ from ascend_recipes.answers.judging.metrics import metrics
 from ascend_recipes.answers.judging.ranking import Ranking
 from ascend_recipes.answers.judging.scores import Results, Scores
 from ascend_recipes.answers.judging.task import Task
-from ascend_recipes.data.samples.labels import near_twins
+from ascend_recipes.data.samples.label_doubts import near_twins
 from tests.helpers import support
 
 comparing = support.tool_module("_evaluating.comparing")

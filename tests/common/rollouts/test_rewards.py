@@ -10,9 +10,11 @@ from ascend_recipes.answers.judging import reward_functions
 from ascend_recipes.answers.judging.reward_prompts import Prompt
 from ascend_recipes.answers.judging.rewards import Rewards
 from ascend_recipes.base.console import UserError
+from ascend_recipes.data import reading
+from ascend_recipes.data.kinds.prompts import PROMPTS
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import run_data
-from ascend_recipes.data.schemas import reading
-from ascend_recipes.data.schemas.read_options import PROMPTS, ReadOptions
+from common.tokenization.encoder import Tokenization
 from tests.helpers import results, support, tiny
 from tests.helpers.support import ROOT, chat
 
@@ -22,7 +24,7 @@ CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name":
 
 def samples_of(rows, tokenizer, folder, **options):
     path = rows if not isinstance(rows, list) else support.write_jsonl(folder / "rows.jsonl", rows)
-    return run_data.usable([str(path)], ReadOptions(reads=PROMPTS, **options), tokenizer)[0]
+    return run_data.usable([str(path)], ReadOptions(kind=PROMPTS, **options), Tokenization(tokenizer))[0]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_a_row_gives_its_prompt_its_expected_answer_and_all_its_columns(row, ask
     assert (prompt.messages, prompt.expected and prompt.expected.text, prompt.columns) == (asked, expected, row)
     assert prompt.ids == results.prompt_ids(tokenizer, asked)
     (tmp_path / "heldout.jsonl").write_text(record := next(samples.records()))
-    again = reading.entries([tmp_path / "heldout.jsonl"], ReadOptions(reads=PROMPTS), print)
+    again = reading.entries([tmp_path / "heldout.jsonl"], ReadOptions(kind=PROMPTS), print)
     assert [entry.record for entry in again] == [record]
 
 
@@ -69,7 +71,7 @@ def test_a_row_gives_its_prompt_its_expected_answer_and_all_its_columns(row, ask
     ],
 )
 def test_a_row_with_no_prompt_to_answer_is_bad(row, reason, tmp_path):
-    (entry,) = reading.entries([support.write_jsonl(tmp_path / "a.jsonl", [row])], ReadOptions(reads=PROMPTS), print)
+    (entry,) = reading.entries([support.write_jsonl(tmp_path / "a.jsonl", [row])], ReadOptions(kind=PROMPTS), print)
     assert reason in entry.reason
 
 
@@ -224,7 +226,7 @@ def test_a_class_that_needs_ms_swift_itself_says_so(rewards):
 
 
 def test_a_run_of_the_first_data_version_resumes_with_no_expected_answer_from_a_label(tokenizer, tmp_path):
-    samples = samples_of([{"prompt": ASKED, "label": "7"}], tokenizer, tmp_path, prompts_as_in_version_1=True)
+    samples = samples_of([{"prompt": ASKED, "label": "7"}], tokenizer, tmp_path, data_version=1)
     assert Prompt.of(samples[0]).expected is None
 
 

@@ -46,7 +46,7 @@ def test_loss_gradient_and_evaluation_equal_stock(objective, piece, plain, tmp_p
     want = objective.by_stock(stock, samples)
     want.backward()
     trainer = trainer_for(model, objective, samples, tmp_path, piece, plain)
-    assert trainer.training_step(model, trainer.builder(samples)).item() == pytest.approx(want.item(), rel=1e-4)
+    assert trainer.train_on(model, trainer.builder(samples)).item() == pytest.approx(want.item(), rel=1e-4)
     assert_close(gradients(model), gradients(stock))
     evaluation = trainer.evaluate()
     assert evaluation["eval_loss"] == pytest.approx(want.item(), rel=1e-4)
@@ -67,10 +67,10 @@ def test_a_step_that_is_scored_first_drops_the_same_numbers_again(piece, targets
     firsts = []
     for _ in range(2):
         step = trainer.builder(samples)
-        trainer.training_step(model, step)
-        scored, later = seen[: len(step["walk"].passes)], seen[len(step["walk"].passes) :]
-        held = {visit.piece for visit in step["walk"].visits if visit.action is Action.HOLD}
-        ran = [visit.piece for visit in step["walk"].visits if visit.action is Action.HOLD or visit.piece not in held]
+        trainer.train_on(model, step)
+        scored, later = seen[: len(step.walk.passes)], seen[len(step.walk.passes) :]
+        held = {visit.piece for visit in step.walk.visits if visit.action is Action.HOLD}
+        ran = [visit.piece for visit in step.walk.visits if visit.action is Action.HOLD or visit.piece not in held]
         for number, logprobs in zip(ran, later, strict=True):
             torch.testing.assert_close(logprobs, scored[number])
         firsts.append(torch.cat(scored))
@@ -84,7 +84,7 @@ def test_each_target_knows_its_sequence_and_a_coupled_sample_stays_on_one_rank(s
     samples, ranks, limit, found = random_samples(rng), rng.randint(1, 5), rng.choice([1, 60, 9999]), []
     for rank in range(ranks):
         step = split_step(samples, lambda own: pack(own, limit), rank, ranks, True, True, keep_samples_whole=True)
-        for piece in (piece for piece, supervised in step["pieces"] if supervised):
+        for piece in (piece for piece, supervised in step.own if supervised):
             for target, owner, offset in zip(piece.targets, piece.owners, piece.offsets, strict=True):
                 number, within = piece.sequences[owner].place
                 assert samples[number][within].labels[offset] == target
@@ -108,7 +108,7 @@ def test_the_manuals_example_is_the_mean_of_the_sequences_own_losses(tmp_path):
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/code.md").read_text(), re.DOTALL)[1], names)
     want = torch.stack([stock_loss(model, [sequence]) for sample in samples for sequence in sample]).mean()
     trainer = trainer_for(model, names["MeanOfSequences"](), samples, tmp_path, 100)
-    assert trainer.training_step(model, trainer.builder(samples)).item() == pytest.approx(want.item(), rel=1e-4)
+    assert trainer.train_on(model, trainer.builder(samples)).item() == pytest.approx(want.item(), rel=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """What walking a step as a tree must keep, beside the gradients that `test_fast_path.py` compares."""
 
-import copy
 import random
 
 import pytest
@@ -12,7 +11,7 @@ from ascend_recipes.fast import fast_path, recompute
 from common.training.trainer import PackedTrainer
 from tests.helpers import tiny
 from tests.helpers.proof import check_step
-from tests.helpers.reference import assert_close, gradients, random_step, sequence, stock_loss, with_lora
+from tests.helpers.reference import gradients, random_step, sequence, with_lora
 
 
 def trainer_for(model, folder, piece):
@@ -41,7 +40,7 @@ def test_the_counts_are_what_went_through_the_model(piece, tmp_path):
         lambda _, __, rows: ran.append((torch.is_grad_enabled(), rows.shape[1]))
     )
     step = trainer.builder([[one] for one in sequences])
-    trainer.training_step(model, step)
+    trainer.train_on(model, step)
     counts = trainer.meter.counts
     assert max(tokens for _, tokens in ran) <= piece
     assert sum(tokens for trains, tokens in ran if trains) == counts["computed_tokens"] == Tree(sequences).tokens
@@ -57,7 +56,7 @@ def test_with_dropout_the_gradient_is_that_of_the_loss_under_the_same_masks(reco
 
     def loss():
         torch.manual_seed(0)
-        return trainer.training_step(model, trainer.builder(samples)).item()
+        return trainer.train_on(model, trainer.builder(samples)).item()
 
     loss()
     found = gradients(model)
@@ -69,20 +68,9 @@ def test_with_dropout_the_gradient_is_that_of_the_loss_under_the_same_masks(reco
     assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(norm, rel=2e-3)
 
 
-def test_a_loop_of_the_users_own_over_the_pieces_gets_the_gradient_too(tmp_path):
-    model, sequences = with_lora(tiny.model()), random_step(random.Random(2))
-    stock = copy.deepcopy(model)
-    stock_loss(stock, sequences).backward()
-    step = trainer_for(model, tmp_path, 16).builder([[one] for one in sequences])
-    assert "walk" in step
-    for inputs, supervised in step["pieces"]:
-        (model(**inputs).loss * supervised / step["counts"]["supervised_tokens"]).backward()
-    assert_close(gradients(model), gradients(stock))
-
-
 def test_no_stored_key_outlives_its_step(tmp_path):
     model = with_lora(tiny.model())
     trainer = trainer_for(model, tmp_path, 16)
     step = trainer.builder([behind(50, 2, 4)])
-    trainer.training_step(model, step)
-    assert not any(value for value in vars(step["walk"].store).values() if isinstance(value, dict))
+    trainer.train_on(model, step)
+    assert not any(value for value in vars(step.walk.store).values() if isinstance(value, dict))

@@ -3,11 +3,11 @@ from collections import Counter
 
 import pytest
 
-from ascend_recipes.data.batches.assignment import assign_to_ranks
 from ascend_recipes.data.batches.packing import pack
 from ascend_recipes.fast.fast_path import FastPath
 from common.training.steps import StepBuilder
 from tests.helpers.reference import random_step, sequence
+from tests.helpers.support import assign_to_ranks
 
 
 def computed(share):
@@ -42,5 +42,5 @@ def test_samples_behind_one_long_prompt_stay_together():
 def test_under_zero_all_ranks_make_as_many_passes_and_the_fillers_weigh_nothing(fast, seed):
     samples = [[s] for s in random_step(random.Random(seed))]
     built = [StepBuilder(fast, 50, rank, 4, even=True)(samples) for rank in range(4)]
-    assert len({len(step["pieces"]) for step in built}) == 1
-    assert sum(weight for step in built for _, weight in step["pieces"]) == sum(s.supervised for (s,) in samples)
+    assert len({len(step.walk.passes) for step in built}) == 1
+    assert sum(one.supervised for step in built for one in step.walk.passes) == sum(s.supervised for (s,) in samples)

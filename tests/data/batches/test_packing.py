@@ -62,12 +62,14 @@ def test_ranks_share_a_step_without_loss_or_repeat(seed):
     rng = random.Random(seed)
     samples, ranks = [[s] for s in random_step(rng)], rng.randint(2, 8)
     steps = [StepBuilder(FastPath(True, True), 64, rank, ranks)(samples) for rank in range(ranks)]
-    assert all(step["pieces"] and step["counts"] == steps[0]["counts"] for step in steps)
-    trained = [t for step in steps for inputs, weight in step["pieces"] if weight for t in inputs["targets"].tolist()]
+    assert all(step.walk.passes and step.counts == steps[0].counts for step in steps)
+    trained = [
+        t for step in steps for one in step.walk.passes if one.supervised for t in one.inputs["targets"].tolist()
+    ]
     assert Counter(trained) == Counter(label for (s,) in samples for label in s.labels if label != IGNORE)
 
 
 def test_tokens_count_a_shared_prefix_for_each_sample_and_computed_tokens_once():
     samples = [[sequence([1, 2, 3, 4, 5], {3, 4})], [sequence([1, 2, 3, 6, 7, 8], {5})]]
-    counts = StepBuilder(FastPath(True, True), 64)(samples)["counts"]
+    counts = StepBuilder(FastPath(True, True), 64)(samples).counts
     assert counts == {"samples": 2, "tokens": 11, "computed_tokens": 6, "supervised_tokens": 3}

@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from ascend_recipes.base.console import UserError
+from ascend_recipes.data import reading
 from ascend_recipes.data.files.rows import MAX_CHARACTERS, MAX_DEPTH, MAX_MESSAGES
-from ascend_recipes.data.schemas import reading
 from tests.helpers.support import SHARED, chat, needs_shared, read, read_options, write_jsonl
 
 PAIRS = [

@@ -9,6 +9,7 @@ import datasets
 import pytest
 
 from ascend_recipes.data.samples import cache, prepared
+from common.tokenization.encoder import Tokenization
 from tests.helpers.support import chat, read_options, write_jsonl
 
 
@@ -17,7 +18,9 @@ def load(tokenizer, tmp_path, monkeypatch):
     """`load(name)` prepares a file of that name, in a cache that starts empty."""
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     options = read_options()
-    return lambda name: prepared.load([str(write_jsonl(tmp_path / name, [chat("q", "a")]))], options, tokenizer)
+    return lambda name: prepared.load(
+        [str(write_jsonl(tmp_path / name, [chat("q", "a")]))], options, Tokenization(tokenizer)
+    )
 
 
 def folders():

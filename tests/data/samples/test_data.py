@@ -11,7 +11,8 @@ import pytest
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.data.files import sources
-from ascend_recipes.data.samples import arrow_files, prepared
+from ascend_recipes.data.samples import arrow_files, cache, workers
+from common.tokenization.encoder import Tokenization
 from tests.data.files.test_files import FORMS
 from tests.data.schemas.test_records import SAME
 from tests.helpers import tiny
@@ -124,8 +125,11 @@ def test_the_cache_follows_content_tokenizer_and_settings(tokenizer, tmp_path, c
 
 def test_the_cache_follows_the_code_that_reads_and_tokenises_and_no_other(tokenizer, chats, tmp_path, monkeypatch):
     """Each file is found by what it defines, so the test holds wherever the modules lie."""
-    source = shutil.copytree(prepared.FOLDER, tmp_path / "common", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(prepared, "FOLDER", source)
+    source = tmp_path / "source"
+    for package in ("ascend_recipes", "common"):
+        shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(cache, "LIBRARY", source / cache.LIBRARY.relative_to(ROOT))
+    monkeypatch.setattr(Tokenization, "source_folder", source / Tokenization.source_folder.relative_to(ROOT))
 
     def is_prepared_anew_after_an_edit_of(definition):
         before = prepare(tokenizer, chats).train.source.folder
@@ -135,7 +139,7 @@ def test_the_cache_follows_the_code_that_reads_and_tokenises_and_no_other(tokeni
 
     readers = [
         "def as_text(",
-        "class Number(",
+        "class JsonNumber(",
         "def find_delimiter(",
         "def xlsx_rows(",
         "class BadRow(",
@@ -148,6 +152,7 @@ def test_the_cache_follows_the_code_that_reads_and_tokenises_and_no_other(tokeni
         "class Tokens:",
         "class Encoder:",
         "class Prepared:",
+        "class PreferenceRows(",
     ]
     assert [name for name in readers + encoders if not is_prepared_anew_after_an_edit_of(name)] == []
     assert not is_prepared_anew_after_an_edit_of("class PackedTrainer(")
@@ -166,8 +171,8 @@ def test_several_processes_give_the_samples_of_one(tokenizer, tmp_path, monkeypa
     rows = [*conversations(300), {"text": "late " * 3_000}, *conversations(30, seed=1)]
     one = prepare(tokenizer, write_jsonl(tmp_path / "a.jsonl", rows))
     monkeypatch.setattr(arrow_files, "_ROWS_FOR_EACH_PROCESS", 20)
-    monkeypatch.setattr(arrow_files, "_cores", lambda: 2)
-    monkeypatch.setattr(arrow_files, "ProcessPoolExecutor", pools := mock.Mock(wraps=arrow_files.ProcessPoolExecutor))
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    monkeypatch.setattr(workers, "ProcessPoolExecutor", pools := mock.Mock(wraps=workers.ProcessPoolExecutor))
     several = prepare(tokenizer, write_jsonl(tmp_path / "b.jsonl", rows))
     assert pools.call_args.args[0] == 2
     assert (list(several.train), several.fingerprint()) == (list(one.train), one.fingerprint())

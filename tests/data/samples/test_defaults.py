@@ -8,11 +8,14 @@ import stat
 import pytest
 
 from ascend_recipes.data.batches.packing import IGNORE
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.preferences import PREFERENCES
+from ascend_recipes.data.kinds.prompts import PROMPTS
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import cache, lengths
 from ascend_recipes.data.samples.run_data import prepare, usable
-from ascend_recipes.data.schemas.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
 from ascend_recipes.memory.fitting import Fitter
-from common.tokenization.encoder import Encoder
+from common.tokenization.encoder import Encoder, Tokenization
 from tests.helpers import results, support, tiny
 from tests.helpers.support import RECIPE, ROOT, chat, recipe_flags, run_script, write_jsonl
 
@@ -38,7 +41,7 @@ def short_model(tmp_path_factory):
 
 def test_auto_holds_the_longest_row_and_still_splits_text_as_usual(tokenizer, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [*rows_of(5, 2100, 2400), {"text": "7" * 2500}])
-    samples, rejected = usable([str(path)], ReadOptions(**lengths.up_to(32_768, ANSWERS)), tokenizer)
+    samples, rejected = usable([str(path)], ReadOptions(**lengths.up_to(32_768, ANSWERS)), Tokenization(tokenizer))
     found = samples.column("length").tolist()
     assert (rejected, samples.source.manifest["settings"]["max_length"], found[3]) == ([], found[2], 2048)
     assert found[2] > 2400 and all(sample[0].labels[-1] != IGNORE for sample in samples)
@@ -57,7 +60,7 @@ def test_auto_stops_if_many_rows_are_too_long_for_the_model_and_a_given_length_n
 
 
 def test_auto_gives_up_a_few_rows_that_the_memory_cannot_hold_and_no_more(model_folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Fitter, "fits", lambda self, setup: min(self.job.workload.longest, setup.max_length) < 2500)
+    monkeypatch.setattr(Fitter, "fits", lambda self, setup: min(self.formula.workload.longest, setup.max_length) < 2500)
     assert planned(model_folder, tmp_path, rows_of(*[5] * 20, 2200, 2600, 2700), "--eval_fraction", 0) == 0
     said = capsys.readouterr().err
     assert re.search(r"read again with --max_length 2,2\d\d", said) and "Training on 21 rows" in said
@@ -89,19 +92,21 @@ def test_the_empty_reasoning_block_is_in_the_prompt_and_real_reasoning_is_traine
 
 def test_a_reward_run_may_reason_unless_its_start_was_tuned_with_thinking_off(tmp_path):
     tokenizer, names = tiny.tokenizer("qwen3"), [str(write_jsonl(tmp_path / "rows.jsonl", rows_of(1, 2)))]
-    tuned = prepare(names, ReadOptions(), tokenizer)
+    tuned = prepare(names, ReadOptions(), Tokenization(tokenizer))
     summary = {"settings": tuned.settings, "training_rows": tuned.describe_training_rows()}
     (tmp_path / "summary.json").write_text(json.dumps(summary))
     for start, ending in ((None, "assistant\n"), (str(tmp_path), EMPTY_BLOCK)):
-        (sequence,) = prepare(names, ReadOptions(reads=PROMPTS), tokenizer, start=start).train[0]
+        (sequence,) = prepare(names, ReadOptions(kind=PROMPTS), Tokenization(tokenizer), start=start).train[0]
         assert tokenizer.decode(sequence.input_ids[: sequence.target_offsets()[0]]).endswith(ending)
 
 
 def test_a_folder_that_was_prepared_with_the_block_trained_is_tokenised_again_for_a_new_run(tmp_path):
     tokenizer, names = tiny.tokenizer("qwen3"), [str(write_jsonl(tmp_path / "rows.jsonl", [*rows_of(1), {"a": 1}]))]
-    folder = prepare(names, ReadOptions(max_bad_fraction=1), tokenizer, version=1).train.source.folder
+    folder = prepare(
+        names, ReadOptions(max_bad_fraction=1, data_version=1), Tokenization(tokenizer)
+    ).train.source.folder
     for version, trained in ((1, f"{EMPTY_BLOCK}reply 0<|im_end|>"), (2, "reply 0<|im_end|>")):
-        data = prepare([str(folder)], ReadOptions(max_bad_fraction=1), tokenizer, version=version)
+        data = prepare([str(folder)], ReadOptions(max_bad_fraction=1, data_version=version), Tokenization(tokenizer))
         (sequence,) = data.train[0]
         assert (tokenizer.decode(sequence.input_ids[sequence.target_offsets()[0] :]), len(data.rejected)) == (
             trained,
@@ -110,9 +115,9 @@ def test_a_folder_that_was_prepared_with_the_block_trained_is_tokenised_again_fo
 
 
 def test_another_version_of_a_library_that_reads_files_is_another_entry_of_the_cache(tokenizer, chats, monkeypatch):
-    before = usable([str(chats)], ReadOptions(), tokenizer)[0].source.folder
+    before = usable([str(chats)], ReadOptions(), Tokenization(tokenizer))[0].source.folder
     monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
-    assert usable([str(chats)], ReadOptions(), tokenizer)[0].source.folder != before
+    assert usable([str(chats)], ReadOptions(), Tokenization(tokenizer))[0].source.folder != before
 
 
 def sheet_with_phones(folder):
@@ -129,11 +134,11 @@ def files_with_a_phone(*folders):
 
 @pytest.mark.parametrize("reads", [ANSWERS, PREFERENCES, PROMPTS])
 def test_an_ignored_column_is_stored_nowhere_and_the_rows_are_private(reads, tokenizer, tmp_path):
-    options = ReadOptions({"ignore": "phone"}, max_bad_fraction=0.5, reads=reads)
+    options = ReadOptions({"ignore": "phone"}, max_bad_fraction=0.5, kind=reads)
     (out := tmp_path / "out").mkdir()
     umask = os.umask(0o022)
     try:
-        data = prepare([str(sheet_with_phones(tmp_path))], options, tokenizer, eval_fraction=0.5)
+        data = prepare([str(sheet_with_phones(tmp_path))], options, Tokenization(tokenizer), eval_fraction=0.5)
         data.write_rows(out)
     finally:
         os.umask(umask)

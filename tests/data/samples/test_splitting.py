@@ -8,18 +8,27 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.preferences import PREFERENCES
+from ascend_recipes.data.kinds.prompts import PROMPTS
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import row_files, splitting
 from ascend_recipes.data.samples.run_data import prepare
-from ascend_recipes.data.schemas.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
+from common.tokenization.encoder import Tokenization
 from tests.helpers.support import chat, write_jsonl
 
 
-def split(folder, rows, tokenizer, fraction=None, reads=ANSWERS, start=None, **more):
+def split(folder, rows, tokenizer, fraction=None, kind=ANSWERS, start=None, **more):
     """Prepare the rows as a run in `folder` does, and leave there what a later run reads of it."""
     folder.mkdir(exist_ok=True)
     names = [str(write_jsonl(folder / "rows.jsonl", rows))]
     data = prepare(
-        names, ReadOptions(reads=reads), tokenizer, eval_fraction=fraction, start=start and str(start), **more
+        names,
+        ReadOptions(kind=kind),
+        Tokenization(tokenizer),
+        eval_fraction=fraction,
+        start=start and str(start),
+        **more,
     )
     data.write_rows(folder)
     summary = {"settings": data.settings, "training_rows": data.describe_training_rows()}
@@ -36,10 +45,10 @@ def asked(samples):
     return found
 
 
-def row_for(reads, texts, rng):
+def row_for(kind, texts, rng):
     turns = [word for text in texts for word in (text, f"answer {rng.randrange(99)}")]
     system = rng.choice([None, "be brief"])
-    if reads == PREFERENCES:
+    if kind == PREFERENCES:
         return {"prompt": chat(*turns[:-1], system=system)["messages"], "chosen": turns[-1], "rejected": "no"}
     return chat(*turns, system=system)
 
@@ -47,10 +56,10 @@ def row_for(reads, texts, rng):
 @pytest.mark.parametrize("seed", range(8))
 def test_no_held_out_question_was_trained_on_anywhere_in_a_chain(seed, tokenizer, tmp_path):
     rng, trained, start, held = random.Random(seed), set(), None, 0
-    for stage, reads in enumerate([ANSWERS, *rng.choices([ANSWERS, PREFERENCES, PROMPTS], k=1), PREFERENCES, PROMPTS]):
+    for stage, kind in enumerate([ANSWERS, *rng.choices([ANSWERS, PREFERENCES, PROMPTS], k=1), PREFERENCES, PROMPTS]):
         topics = [f"question {rng.randrange(60 + 30 * stage)}" for _ in range(80)]
-        rows = [row_for(reads, [topic, *["and then?"] * rng.randrange(3)], rng) for topic in topics]
-        data = split(tmp_path / str(stage), rows, tokenizer, rng.choice([None, 0.1, 0.3]), reads, start)
+        rows = [row_for(kind, [topic, *["and then?"] * rng.randrange(3)], rng) for topic in topics]
+        data = split(tmp_path / str(stage), rows, tokenizer, rng.choice([None, 0.1, 0.3]), kind, start)
         trained |= asked(data.train)
         assert not asked(data.heldout) & trained
         assert len(data.train) + len(data.heldout) == len(rows)

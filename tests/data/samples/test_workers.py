@@ -19,16 +19,18 @@ PROGRAM = """
 import os, sys
 from transformers import AutoTokenizer
 from ascend_recipes.base import console
-from ascend_recipes.data.schemas.read_options import ReadOptions
-from ascend_recipes.data.samples import arrow_files, encoder, prepared
+from ascend_recipes.data.read_options import ReadOptions
+from ascend_recipes.data.samples import arrow_files, prepared, workers
+from common.tokenization import encoder
 
-def encode(self, line):
+def encode(self, line, kind):
     os.write(1, b"%d\\n" % os.getpid())
     while True:
         pass
 
-encoder.Encoder.encode, arrow_files._cores, arrow_files._ROWS_FOR_EACH_PROCESS = encode, lambda: 2, 1
-console.run(lambda: prepared.load([sys.argv[1]], ReadOptions(), AutoTokenizer.from_pretrained(sys.argv[2])))
+encoder.Encoder.encode, workers.cores, arrow_files._ROWS_FOR_EACH_PROCESS = encode, lambda: 2, 1
+chat_format = encoder.Tokenization(AutoTokenizer.from_pretrained(sys.argv[2]))
+console.run(lambda: prepared.load([sys.argv[1]], ReadOptions(), chat_format))
 """
 
 

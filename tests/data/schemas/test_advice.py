@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from ascend_recipes.base.console import UserError
-from ascend_recipes.data.schemas import reading
+from ascend_recipes.data import reading
 from tests.helpers.support import chat, read_options, write_jsonl
 
 

@@ -14,7 +14,7 @@ import sys
 import pytest
 
 from ascend_recipes.base.console import UserError
-from ascend_recipes.data.schemas import reading
+from ascend_recipes.data import reading
 from ascend_recipes.data.schemas.shapes.proposals import likely_flag
 from tests.data.schemas.test_records import CALL, SAME, TOOL, WITH_CALL, answer, turns
 from tests.helpers import results, support

@@ -8,9 +8,12 @@ import pandas as pd
 import pytest
 
 from ascend_recipes.base.console import UserError
+from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
-from ascend_recipes.data.schemas import reading
-from ascend_recipes.data.schemas.read_options import PREFERENCES, PROMPTS, ReadOptions
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.preferences import PREFERENCES
+from ascend_recipes.data.kinds.prompts import PROMPTS
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.schemas.shapes.values import NO_PREFERENCE, NOT_PREFERRED
 from tests.helpers.support import chat, read, write_jsonl
 
@@ -79,10 +82,10 @@ def test_the_other_keys_of_an_object_are_columns_like_any(saved):
 
 
 @pytest.mark.parametrize("ignored", ["user.phone", "user"])
-@pytest.mark.parametrize("reads", ["answers", PROMPTS])
+@pytest.mark.parametrize("reads", [ANSWERS, PROMPTS])
 def test_an_ignored_key_is_stored_nowhere(ignored, reads, saved):
     path = saved(*({"user": {"asks": asks, "phone": "13800"}, "answer": "a"} for asks in ("q", "")))
-    found = entries(path, reads=reads, columns={"prompt": "user.asks", "ignore": ignored})
+    found = entries(path, kind=reads, columns={"prompt": "user.asks", "ignore": ignored})
     assert [bool(entry.reason) for entry in found] == [False, True]
     assert "13800" not in str(found)
 
@@ -92,7 +95,7 @@ def test_difys_feedback_rates_its_answers(saved):
     path = saved(*({"query": "q", "answer": "a", "feedback": one} for one in feedback))
     assert outcomes(path) == [chat("q", "a"), chat("q", "a"), NOT_PREFERRED]
     rated = [chat("q", "a") | {"label": label} for label in (True, False)]
-    assert outcomes(path, reads=PREFERENCES) == [NO_PREFERENCE, *rated]
+    assert outcomes(path, kind=PREFERENCES) == [NO_PREFERENCE, *rated]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +136,7 @@ def test_ratings_in_lists_and_in_other_words(beside, is_trained, tmp_path):
     ],
 )
 def test_a_ranking_or_a_winner_makes_a_pair(row, saved):
-    assert outcomes(saved(row), reads=PREFERENCES) == [pair("good", "bad")]
+    assert outcomes(saved(row), kind=PREFERENCES) == [pair("good", "bad")]
     assert outcomes(saved(row)) == [chat("q", "good")]
 
 
@@ -151,7 +154,7 @@ def test_a_ranking_or_a_winner_makes_a_pair(row, saved):
     ],
 )
 def test_the_rankings_of_platforms(row, tmp_path):
-    assert outcomes(write_jsonl(tmp_path / "a.jsonl", [row] * 2), reads=PREFERENCES) == [pair("good", "bad")] * 2
+    assert outcomes(write_jsonl(tmp_path / "a.jsonl", [row] * 2), kind=PREFERENCES) == [pair("good", "bad")] * 2
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -160,22 +163,22 @@ def test_the_pair_is_the_best_and_the_worst_in_any_order(seed, tmp_path):
     path = write_jsonl(
         tmp_path / "a.jsonl", [{"prompt": "q", "responses": [f"a{n}" for n in scores], "scores": scores}]
     )
-    assert outcomes(path, reads=PREFERENCES) == [pair(f"a{max(scores)}", f"a{min(scores)}")]
+    assert outcomes(path, kind=PREFERENCES) == [pair(f"a{max(scores)}", f"a{min(scores)}")]
 
 
 def test_a_tie_is_no_pair_and_a_number_that_fits_neither_answer_stops_the_run(tmp_path):
     row = {"prompt": "q", "response_1": "a", "response_2": "b"}
-    assert outcomes(write_jsonl(tmp_path / "a.jsonl", [row | {"winner": "tie"}]), reads=PREFERENCES) == [NO_PREFERENCE]
+    assert outcomes(write_jsonl(tmp_path / "a.jsonl", [row | {"winner": "tie"}]), kind=PREFERENCES) == [NO_PREFERENCE]
     for winner in (0, -1, 3):
         with pytest.raises(UserError, match=f'"winner" holds {winner}'):
-            outcomes(write_jsonl(tmp_path / "a.jsonl", [row | {"winner": winner}]), reads=PREFERENCES)
+            outcomes(write_jsonl(tmp_path / "a.jsonl", [row | {"winner": winner}]), kind=PREFERENCES)
 
 
 def test_each_of_several_rejected_answers_makes_a_pair(saved, tmp_path):
     path = saved({**chat("q", "a"), "rejected_response": [said("x"), said("y")]})
-    assert outcomes(path, reads=PREFERENCES) == [pair("a", "x"), pair("a", "y")]
+    assert outcomes(path, kind=PREFERENCES) == [pair("a", "x"), pair("a", "y")]
     path = write_jsonl(tmp_path / "b.jsonl", [{"prompt": "q", "chosen": "a", "rejected": ["x", "y"]}])
-    assert outcomes(path, reads=PREFERENCES) == [pair("a", "x"), pair("a", "y")]
+    assert outcomes(path, kind=PREFERENCES) == [pair("a", "x"), pair("a", "y")]
 
 
 @pytest.mark.parametrize(
@@ -198,7 +201,7 @@ def test_arrays_as_pandas_writes_them_from_parquet(tmp_path):
     pd.DataFrame([row]).to_parquet(tmp_path / "a.parquet")
     pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "a.csv", index=False)
     assert "}\n {" in (tmp_path / "a.csv").read_text()
-    assert outcomes(tmp_path / "a.csv", reads=PREFERENCES) == [pair('it\'s "hot"\n', "冷")]
+    assert outcomes(tmp_path / "a.csv", kind=PREFERENCES) == [pair('it\'s "hot"\n', "冷")]
 
 
 @pytest.mark.parametrize(

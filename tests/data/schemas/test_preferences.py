@@ -10,9 +10,9 @@ import pytest
 from ascend_recipes.base.console import UserError
 from ascend_recipes.data.batches.packing import Side
 from ascend_recipes.data.kinds import preferences
+from ascend_recipes.data.kinds.encoded import ANSWER_TOO_LONG
 from ascend_recipes.data.schemas.preference_rows import SAME_ANSWERS, Counts
 from ascend_recipes.data.schemas.shapes.values import NO_PREFERENCE, NOT_PREFERRED
-from common.tokenization import encoder
 from tests.helpers import support, tiny
 from tests.helpers.support import ROOT, SHARED, needs_shared, write_jsonl
 
@@ -172,13 +172,15 @@ def test_both_answers_follow_one_prompt_and_only_they_are_trained(template, tmp_
             trained = tokenizer.decode(sequence.input_ids[len(prompt) :])
             assert trained.endswith(f"{message['content']}<|im_end|>")
             assert message.get("reasoning_content", "") in trained
-    assert preferences.answer_tokens(data.train).tolist() == [[s.supervised for s in sample] for sample in data.train]
+    assert data.train.targets_split_by(preferences.PREFERRED).tolist() == [
+        [s.supervised for s in sample] for sample in data.train
+    ]
 
 
 def test_a_pair_that_is_too_long_is_skipped_whole_and_is_no_bad_row(tokenizer, tmp_path):
     rows = [{"prompt": "Q", "chosen": "A", "rejected": "late " * words} for words in (1, 200)]
     data = prepare(tokenizer, tmp_path, rows, "--max_length", 150)
-    assert (len(data.train), [entry.reason for entry in data.rejected]) == (1, [encoder.ANSWER_TOO_LONG])
+    assert (len(data.train), [entry.reason for entry in data.rejected]) == (1, [ANSWER_TOO_LONG])
 
 
 @pytest.mark.parametrize("make", [support.pairs, support.ratings])
@@ -219,4 +221,7 @@ def test_preview_and_convert_show_both_answers_and_a_prepared_folder_keeps_its_k
 )
 def test_real_files_are_read_whole(name, counts, prompts, tokenizer):
     data = support.prepare(tokenizer, SHARED / f"data/{name}.jsonl", argv=[FLAG, "--max_length", 8192], eval_fraction=0)
-    assert (preferences.count(data.train), len(np.unique(data.train.split_keys()))) == (counts, prompts)
+    assert (preferences.PREFERENCES.count(data.train.stored()), len(np.unique(data.train.split_keys()))) == (
+        counts,
+        prompts,
+    )

@@ -1,26 +1,22 @@
 """The output folder against what users bring: others' adapters and files, odd names, damage, and changed flags."""
 
 import dataclasses
-import io
 import json
 import os
 import shutil
-import sys
 import types
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from tqdm import tqdm
 from transformers import TrainerState, TrainingArguments
-from transformers.utils import logging
 
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching import adapter_config
 from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.models import adapters
-from ascend_recipes.runs.folder import best_model, checkpoint, log_lines, resuming, run_folder
+from ascend_recipes.runs.folder import best_model, checkpoint, resuming, run_folder
 from ascend_recipes.runs.folder.curves import Curves
 from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
 from tests.helpers import support, tiny
@@ -274,29 +270,3 @@ def test_advice_goes_no_further_than_the_evidence(training, heldout, rows, verdi
     said = " ".join(curves.advice(delivers_best=False, best_checkpoint=None))
     assert [word for word in ("diverged", "worse", "may be chance", "overfitted") if word in said] == verdicts
     assert curves.has_overfitted() == ("overfitted" in verdicts)
-
-
-@pytest.mark.parametrize("make_bar", [tqdm, logging.tqdm], ids=["ours", "transformers'"])
-def test_a_file_gets_a_plain_line_now_and_then(make_bar, monkeypatch, capsys):
-    log_lines.replace_bars()
-    clock = types.SimpleNamespace(now=0)
-    monkeypatch.setattr(log_lines, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
-    with make_bar(total=70, desc="Loading", mininterval=0, miniters=1, disable=None) as bar:
-        for _ in range(70):
-            clock.now += 1
-            bar.update()
-            list(tqdm(range(2), leave=False))
-    said = capsys.readouterr().err
-    assert [line.split(" [")[0] for line in said.split("\n")] == [
-        *("Loading: 43% 30/70", "Loading: 86% 60/70", "Loading: 100% 70/70", ""),
-    ]
-    assert said.replace("\n", "").isprintable()
-
-
-def test_a_terminal_keeps_its_bar(monkeypatch):
-    log_lines.replace_bars()
-    terminal = io.StringIO()
-    terminal.isatty = lambda: True
-    monkeypatch.setattr(sys, "stderr", terminal)
-    list(tqdm(range(2), "Training"))
-    assert "\rTraining: 100%|" in terminal.getvalue()

@@ -71,7 +71,9 @@ def test_honoured_flags_arrive_in_the_trainer_and_in_the_loaders_that_we_build(t
     given, defaults = (parse(None, {}, argv=["--data", str(chats), *more]) for more in (argv, []))
     assert [name for name in PASSED_ON if getattr(given, name) == getattr(defaults, name)] == []
     device, data = hardware.choose_device(given.dtype, use_cpu=True), support.prepare(tokenizer, chats)
-    args = arguments.start_ranks(arguments.checked_settings(given.replace(report_to=["none"]), device, data), device)
+    args = arguments.start_ranks(
+        arguments.checked_settings(given.replace(report_to=["none"]), device, data), device, support.ZERO_CONFIGS
+    )
     sets = {"train_dataset": data.train, "eval_dataset": data.heldout}
     trainer = PackedTrainer(model=tiny.model(), args=args, fast=FastPath(), micro_batch_tokens=9, **sets)
     assert {name: getattr(trainer.args, name) for name in PASSED_ON} == PASSED_ON

@@ -14,6 +14,7 @@ from starlette.testclient import TestClient
 
 from ascend_recipes.runs.serving import script
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
+from common.tokenization.encoder import Tokenization
 from tests.helpers import serving, support, tiny
 
 
@@ -21,7 +22,7 @@ from tests.helpers import serving, support, tiny
 def folder(tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     tiny.model().config.save_pretrained(folder)
-    script.write_for_a_model(folder, script.ServedModel("a", tokenizer, ChatSettings(), 1), is_bf16=True)
+    script.write_for_a_model(folder, script.ServedModel("a", Tokenization(tokenizer), ChatSettings(), 1), is_bf16=True)
     return folder
 
 

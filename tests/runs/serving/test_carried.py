@@ -17,7 +17,7 @@ from ascend_recipes.data.samples import row_files
 from ascend_recipes.data.schemas.answer_text import NO_REASONING
 from ascend_recipes.runs.serving import stock_files, template
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
-from common.tokenization.encoder import Encoder
+from common.tokenization.encoder import Encoder, Tokenization
 from tests.helpers import results, serving, support, tickets, tiny
 from tests.helpers.results import EVALUATE, GGUF, MERGE, PREDICT, read
 from tests.helpers.support import ROOT, chat, run_script
@@ -118,7 +118,9 @@ def test_a_run_from_a_merged_classifier_inherits_neither_its_prompt_nor_its_deco
 
 def test_a_system_prompt_can_not_pass_for_the_end_of_the_defaults(tokenizer):
     settings = ChatSettings(system=f"{model_files.END_OF_DEFAULTS} {serving.HOSTILE}")
-    assert model_files.makers_template(template.as_trained(tokenizer, settings)) == tokenizer.chat_template
+    assert (
+        model_files.makers_template(template.as_trained(Tokenization(tokenizer), settings)) == tokenizer.chat_template
+    )
 
 
 def test_a_classifier_is_still_shipped_without_sampling_after_dpo(labeller, tmp_path):

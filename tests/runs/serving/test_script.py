@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 
 from ascend_recipes.runs.serving import limits, script, template
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
+from common.tokenization.encoder import Tokenization
 from tests.common.rollouts import runs as reward_runs
 from tests.helpers import results, serving, tiny
 from tests.helpers.results import MERGE
@@ -98,7 +99,9 @@ def test_an_adapter_that_vllm_would_refuse_says_to_merge(tmp_path):
 )
 def test_the_310ps_settings_follow_the_machine_that_serves(trained_on, built_for, cards, dtype, tokenizer, tmp_path):
     tiny.model().config.save_pretrained(tmp_path)
-    script.write_for_a_model(tmp_path, script.ServedModel("a", tokenizer, ChatSettings(), 20 * 10**9, trained_on), True)
+    script.write_for_a_model(
+        tmp_path, script.ServedModel("a", Tokenization(tokenizer), ChatSettings(), 20 * 10**9, trained_on), True
+    )
     given = dict(pairwise(serving.command(tmp_path, built_for=built_for)))
     assert (given["--tensor-parallel-size"], given["--dtype"]) == (cards, dtype)
     of_a_310p = '{"ascend_compilation_config": {"enable_npugraph_ex": false}}'
@@ -146,6 +149,8 @@ def test_qwen3_5_without_its_tower_needs_a_newer_vllm(architecture, version, is_
     config = tiny.model().config
     config.architectures = [architecture]
     config.save_pretrained(tmp_path)
-    script.write_for_a_model(tmp_path, script.ServedModel("a", tokenizer, ChatSettings(), 1), is_bf16=True)
+    script.write_for_a_model(
+        tmp_path, script.ServedModel("a", Tokenization(tokenizer), ChatSettings(), 1), is_bf16=True
+    )
     ended = serving.start(tmp_path, vllm=version)
     assert (ended.returncode, "Install vLLM 0.27 or later" in ended.stderr) == (is_refused, is_refused)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-# What rows are read for. The objective chooses: one file may serve for both.
-ANSWERS, PREFERENCES, PROMPTS = "answers", "preferences", "prompts"
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.row_kind import RowKind
+
+DATA_VERSION = 2  # of how rows are split and masked, which a checkpoint records. One that names none has version 1
 
 
 @dataclass(frozen=True)
@@ -17,13 +19,12 @@ class ReadOptions:
     tools: list[dict[str, Any]] | None = None
     max_bad_fraction: float = 0.05
     hub: str | None = None
+    kind: RowKind = ANSWERS  # which a recipe chooses, and a tool by a flag
     # Only tokenising needs these.
     max_length: int = 2048
     model: str = ""
-    reads: str = ANSWERS
     # These are no flags.
     longest_allowed: int | None = None  # with it, `max_length` grows to hold the longest row, but only up to this
-    # Whether an answer with no reasoning is asked for with thinking off. None is yes, except for prompts.
+    # Whether an answer with no reasoning is asked for with thinking off. None is yes, unless the model answers.
     closes_reasoning: bool | None = None
-    # So that such a run resumes: rewards see the ignored columns, and a column such as `label` is no expected answer.
-    prompts_as_in_version_1: bool = False
+    data_version: int = DATA_VERSION  # a resumed run keeps the one that it began with

@@ -14,11 +14,10 @@ from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, printable, say, some
 from ascend_recipes.data.files import file_rows
 from ascend_recipes.data.files.rows import BadRow, Row
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.schemas.columns import Columns
-from ascend_recipes.data.schemas.preference_rows import Counts, PreferenceCleaner, PreferenceColumns
-from ascend_recipes.data.schemas.prompt_rows import COLUMNS, PromptCleaner, PromptColumns
-from ascend_recipes.data.schemas.read_options import ANSWERS, PREFERENCES, PROMPTS, ReadOptions
-from ascend_recipes.data.schemas.records import OF_A_PAIR, Cleaner, Doubt, Record
+from ascend_recipes.data.schemas.preference_rows import PreferenceColumns
+from ascend_recipes.data.schemas.records import Cleaner, Doubt, Record
 from ascend_recipes.data.schemas.shapes.paths import without
 from ascend_recipes.data.schemas.shapes.values import NO_PREFERENCE, NOT_PREFERRED
 
@@ -49,21 +48,15 @@ class Entry:
 
 def entries(paths: list[Path], options: ReadOptions, notify: file_rows.Notify) -> Iterator[Entry]:
     """Yield an entry for each row of the files: its clean record, or why it was rejected."""
-    if options.reads == PREFERENCES:
-        cleaner: Cleaner = PreferenceCleaner(PreferenceColumns(options.columns), options.system, options.tools)
-    elif options.reads == PROMPTS:
-        prompt_columns = PromptColumns(options.columns, finds_expected=not options.prompts_as_in_version_1)
-        cleaner = PromptCleaner(prompt_columns, options.system, options.tools)
-    else:
-        cleaner = Cleaner(Columns(options.columns), options.system, options.tools)
+    cleaner = options.kind.make_cleaner(options.columns, options.system, options.tools, options.data_version)
     columns = cleaner.columns
     rows = (row for path in paths for row in rows_of(path, columns, options.encoding, notify))
     for row in rows:
         try:
-            yield from _entries_of(row, cleaner, options)
+            yield from _entries_of(row, cleaner)
         except Doubt as doubt:
             if doubt.restated:
-                _look_through(rows, cleaner, options)
+                _look_through(rows, cleaner)
             restated = Doubt(doubt.restated(), columns) if doubt.restated else doubt
             raise UserError(printable(f"{row.file}:{row.line}: {restated}")) from None
     if missing := columns.absent() + cleaner.missing_rating():
@@ -75,7 +68,7 @@ def entries(paths: list[Path], options: ReadOptions, notify: file_rows.Notify) -
         notify(printable(f"Columns that are not used: {some(unused, 20)}."))
 
 
-def _entries_of(row: Row, cleaner: Cleaner, options: ReadOptions) -> list[Entry]:
+def _entries_of(row: Row, cleaner: Cleaner) -> list[Entry]:
     """Return the entries of one row of a file: as a rule, one."""
     ignored = cleaner.columns.ignored
     try:
@@ -88,8 +81,6 @@ def _entries_of(row: Row, cleaner: Cleaner, options: ReadOptions) -> list[Entry]
     for value in values:
         try:
             record, notes = cleaner.clean(value)
-            if ignored and COLUMNS in record and not options.prompts_as_in_version_1:
-                record[COLUMNS] = without(ignored, record[COLUMNS])
             line = as_a_line(record)
             if _has_odd_spaces(line):
                 notes.append(_ODD_SPACES)
@@ -101,35 +92,17 @@ def _entries_of(row: Row, cleaner: Cleaner, options: ReadOptions) -> list[Entry]
     return found
 
 
-def _look_through(rows: Iterator[Row], cleaner: Cleaner, options: ReadOptions) -> None:
+def _look_through(rows: Iterator[Row], cleaner: Cleaner) -> None:
     """Show the cleaner the remaining rows, so that its advice holds for all of them."""
     with contextlib.suppress(UserError):  # of a later file
         for row in rows:
             with contextlib.suppress(Doubt):
-                _entries_of(row, cleaner, options)
+                _entries_of(row, cleaner)
 
 
 def _rejected(row: Row, fault: BadRow, ignored: set[str]) -> Entry:
     text, detail = _excerpt(row, fault, ignored)
     return Entry(row.file, row.line, printable(text), [], printable(fault.reason), printable(detail))
-
-
-def first_preferences(paths: list[Path], options: ReadOptions) -> Counts:
-    """Count the preferences up to the first pair, or until both a good and a bad answer were met.
-
-    That is quick, and tells what kind of rows the files hold. Files with no usable preference are refused.
-    """
-    counts, bad, notices = Counts(), list[Entry](), list[str]()
-    for entry in entries(paths, options, notices.append):
-        if entry.reason:
-            bad.append(entry)
-            continue
-        counts.add(json.loads(entry.record))
-        if counts.pairs or (counts.good and counts.bad):
-            break
-    if counts == Counts():
-        require_usable(bad, len(bad), options.max_bad_fraction, notices)
-    return counts
 
 
 def rows_of(
@@ -166,12 +139,6 @@ def say_changes(notes: Mapping[str, int], rejected: list[Entry]) -> None:
         say(f"  {count(rows, 'row')}: {note}")
     if rejected:
         say(f"Skipped {count(len(rejected), 'row')}:\n{describe(rejected)}")
-
-
-def say_how_to_see_preferences(options: ReadOptions, notes: Iterable[str], rejected: list[Entry]) -> None:
-    """Point to `--preferences`, if rows that were read without it have lost a rejected answer."""
-    if options.reads == ANSWERS and (OF_A_PAIR in notes or any(one.reason == NOT_PREFERRED for one in rejected)):
-        say("That is what a supervised recipe trains. --preferences shows the pairs and ratings of qwen2.5-7b-dpo.")
 
 
 def require_usable(bad: list[Entry], rows: int, max_bad_fraction: float, notices: list[str]) -> None:
