@@ -26,8 +26,9 @@ def on_gpu(test):
     return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")(test))
 
 
-def launch(model, data, output, *flags):
-    ended = support.launch(["--model", model, "--data", data, "--output_dir", output, "--num_train_epochs", 1, *flags])
+def launch(model, data, output, *flags, recipe=support.RECIPE):
+    argv = ["--model", model, "--data", data, "--output_dir", output, "--num_train_epochs", 1, *flags]
+    ended = support.launch(argv, recipe=recipe)
     assert ended.returncode == 0, ended.stderr
     return ended.stdout
 
@@ -70,7 +71,8 @@ def test_the_recipe_follows_its_plain_twin(flags, chats, tmp_path):
 def test_another_familys_recipe_follows_its_plain_twin(recipe, name, operator, chats, tmp_path):
     model = tiny.save_published(tmp_path, name)
     for output, more in (("fast", []), ("plain", ["--plain"])):
-        support.train(model, chats, tmp_path / output, "--use_cpu", "false", "--lora_dropout", 0, *more, recipe=recipe)
+        # In this process, ZeRO-3 would go on sharding every model that is built after it.
+        launch(model, chats, tmp_path / output, "--lora_dropout", 0, *more, recipe=recipe)
     summary = json.loads((tmp_path / "fast/summary.json").read_text())
     assert (summary["device"], operator in summary["fast_paths"]) == ("cuda", True)
     assert support.losses(tmp_path / "fast") == pytest.approx(support.losses(tmp_path / "plain"), rel=0.01)
