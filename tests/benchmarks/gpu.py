@@ -64,9 +64,10 @@ def main():
     rows = 512 if on_gpu else 16
     workloads = [make_workload("short-chats", rows, 20, 35, 50), make_workload("long-system-prompt", rows, 260, 35, 70)]
     batch = f"--per_device_train_batch_size {options.batch} --gradient_accumulation_steps {8 // options.batch}"
+    cut = "--truncation_strategy right"  # as the others do: by default it drops a row that is too long
     flags = {
         "everyone": f"--bf16 true --use_cpu {not on_gpu}",
-        "ms-swift": f"{batch} --model_type qwen2 --template qwen2_5 --torch_dtype bfloat16",
+        "ms-swift": f"{batch} {cut} --model_type qwen2 --template qwen2_5 --torch_dtype bfloat16",
         "llama-factory": f"{batch} --template qwen",
         "trl": f"{batch} --dtype bfloat16",
     }
