@@ -89,11 +89,16 @@ def choose_device(precision: str = "auto", use_cpu: bool = False, chip: str | No
 
 def configure_process(device_type: str) -> None:
     """Set the variables that libraries read to find the device, and keep their progress bars out of a log file."""
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
+    keep_bars_out_of_a_log()
     os.environ["DS_ACCELERATOR"] = device_type  # Trainer imports DeepSpeed, which would guess, and say so
     # By default, transformers puts code from the Hub in the place of layers, ours too, and checks none of it.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
+
+
+def keep_bars_out_of_a_log() -> None:
+    """Switch transformers' progress bars off, unless standard error is a terminal."""
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
 
 
 def lacks_bf16(device: Device) -> bool:

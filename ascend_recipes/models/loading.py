@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ascend_recipes.base.fetching import model_files
+from ascend_recipes.devices import hardware
 
 
 def from_config(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
@@ -20,5 +21,6 @@ def from_config(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
 
 def from_folder(folder: str | Path, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
     """Return the model in `folder`, and raise `UserError` if its files are damaged. `options` go to transformers."""
+    hardware.keep_bars_out_of_a_log()
     with model_files.loading(str(folder)):
         return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False, **options)

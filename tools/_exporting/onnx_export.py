@@ -53,7 +53,7 @@ def export(options: Namespace) -> None:
     max_length = min(options.max_length, getattr(config, "max_position_embeddings", options.max_length))
     if config.model_type not in WITH_LEAN_LAYER or not fast_path.predict_fast_path(config, max_length).packing:
         raise UserError(f"The export covers dense {', '.join(WITH_LEAN_LAYER)} models with full attention. {_SERVE}")
-    chip = _chip(options.soc_version, run)
+    chip = _chip(options.chip, run)
     cache = len(onnx_graph.cache_names(config)) * math.prod(onnx_graph.cache_shape(config, 1, max_length))
     count = sum(weight.numel() for _, weight in weightless.named_parameters(remove_duplicate=False))
     _check_room(chip, 2 * count + 4 * cache, count * dtype.itemsize)
@@ -100,9 +100,9 @@ def _chip(given: str | None, run: finished_run.FinishedRun | None) -> str:
         return chip
     try:
         return chips.named(given).name
-    except UserError as error:
+    except UserError:
         if not re.fullmatch(r"Ascend[0-9][\w-]*", given, re.ASCII):
-            raise UserError(str(error).replace("--chip", "--soc_version")) from None
+            raise
         say(f"The memory of {given} is not known, so nothing checks that the model fits it.")
         return given
 

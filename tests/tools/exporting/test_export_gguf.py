@@ -105,7 +105,7 @@ def test_a_failure_in_the_middle_of_the_file_leaves_nothing(tmp_path, monkeypatc
 
 
 def test_a_label_is_not_drawn_at_random(labeller, tmp_path):
-    run_script(results.GGUF, labeller, "--output", tmp_path / "out", "--dtype", "fp16")
+    run_script(results.GGUF, labeller, tmp_path / "out", "--dtype", "fp16")
     assert "PARAMETER temperature 0\n" in (tmp_path / "out/Modelfile").read_text()
     run_script(MERGE, labeller, tmp_path / "merged", "--dtype", "fp32")
     assert '"temperature": 0}' in (tmp_path / "merged/serve.sh").read_text()

@@ -66,7 +66,7 @@ def test_external_data_is_gathered_into_one_file(tmp_path, monkeypatch):
 def test_atc_is_run_with_a_shape_for_every_input(model_folder, tmp_path, monkeypatch):
     support.script(tmp_path / "bin/atc", 'printf "%s\\n" "$@" > given')
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    run_script(EXPORT, model_folder, tmp_path / "a b", "--soc_version", "310p3", "--max_length", 99, "--dtype", "fp16")
+    run_script(EXPORT, model_folder, tmp_path / "a b", "--chip", "310p3", "--max_length", 99, "--dtype", "fp16")
     given = dict(line.split("=") for line in (tmp_path / "a b/given").read_text().splitlines())
     assert [given[f"--{n}"] for n in ("framework", "soc_version", "precision_mode_v2")] == [
         "5",
@@ -135,12 +135,12 @@ def test_a_model_too_large_for_the_chip_is_named_before_its_weights(name, is_war
     monkeypatch.setattr("ascend_recipes.base.host.host_memory", lambda: 2**34)
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     shutil.copyfile(SHARED / "models" / name / "config.json", tmp_path / "model/config.json")
-    assert "host memory" in refusal(EXPORT, tmp_path / "model", tmp_path / "out", "--soc_version", "Ascend910B2")
+    assert "host memory" in refusal(EXPORT, tmp_path / "model", tmp_path / "out", "--chip", "Ascend910B2")
     said = capsys.readouterr().err
     assert ("can't fit one Ascend910B2" in said, "serve.sh" in said) == (is_warned, is_warned)
 
 
 def test_what_is_refused(model_folder, tmp_path):
-    assert "--soc_version $(x) is not known" in refusal(EXPORT, model_folder, tmp_path / "out", "--soc_version", "$(x)")
+    assert "--chip $(x) is not known" in refusal(EXPORT, model_folder, tmp_path / "out", "--chip", "$(x)")
     sliding = tiny.save_model(tmp_path / "model", "mistral", sliding_window=8)
     assert "full attention" in refusal(EXPORT, sliding, tmp_path / "out")
