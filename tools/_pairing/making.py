@@ -16,7 +16,6 @@ from ascend_recipes.answers.generation.answers import Answer
 from ascend_recipes.answers.generation.journal import Journal
 from ascend_recipes.base.commands import quoted, tool
 from ascend_recipes.base.console import UserError, count, printable, say
-from ascend_recipes.runs.folder import log_lines
 from ascend_recipes.runs.results.output_file import OutputFile
 
 from _pairing import teacher, writing
@@ -39,7 +38,6 @@ class Tally:
 
 
 def make(options: Namespace) -> None:
-    log_lines.replace_bars()
     job: Job = FromQuestions(options) if options.questions else FromDocuments(options)
     out = OutputFile(options.output, writing.WRITERS, job.paths, options.overwrite)
     with kept_answers.scratch_beside(out.path) as scratch:

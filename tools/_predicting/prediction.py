@@ -16,7 +16,6 @@ from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.data.files import sources
 from ascend_recipes.models import cards
-from ascend_recipes.runs.folder import log_lines
 from ascend_recipes.runs.results import finished_run
 from ascend_recipes.runs.results.finished_run import FinishedRun, say_how_to_ship
 from ascend_recipes.runs.results.output_file import OutputFile
@@ -32,7 +31,6 @@ def predict(options: Namespace) -> None:
     """Answer every row of the files, and write them to --output."""
     if Ranks.current().rank:  # under a launcher, the first process starts one for each card
         return
-    log_lines.replace_bars()
     run = finished_run.open_result(options.run, options, or_any_model=True)
     if sources.prepared_folder(options.data):
         raise UserError("A prepared folder holds tokens, and not the rows' columns. Give the files themselves.")

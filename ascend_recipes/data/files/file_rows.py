@@ -144,7 +144,7 @@ def _text_rows(path: Path, stream: TextIO, columns: Columns, notify: Notify) -> 
     if kind != ".md" and re.match(r'([\s\ufeff]|(#|//|```).*\n)*(\[\s*)*(\{\s*["}]|\]\s*$)', start):
         yield from json_rows.read(name, stream, columns)
     elif kind != ".md" and (delimiter := tables.find_delimiter(head, columns, kind not in TABLE_SUFFIXES)):
-        lines = tables.split(stream, delimiter, keeps_spaces=columns.keeps_every_row)
+        lines = tables.split(stream, delimiter, keeps_spaces=columns.keeps_every_row, name=name)
         yield from table_rows.read(name, lines, columns, is_sheet=False, notify=notify)
     elif kind in JSON_SUFFIXES:
         yield from json_rows.read(name, stream, columns)

@@ -68,7 +68,7 @@ def test_what_has_no_text_is_named(make, words, tmp_path):
 
 def test_a_missing_library_gets_its_command(tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    with pytest.raises(UserError, match=r"needs selectolax.*requirements-documents\.txt"):
+    with pytest.raises(UserError, match=r"needs selectolax.*pip install .*'selectolax>="):
         (tmp_path / "a.html").write_text("<p>a")
         support.read(tmp_path / "a.html")
 

@@ -69,6 +69,12 @@ def test_a_stray_quote_above_very_many_rows_costs_only_its_line(last, monkeypatc
     assert others == [(number, ["q", "a"], None) for number in range(2, 102)]
 
 
+def test_a_quote_whose_end_is_too_far_to_find_stops_at_its_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(splitting, "_LONGEST_CELL", 1_000)
+    with pytest.raises(UserError, match=r"a\.csv:43 starts a quote that is not closed, or a cell of over 1,000 char"):
+        read(saved(tmp_path, "a.csv", "question,answer\n" + "q,a\n" * 41 + 'q,"a\n' + "q,a\n" * 999))
+
+
 def test_a_row_of_a_workbook_may_be_too_long(tmp_path):
     row = ["x" * 32_000] * (MAX_CHARACTERS // 32_000 + 1)
     records, (bad,), _ = read(saved(tmp_path, "a.xlsx", workbook(faq=[*GRID, row])))

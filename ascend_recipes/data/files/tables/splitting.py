@@ -6,18 +6,20 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from ascend_recipes.base.console import UserError
 from ascend_recipes.data.files.rows import MAX_CHARACTERS, TOO_LONG, BadRow
 
 Line = tuple[int, list[str], BadRow | None]  # a row's number, its cells, and why they can't be trusted
+_LONGEST_CELL = 4 * MAX_CHARACTERS  # the end of a cell is looked for no further, since all of it is held in memory
 
 
-def split(lines: Iterable[str], delimiter: str, keeps_spaces: bool = False) -> Iterator[Line]:
+def split(lines: Iterable[str], delimiter: str, keeps_spaces: bool = False, name: str = "") -> Iterator[Line]:
     """Yield each row's line number, cells and fault.
 
     Unlike with `csv.reader` alone, a quote that never closes costs one line, and does not swallow those after it.
-    The spaces before a cell are dropped, unless `keeps_spaces`.
+    The spaces before a cell are dropped, unless `keeps_spaces`. `name` is the file's, for an error.
     """
-    csv.field_size_limit(MAX_CHARACTERS)
+    csv.field_size_limit(_LONGEST_CELL)
     source = iter(lines)
     pending = deque[str]()  # lines to read again
     taken = list[str]()  # the lines of the current row
@@ -33,20 +35,19 @@ def split(lines: Iterable[str], delimiter: str, keeps_spaces: bool = False) -> I
             for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
                 if keeps_spaces:
                     cells = _with_their_spaces(cells, taken, delimiter)
-                yield number, cells, BadRow(TOO_LONG) if sum(map(len, taken)) > MAX_CHARACTERS else None
+                fault = None
+                if sum(map(len, taken)) > MAX_CHARACTERS:
+                    fault = BadRow(TOO_LONG, f"it ends on line {number + len(taken) - 1}" if len(taken) > 1 else "")
+                yield number, cells, fault
                 number += len(taken)
                 taken.clear()
             return
         except csv.Error:
-            if sum(map(len, taken)) > MAX_CHARACTERS:  # a cell that is too long, or a stray quote in a large file
-                pending.extendleft(reversed(taken))
-                taken.clear()
-                if _take_whole_row(feed(), delimiter):
-                    extent = f"it ends on line {number + len(taken) - 1}" if len(taken) > 1 else ""
-                    yield number, taken[:1], BadRow(TOO_LONG, extent)
-                    number += len(taken)
-                    taken.clear()
-                    continue
+            if sum(map(len, taken)) > _LONGEST_CELL:
+                raise UserError(
+                    f"{name}:{number} starts a quote that is not closed, or a cell of over {_LONGEST_CELL:,} "
+                    "characters. Mend it there, or export the file again."
+                ) from None
             tidied = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', taken[-1])
             if tidied != taken[-1]:
                 pending.extendleft([tidied, *reversed(taken[:-1])])  # only spaces after a closing quote: read it again
@@ -75,22 +76,6 @@ def _with_their_spaces(cells: list[str], lines: list[str], delimiter: str) -> li
     """Return a row's cells with the spaces before them, unless a space stands before an opening quote."""
     spaced = next(csv.reader(lines, delimiter=delimiter))
     return spaced if [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells] else cells
-
-
-def _take_whole_row(lines: Iterator[str], delimiter: str) -> bool:
-    """Consume the lines of one row, however long, and return whether all its quotes close properly."""
-    separator, quoted_text = re.escape(delimiter), r'(?:[^"]++|"")*+'
-    cell = rf'(?: *"{quoted_text}" *|(?! *")[^{separator}]*+)'
-    ends_row = re.compile(rf"(?:{cell}{separator})*+{cell}\r?\n?")
-    ends_inside_quotes = re.compile(rf'(?:{cell}{separator})*+ *"{quoted_text}')
-    open_quote = ""
-    for line in lines:
-        if open_quote and '"' not in line:
-            continue
-        if not ends_inside_quotes.fullmatch(open_quote + line):
-            return bool(ends_row.fullmatch(open_quote + line))
-        open_quote = '"'
-    return False
 
 
 def trimmed(raw: list[str]) -> list[str]:
