@@ -14,8 +14,8 @@ from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, printable, say, some
 from ascend_recipes.data.files import file_rows
 from ascend_recipes.data.files.rows import BadRow, Row
+from ascend_recipes.data.files.wanted import HeaderError
 from ascend_recipes.data.read_options import ReadOptions
-from ascend_recipes.data.schemas.columns import Columns
 from ascend_recipes.data.schemas.preference_rows import PreferenceColumns
 from ascend_recipes.data.schemas.records import Cleaner, Doubt, Record
 from ascend_recipes.data.schemas.shapes.paths import without
@@ -49,23 +49,43 @@ class Entry:
 def entries(paths: list[Path], options: ReadOptions, notify: file_rows.Notify) -> Iterator[Entry]:
     """Yield an entry for each row of the files: its clean record, or why it was rejected."""
     cleaner = options.kind.make_cleaner(options.columns, options.system, options.tools, options.data_version)
-    columns = cleaner.columns
-    rows = (row for path in paths for row in rows_of(path, columns, options.encoding, notify))
+    rows = (row for path in paths for row in rows_of(path, cleaner, options.encoding, notify))
     for row in rows:
         try:
             yield from _entries_of(row, cleaner)
         except Doubt as doubt:
             if doubt.restated:
                 _look_through(rows, cleaner)
-            restated = Doubt(doubt.restated(), columns) if doubt.restated else doubt
-            raise UserError(printable(f"{row.file}:{row.line}: {restated}")) from None
-    if missing := columns.absent() + cleaner.missing_rating():
-        others = f" The columns are {some(cleaner.columns_met(), 20)}."
-        raise UserError(printable(f"--columns names {some(missing)}, which no row has. Check the spelling.{others}"))
-    if how := cleaner.describe():
+            restated = Doubt(doubt.restated(), cleaner.columns) if doubt.restated else doubt
+            raise _with_its_place(restated, row) from None
+    require_named_columns(cleaner)
+    if how := cleaner.layouts.describe():
         notify(printable(f"{READ_AS} {how}."))
-    if unused := cleaner.unused_columns():
+    if unused := cleaner.layouts.unused_columns():
         notify(printable(f"Columns that are not used: {some(unused, 20)}."))
+
+
+def record_of(row: Row, cleaner: Cleaner) -> Record:
+    """Return the one record of a file's row. Raise `BadRow` if it can't be used, and stop at a doubt."""
+    if row.fault:
+        raise row.fault
+    try:
+        record, _ = cleaner.clean(row.value)
+    except Doubt as doubt:
+        raise _with_its_place(doubt, row) from None
+    _as_a_line(record)  # which refuses a broken character
+    return record
+
+
+def _with_its_place(doubt: Doubt, row: Row) -> UserError:
+    return UserError(printable(f"{row.file}:{row.line}: {doubt}"))
+
+
+def require_named_columns(cleaner: Cleaner) -> None:
+    """Refuse a `--columns` that names what none of the cleaned rows had."""
+    if missing := cleaner.layouts.missing_columns() + cleaner.layouts.missing_rating():
+        others = f"The columns are {some(cleaner.layouts.columns_met(), 20)}."
+        raise UserError(printable(f"--columns names {some(missing)}, which no row has. Check the spelling. {others}"))
 
 
 def _entries_of(row: Row, cleaner: Cleaner) -> list[Entry]:
@@ -81,7 +101,7 @@ def _entries_of(row: Row, cleaner: Cleaner) -> list[Entry]:
     for value in values:
         try:
             record, notes = cleaner.clean(value)
-            line = as_a_line(record)
+            line = _as_a_line(record)
             if _has_odd_spaces(line):
                 notes.append(_ODD_SPACES)
             others = cleaner.other_columns(value)
@@ -106,13 +126,14 @@ def _rejected(row: Row, fault: BadRow, ignored: set[str]) -> Entry:
 
 
 def rows_of(
-    path: Path, columns: Columns, encoding: str | None, notify: file_rows.Notify, copy: BinaryIO | None = None
+    path: Path, cleaner: Cleaner, encoding: str | None, notify: file_rows.Notify, copy: BinaryIO | None = None
 ) -> Iterator[Row]:
     """Yield the rows of a file or of its `copy`. If no header is found, say first which named column is absent."""
     try:
-        yield from file_rows.read(path, columns, encoding, notify, copy)
+        yield from file_rows.read(path, cleaner.columns, encoding, notify, copy)
     except UserError as error:
-        if missing := columns.absent():
+        headers = error.headers if isinstance(error, HeaderError) else []
+        if missing := cleaner.layouts.missing_columns(headers):
             raise UserError(printable(f"--columns names {some(missing)}, which no row has. {error}")) from None
         raise
 
@@ -206,7 +227,7 @@ def _has_odd_spaces(line: str) -> bool:
     return any(mark in line for mark in ("\u00a0", '"content": " ', '"text": " ', ' "}'))
 
 
-def as_a_line(record: Record) -> str:
+def _as_a_line(record: Record) -> str:
     """Return a record as a line of JSON. Raise `BadRow` if no tokenizer could take its text."""
     text = _dumps(record)
     try:

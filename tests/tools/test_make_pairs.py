@@ -240,6 +240,13 @@ def test_the_teachers_answers_and_reasoning_train_as_they_are(suffix, tmp_path):
     assert suffix != ".jsonl" or [one.get("weight") for one in records[1]["messages"][2::2]] == [0, None]
 
 
+def test_a_mistyped_column_of_the_questions_is_refused_before_any_request(tmp_path):
+    (tmp_path / "asked.csv").write_text("question,background\nWhy?,It rains.\n")
+    flags = ["--columns", "input=backgrond", "--output", tmp_path / "o.csv", "--model", tmp_path]
+    said = refusal(MAKE, "--questions", tmp_path / "asked.csv", *flags)
+    assert "names backgrond, which no row has. Check the spelling. The columns are question, background." in said
+
+
 def test_a_key_that_the_server_repeats_is_not_printed(tmp_path, monkeypatch):
     monkeypatch.setenv("ENDPOINT_API_KEY", "sk-secret")
     with stand_in(lambda _, body: (401, f"wrong: {body['key']}")) as address:

@@ -9,8 +9,8 @@ from ascend_recipes.base.console import UserError, printable, say
 from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
 from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.schemas.columns import QuestionColumns
-from ascend_recipes.data.schemas.records import Cleaner
+from ascend_recipes.data.schemas.preference_rows import as_context
+from ascend_recipes.data.schemas.question_rows import QuestionCleaner, QuestionColumns
 
 from _pairing.teacher import Ask
 
@@ -33,16 +33,13 @@ class FromQuestions:
 
     def items(self) -> Iterator[dict[str, Any]]:
         options, bad = self._options, list[reading.Entry]()
-        cleaner = Cleaner(QuestionColumns(options.columns), options.system, options.tools)
+        cleaner = QuestionCleaner(QuestionColumns(options.columns), options.system, options.tools)
         for path in self.paths:
-            for row in reading.rows_of(path, cleaner.columns, options.encoding, say):
+            for row in reading.rows_of(path, cleaner, options.encoding, say):
                 try:
-                    if row.fault:
-                        raise row.fault
-                    record = cleaner.clean(row.value)[0]
-                    reading.as_a_line(record)  # which refuses a broken character
+                    record = reading.record_of(row, cleaner)
                 except BadRow as fault:
-                    bad.append(reading.Entry(row.file, row.line, "", [], printable(fault.reason)))
+                    bad.append(reading.Entry(row.file, row.line, "", reason=printable(fault.reason)))
                     continue
                 if not _fits_a_sheet(record) and options.output.suffix.lower() != ".jsonl":
                     raise UserError(
@@ -51,6 +48,7 @@ class FromQuestions:
                     )
                 self._has_a_system |= record["messages"][0]["role"] == "system"
                 yield {"messages": record["messages"], "tools": record["tools"], "source": f"{row.file}:{row.line}"}
+        reading.require_named_columns(cleaner)
         reading.say_changes({}, bad)
 
     def source(self, item: dict[str, Any]) -> str:
@@ -73,8 +71,7 @@ class FromQuestions:
         else:
             calls = [{"type": "function", "function": call} for call in reply.calls]
             more = {name: value for name, value in (("reasoning_content", reasoning), ("tool_calls", calls)) if value}
-            earlier = [one | {"weight": 0} if one["role"] == "assistant" else one for one in item["messages"]]
-            chat = [*earlier, {"role": "assistant", "content": reply.text, **more}]
+            chat = [*as_context(item["messages"]), {"role": "assistant", "content": reply.text, **more}]
             yield {name: value for name, value in (item | {"messages": chat}).items() if value}
 
 

@@ -12,7 +12,7 @@ from ascend_recipes.data import reading
 from ascend_recipes.data.files import limits, opening
 from ascend_recipes.data.files.rows import BadRow, Role, Row
 from ascend_recipes.data.read_options import ReadOptions
-from ascend_recipes.data.schemas.columns import PredictionColumns
+from ascend_recipes.data.schemas.question_rows import PredictionColumns, QuestionCleaner
 from ascend_recipes.data.schemas.records import Cleaner, Record
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from common.tokenization.encoder import Encoder
@@ -85,7 +85,7 @@ class AskedRows:
         rows = (row for path in self.copy.paths for row in self._rows_of(path, cleaner, _be_silent))
         for number, row in enumerate(row for row in rows if row.role is Role.DATA):
             try:
-                yield self._request(number, _record(row, cleaner))
+                yield self._request(number, reading.record_of(row, cleaner))
             except BadRow as fault:
                 refuse(number, printable(str(fault)))
 
@@ -102,20 +102,18 @@ class AskedRows:
         cleaner, rows, faults = self._cleaner(), 0, list[reading.Entry]()
         for row in self._surveyed_data(cleaner):
             try:
-                _record(row, cleaner)
+                reading.record_of(row, cleaner)
             except BadRow as fault:
                 if len(faults) == rows:  # they are shown only if there is nothing else
-                    faults.append(reading.Entry(row.file, row.line, "", [], printable(fault.reason), ""))
+                    faults.append(reading.Entry(row.file, row.line, "", reason=printable(fault.reason)))
             rows += 1
-        if missing := cleaner.columns.absent():
-            others = some(cleaner.columns_met(), 20)
-            raise UserError(printable(f"--columns names {some(missing)}, which no row has. The columns are {others}."))
+        reading.require_named_columns(cleaner)
         if not rows:
             names = printable(some(self.copy.paths))
             raise UserError(f"There is no row to answer below the header of {names}. Check that it was saved whole.")
         if len(faults) == rows:
             raise UserError(f"No row can be answered:\n{reading.describe(faults)}")
-        say(f"{reading.READ_AS} {cleaner.describe()}. {count(rows, 'row')} to answer.")
+        say(f"{reading.READ_AS} {cleaner.layouts.describe()}. {count(rows, 'row')} to answer.")
         if self._passed_over:
             say(f"Not asked, as a title, a total or the header again: {count(self._passed_over, 'row')}.")
         return rows
@@ -134,10 +132,10 @@ class AskedRows:
                     yield row
 
     def _cleaner(self) -> Cleaner:
-        return Cleaner(PredictionColumns(self._options.columns), self._options.system, self._options.tools)
+        return QuestionCleaner(PredictionColumns(self._options.columns), self._options.system, self._options.tools)
 
     def _rows_of(self, path: Path, cleaner: Cleaner, notify: Callable[[str], None]) -> Iterator[Row]:
-        return reading.rows_of(path, cleaner.columns, self._options.encoding, notify, self.copy.open(path))
+        return reading.rows_of(path, cleaner, self._options.encoding, notify, self.copy.open(path))
 
     def _request(self, number: int, record: Record) -> Request:
         messages, tools = record["messages"], record["tools"]
@@ -162,14 +160,3 @@ def cells_of(row: Row) -> dict[str, Any]:
 
 def _be_silent(notice: str) -> None:
     """Drop a notice, which the first pass has given."""
-
-
-def _record(row: Row, cleaner: Cleaner) -> Record:
-    if row.fault:
-        raise row.fault
-    try:
-        record = cleaner.clean(row.value)[0]
-    except UserError as doubt:
-        raise UserError(printable(f"{row.file}:{row.line}: {doubt}")) from None
-    reading.as_a_line(record)  # which refuses a broken character
-    return record

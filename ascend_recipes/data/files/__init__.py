@@ -13,5 +13,6 @@ In reading order:
     limits      how large a file may be, and how far it may expand
     json_rows   rows from JSON and JSONL
     arrow_rows  rows from Parquet and Arrow
+    wanted      what a reader is told about the columns to look for
     rows        what a reader yields, and the limits on one row
 """

@@ -15,8 +15,8 @@ from ascend_recipes.data.files.documents import formats
 from ascend_recipes.data.files.opening import Content
 from ascend_recipes.data.files.rows import Notify, Role, Row
 from ascend_recipes.data.files.tables import table_rows
+from ascend_recipes.data.files.wanted import HeaderError, Wanted
 from ascend_recipes.data.files.workbooks import sheets
-from ascend_recipes.data.schemas.columns import Columns
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -40,7 +40,7 @@ def suffix(path: Path) -> str:
 
 
 def read(
-    path: Path, columns: Columns, encoding: str | None, notify: Notify, copy: BinaryIO | None = None
+    path: Path, columns: Wanted, encoding: str | None, notify: Notify, copy: BinaryIO | None = None
 ) -> Iterator[Row]:
     """Yield the rows of a file in any supported format. Refuse a file that is empty, damaged or not data.
 
@@ -102,12 +102,12 @@ def _pages(path: Path, content: Content, data: bytes, encoding: str | None, noti
 
 
 def _rows(
-    path: Path, content: Content, columns: Columns, encoding: str | None, notify: Notify
+    path: Path, content: Content, columns: Wanted, encoding: str | None, notify: Notify
 ) -> Generator[Row, None, None]:
     name, data, expansion = content.name, _identifying_bytes(path, content), content.expansion
     if formats.kind_of(data, suffix(path)):
         text = io.StringIO("".join(page.markdown for page in _pages(path, content, data, encoding, notify)))
-        yield from _lines(name, text) if columns.asks_each_line else _passages(name, text)
+        yield from _lines(name, text) if columns.splits_at_lines else _passages(name, text)
     elif data.startswith(_ZIP):
         yield from _reporting_damage(name, "workbook", sheets.xlsx_rows(name, data, expansion, columns, notify))
     elif data.startswith(sheets.OLD_OFFICE):
@@ -130,7 +130,7 @@ def _arrow_rows(content: Content, notify: Notify) -> Iterator[Row]:
     return _reporting_damage(name, "Parquet file", arrow_rows.of_parquet(name, stream, expansion, notify))
 
 
-def _text_rows(path: Path, stream: TextIO, columns: Columns, notify: Notify) -> Iterator[Row]:
+def _text_rows(path: Path, stream: TextIO, columns: Wanted, notify: Notify) -> Iterator[Row]:
     name, kind = printable(str(path)), suffix(path)
     start = stream.read(100_000)
     stream.seek(0)
@@ -151,9 +151,10 @@ def _text_rows(path: Path, stream: TextIO, columns: Columns, notify: Notify) -> 
     elif kind in TABLE_SUFFIXES or _is_tab_separated(head):
         raise tables.unknown_header(name, tables.widest_split(head), columns)
     elif kind in ("", *TEXT_SUFFIXES):
-        yield from _lines(name, stream, columns.keeps_every_row) if columns.asks_each_line else _passages(name, stream)
+        yield from _lines(name, stream, columns.keeps_every_row) if columns.splits_at_lines else _passages(name, stream)
     else:
-        raise UserError(f"{name} is neither JSON nor a table with known columns. If it is plain text, name it .txt.")
+        message = f"{name} is neither JSON nor a table with known columns. If it is plain text, name it .txt."
+        raise HeaderError(message, (cells for _, cells, _ in tables.widest_split(head)))
 
 
 def _is_tab_separated(head: list[str]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from ascend_recipes.base.console import UserError, some
 from ascend_recipes.data.files import limits
 from ascend_recipes.data.files.rows import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LONG, BadRow, Row
-from ascend_recipes.data.schemas.columns import Columns
+from ascend_recipes.data.files.wanted import Wanted
 
 _BETWEEN_ROWS = re.compile(r"[\s,\]\ufeff\x1a]*")  # files joined by `cat` or `copy` bring the last two
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
@@ -88,7 +88,7 @@ def check_limits(value: Any, text: str) -> None:
             raise BadRow(TOO_DEEP)
 
 
-def read(name: str, stream: TextIO, columns: Columns) -> Iterator[Row]:
+def read(name: str, stream: TextIO, columns: Wanted) -> Iterator[Row]:
     """Yield the rows of a JSON or JSONL file. A row that can't be parsed is yielded with its fault."""
     is_jsonl = _is_one_row_a_line(list(islice(_first_lines(stream), _LINES_SURVEYED)))
     stream.seek(0)
@@ -108,7 +108,7 @@ def _first_lines(stream: TextIO) -> Iterator[str]:
         yield line
 
 
-def _streamed(name: str, stream: TextIO, columns: Columns) -> Iterator[Row]:
+def _streamed(name: str, stream: TextIO, columns: Wanted) -> Iterator[Row]:
     """Yield the rows of an array, or of objects one after another, holding only a part of the file at a time.
 
     Unwrapping rows, and finding the next one after a fault, take the whole text. From there on, that is read.
@@ -152,7 +152,7 @@ def _is_one_row_a_line(head: list[str]) -> bool:
 
 
 def _scan(
-    name: str, text: str, place: _Place, columns: Columns, whole_file: bool = False, until: int | None = None
+    name: str, text: str, place: _Place, columns: Wanted, whole_file: bool = False, until: int | None = None
 ) -> Iterator[Row]:
     """Yield the rows of a text from `place` on.
 
@@ -219,7 +219,7 @@ def _next_row(text: str, start: int) -> int:
     return found.end() if found else len(text)
 
 
-def _wrapped_array(value: Any, text: str, start: int, columns: Columns) -> slice | None:
+def _wrapped_array(value: Any, text: str, start: int, columns: Wanted) -> slice | None:
     """Return the slice of the text that holds the rows of `{"data": [...]}`, or None if `value` is no such wrapper.
 
     The rows are read from the text again, so that each keeps its own line number.

@@ -5,7 +5,7 @@ from typing import Any
 
 from ascend_recipes.base.console import some
 from ascend_recipes.base.parser import Remembered
-from ascend_recipes.data.schemas.columns import ColumnChoice
+from ascend_recipes.data.schemas.column_names import ColumnChoice
 from ascend_recipes.data.schemas.shapes.values import Unclear, UnclearColumn, means_nothing
 
 _ONLY_BLANK = "blank"  # as `--columns nothing=`: every other cell is trained as it is typed

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ascend_recipes.data.schemas.columns import ColumnChoice, candidate_label, normalise, numbered_answers
+from ascend_recipes.data.schemas.column_names import ColumnChoice, candidate_label, normalise, numbered_answers
 from ascend_recipes.data.schemas.shapes.values import Unclear, is_empty
 
 _OPTION = re.compile(r"options|choices|[a-f]|(option|choice|选项)[a-f1-6]?|[a-f]选项")

@@ -4,13 +4,16 @@ A pair is `{"messages": [the prompt], "chosen": [...], "rejected": [...]}`, and 
 `{"messages": [the prompt and the answer], "label": true}`. Either may have `tools`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ascend_recipes.data.files.rows import BadRow
 from ascend_recipes.data.schemas import left_out
-from ascend_recipes.data.schemas.columns import Columns, normalise
-from ascend_recipes.data.schemas.records import Cleaner, Record, RowLayout, without_weights
+from ascend_recipes.data.schemas.column_names import normalise
+from ascend_recipes.data.schemas.columns import Columns
+from ascend_recipes.data.schemas.layouts import RowLayout
+from ascend_recipes.data.schemas.records import Cleaner, Record, without_weights
 from ascend_recipes.data.schemas.shapes import exchanges, exports, pairs, ratings
 from ascend_recipes.data.schemas.shapes.messages import Message
 from ascend_recipes.data.schemas.shapes.values import NO_PREFERENCE, NOT_PREFERRED, Unclear, is_empty, shown_as_bad
@@ -61,7 +64,9 @@ class PreferenceColumns(Columns):
         "prompt=NAME,response=NAME,rating=NAME, or, if a column says which of two answers is better, --columns "
         "prompt=NAME,candidates=NAME+NAME,winner=NAME"
     )
-    may_be_guessed = False  # a wrong guess at which answer is the better one would teach the opposite
+
+    def _likely_flag(self, sample: Mapping[str, Any]) -> str:
+        return ""  # a wrong guess at which answer is the better one would teach the opposite
 
 
 class PreferenceCleaner(Cleaner):
@@ -70,8 +75,11 @@ class PreferenceCleaner(Cleaner):
     def plain_rows(self, row: Any) -> list[Any]:
         """Return the rows to clean for one of a file. Several rejected answers make a pair each."""
         rows = super().plain_rows(row)
-        parts = self.columns.parts(row) if isinstance(row, dict) and rows == [row] else {}
-        return exports.one_rejected_each(row, parts.get("chosen"), parts["rejected"]) if "rejected" in parts else rows
+        choices = self.columns.choices(row) if isinstance(row, dict) and rows == [row] else {}
+        if "rejected" not in choices:
+            return rows
+        chosen = choices["chosen"].columns[0] if "chosen" in choices else None
+        return exports.one_rejected_each(row, chosen, choices["rejected"].columns[0])
 
     def _record(self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any], notes: list[str]) -> Record:
         if "text" in cells:
@@ -99,7 +107,7 @@ class PreferenceCleaner(Cleaner):
                 raise BadRow(NOT_PREFERRED, f"{rule.column} is {shown_as_bad(row[rule.column])}")
             if verdict is not None:
                 verdicts[rule.column] = verdict
-        self._ratings.update(dict.fromkeys(name for name in verdicts if name not in marks))
+        self.layouts.ratings.update(dict.fromkeys(name for name in verdicts if name not in marks))
         self._note_unused(row, [name for name in layout.others if name not in verdicts])
         if not verdicts:
             raise BadRow(NO_PREFERENCE)

@@ -4,13 +4,16 @@ The record is `{"messages": [the prompt, and perhaps its expected answer], "rewa
 `tools`. The columns are the row's own cells, under the names that the file has for them.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.schemas.columns import ColumnChoice, Columns, normalise
+from ascend_recipes.data.schemas.column_names import ColumnChoice, normalise
+from ascend_recipes.data.schemas.columns import Columns
+from ascend_recipes.data.schemas.layouts import RowLayout
 from ascend_recipes.data.schemas.preference_rows import as_context
-from ascend_recipes.data.schemas.records import Cleaner, Record, RowLayout, without_weights
+from ascend_recipes.data.schemas.records import Cleaner, Record, without_weights
 from ascend_recipes.data.schemas.shapes import exchanges, written
 from ascend_recipes.data.schemas.shapes.cells import ground_truth_in
 from ascend_recipes.data.schemas.shapes.messages import Conversation, is_message, only_item
@@ -24,7 +27,7 @@ _EXPECTED = ("rewardmodel", "groundtruth", "label", "gold", "goldanswer", "refer
 class PromptColumns(Columns):
     """Finds the columns of prompts, which may have an expected answer."""
 
-    asks_each_line = True
+    splits_at_lines = True
     how_to_name = "name them with --columns prompt=NAME, or --columns prompt=NAME,response=NAME"
 
     def __init__(self, named: dict[str, str] | None = None, finds_expected: bool = True) -> None:
@@ -35,17 +38,20 @@ class PromptColumns(Columns):
         return super().is_part(name) or normalise(name) in self.expected_names
 
     def _match(self, names: tuple[str, ...]) -> dict[str, ColumnChoice]:
-        if self.expected_names and {"prompt", "reward_model"} <= set(names):  # verl reads no other column
-            rivals = [name for name in names if Columns.is_part(self, name) and name not in ("prompt", "tools")]
-            named = {column for choice in self._named_among(names).values() for column in choice.columns}
-            names = tuple(name for name in names if name not in rivals or name in named)
-        return self._match_a_question(names, leaving_out=())
+        is_of_verl = self.expected_names and {"prompt", "reward_model"} <= set(names)
+        return self._match_a_question(self._as_verl_reads(names) if is_of_verl else names, leaving_out=())
+
+    def _as_verl_reads(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Drop columns such as `question` and `answer`, which verl's rows keep and verl never reads, unless named."""
+        named = {column for choice in self._named_among(names).values() for column in choice.columns}
+        return tuple(name for name in names if name in ("prompt", "tools", *named) or not Columns.is_part(self, name))
 
 
 class PromptCleaner(Cleaner):
     """Turns rows into prompts. An answer is read as a supervised recipe reads it, and only the last one counts."""
 
     columns: PromptColumns
+    _text_is_a_question = True
 
     def _clean(self, row: Any) -> tuple[Record, list[str]]:
         record, notes = super()._clean(row)
@@ -69,19 +75,14 @@ class PromptCleaner(Cleaner):
         self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any]
     ) -> tuple[RowLayout, dict[str, Any]]:
         """Take a column such as `ground_truth` for the answer. A list or an object there is for the user's reward."""
-        columns = (name for usual in self.columns.expected_names for name in layout.others if normalise(name) == usual)
-        if not (column := next(columns, None)) or written.transcript(cells.get("text")):
+        expecting = _with_expected_column(layout, self.columns.expected_names)
+        if not expecting or written.transcript(cells.get("text")):
             return layout, cells
-        expected = only_item(ground_truth_in(row[column]))
+        expected = only_item(ground_truth_in(row[expecting.choices["response"].columns[0]]))
         if is_empty(expected) or isinstance(expected, dict | list):
             return layout, cells
-        self._used[tuple(row)] = layout = replace(
-            layout,
-            choices=layout.choices | {"response": ColumnChoice((column,))},
-            others=[name for name in layout.others if name != column],
-            rules=[rule for rule in layout.rules if rule.column != column],
-        )
-        return layout, cells | {"response": expected}
+        self.layouts.used[tuple(row)] = expecting
+        return expecting, cells | {"response": expected}
 
     def _with_one_prompt(self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any]) -> dict[str, Any]:
         """Return the cells of a conversation, or of a question with perhaps an answer, but not of a mixture."""
@@ -113,11 +114,28 @@ class PromptCleaner(Cleaner):
         messages = Conversation(exchanges.turns_of(cells, self.columns.ignored), self.columns.ignored).messages
         return bool(messages) and messages[-1]["role"] == "assistant"
 
+    def _require_no_reasoning(self, row: dict[str, Any], layout: RowLayout) -> None:
+        """Allow a column of reasoning, which a reward does not need."""
+
     def _note_unused(self, row: dict[str, Any], names: list[str]) -> None:
         """Note nothing: every column reaches the reward."""
 
     def other_columns(self, row: Any) -> dict[str, Any]:
         return {name: cell for name, cell in super().other_columns(row).items() if name != COLUMNS}
+
+
+@functools.lru_cache(maxsize=256)
+def _with_expected_column(layout: RowLayout, usual_names: tuple[str, ...]) -> RowLayout | None:
+    """Return the layout in which the first other column with one of these names is the answer, if there is one."""
+    column = next((name for usual in usual_names for name in layout.others if normalise(name) == usual), None)
+    if not column:
+        return None
+    return replace(
+        layout,
+        choices=layout.choices | {"response": ColumnChoice((column,))},
+        others=[name for name in layout.others if name != column],
+        rules=[rule for rule in layout.rules if rule.column != column],
+    )
 
 
 def _columns_of(row: dict[str, Any]) -> dict[str, Any]:

@@ -1,25 +1,14 @@
 """Turning a row in any known schema into a clean record: `{"messages": [...], "tools": [...]}` or `{"text": ...}`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from ascend_recipes.base.console import UserError, some
-from ascend_recipes.base.parser import Remembered
+from ascend_recipes.base.console import UserError
 from ascend_recipes.data.files.rows import ONLY_TEXT, BadRow
 from ascend_recipes.data.schemas import left_out
 from ascend_recipes.data.schemas.blanks import Blanks
-from ascend_recipes.data.schemas.columns import ColumnChoice, Columns, normalise
-from ascend_recipes.data.schemas.shapes import (
-    documents,
-    exchanges,
-    exports,
-    paths,
-    pictures,
-    proposals,
-    ratings,
-    written,
-)
+from ascend_recipes.data.schemas.columns import Columns
+from ascend_recipes.data.schemas.layouts import Layouts, RowLayout
+from ascend_recipes.data.schemas.shapes import documents, exchanges, exports, paths, pictures, ratings, written
 from ascend_recipes.data.schemas.shapes.calls import clean_tools
 from ascend_recipes.data.schemas.shapes.cells import parts_of
 from ascend_recipes.data.schemas.shapes.messages import Conversation, Message
@@ -39,17 +28,6 @@ OF_A_PAIR = "a preferred and a rejected answer, of which only the preferred one 
 NOT_RATED = "no rating, so the answer is trained"
 
 _ASKING = ("prompt", "input", "messages")
-_TITLES = {"prompt": "question", "response": "answer", "messages": "conversation", "chosen": "preferred answer"}
-
-
-@dataclass(frozen=True)
-class RowLayout:
-    """How rows with one set of columns are read."""
-
-    choices: dict[str, ColumnChoice]
-    others: list[str]  # the columns that play no part, and that the user has not said to ignore
-    rules: list[ratings.Rule]  # for those of them that may rate a row
-    of_pictures: list[str]  # those of them that are named for pictures, sounds or films
 
 
 class Doubt(UserError):
@@ -64,14 +42,11 @@ class Doubt(UserError):
 class Cleaner:
     """Turns rows into records. `system` and `tools` are given to the conversations that have none of their own."""
 
+    _text_is_a_question = False  # and no document
+
     def __init__(self, columns: Columns, system: str | None = None, tools: list[dict[str, Any]] | None = None) -> None:
         self.columns, self.system, self.tools = columns, system, tools
-        self._unused: dict[str, None] = {}
-        self._layouts: dict[tuple[str, ...], RowLayout] = {}
-        self._used: dict[tuple[str, ...], RowLayout] = {}
-        self._ratings: dict[str, None] = {}
-        self._ratings_met: ratings.Met = {}
-        self._advised: dict[tuple[str, ...], str] = {}
+        self.layouts = Layouts(columns)
         self._blanks = Blanks(columns.named)
 
     def plain_rows(self, row: Any) -> list[Any]:
@@ -93,41 +68,16 @@ class Cleaner:
         if not isinstance(row, dict):
             return {}
         row = self._opened(row)
-        return {name: row[name] for name in self._layout(tuple(row)).others if not is_empty(row[name])}
-
-    def describe(self) -> str:
-        """Say in one line which columns the rows so far were read from, as in "question: 留言, answer: 分类"."""
-        lines = dict.fromkeys(_describe(layout.choices) for layout in self._used.values())
-        rating = f", rating: {some(self._ratings)}" if self._ratings else ""
-        return "; or ".join(list(lines)[:4]) + rating
-
-    def unused_columns(self) -> list[str]:
-        """Return the columns that held something and played no part in any row, in the order met."""
-        return [name for name in self._unused if name not in self._ratings]
-
-    def columns_met(self) -> list[str]:
-        return list(dict.fromkeys(name for names in self._layouts for name in names))
-
-    def missing_rating(self) -> list[str]:
-        """Return the column that `--columns rating=` names, or its good words, if no row has had any."""
-        if "rating" not in self.columns.named or isinstance(self.columns.named, Remembered) or not self._used:
-            return []
-        rule = ratings.Rule.parse(self.columns.named["rating"])
-        if normalise(rule.column) not in map(normalise, self.columns_met()):
-            return [rule.column]
-        values = (value for met in self._ratings_met.values() for value in met)
-        return [] if any(ratings.is_among(value, rule.words) for value in values) else list(rule.words)
+        return {name: row[name] for name in self.layouts.of_names(tuple(row)).others if not is_empty(row[name])}
 
     def _clean(self, row: Any) -> tuple[Record, list[str]]:
         if not isinstance(row, dict):
             raise BadRow('not a JSON object, such as {"messages": [...]}')
         row = self._opened(row)
-        layout = self._layout_of(row)
+        layout = self.layouts.of_row(row)
         self._refuse_what_is_no_text(row, layout)
         self._blanks.require_one_spelling(row, layout.choices.get("response"))
         parts = parts_of(row, layout.choices, self._blanks.texts)
-        if not self.columns.needs_answer:
-            return self._question(row, layout, parts.cells), parts.notes
         unread = row | dict.fromkeys(parts.also_read) if parts.also_read else row
         return self._record(unread, layout, parts.cells, parts.notes), parts.notes
 
@@ -136,7 +86,7 @@ class Cleaner:
 
     def _refuse_what_is_no_text(self, row: dict[str, Any], layout: RowLayout) -> None:
         """Raise `BadRow` for a row that brings a picture in any column, or has an object for its question."""
-        is_a_document = "text" in layout.choices and self.columns.needs_answer and not self.columns.asks_each_line
+        is_a_document = "text" in layout.choices and not self._text_is_a_question
         for name in layout.others:
             if name in layout.of_pictures:
                 has_one = pictures.is_filled(row[name])
@@ -163,8 +113,7 @@ class Cleaner:
         if layout.others:
             left_out.require_nothing_lost(row, layout.choices, layout.others)
             left_out.require_no_winner(layout.choices, layout.others)
-            if not self.columns.asks_each_line:  # a reward needs no reasoning
-                left_out.require_no_reasoning(row, layout.choices, layout.others)
+            self._require_no_reasoning(row, layout)
             self._judge(row, layout, notes)
         if "worst" in cells:
             notes.append(OF_A_PAIR)
@@ -180,59 +129,29 @@ class Cleaner:
             left_out.require_no_answer(row, layout.others)
         return record
 
-    def _layout_of(self, row: dict[str, Any]) -> RowLayout:
-        names = tuple(row)
-        layout = self._layout(names)
-        # In a table or a Parquet file of mixed schemas, a row has the other schemas' columns too, but empty.
-        values = (row[choice.columns[0]] for choice in layout.choices.values())
-        if layout.choices.keys() & {"messages", "text"} or all(value in (None, "") for value in values):
-            filled = tuple(name for name, cell in row.items() if cell not in (None, ""))
-            if len(filled) < len(names) and self._layout(filled).choices:
-                names, layout = filled, self._layout(filled)
-        if not layout.choices and not self.columns.needs_answer:
-            how = self._advice(names, proposals.how_to_name_the_question, row)
-            raise BadRow(f"no question among {some(row, 12) or 'no columns'}; {how}")
-        if not layout.choices:
-            likely = self._advice(names, proposals.likely_flag, row) if self.columns.may_be_guessed else ""
-            remedy = f"{self.columns.how_to_name}; perhaps {likely}" if likely else self.columns.how_to_name
-            raise BadRow(f"no known columns among {some(row, 12) or 'none'}; {remedy}")
-        self._used[names] = layout
-        return layout
-
-    def _advice(self, names: tuple[str, ...], advise: Callable[[proposals.Sample], str], row: dict[str, Any]) -> str:
-        """Return the advice for rows with these columns. The first of them decides, so that all have one reason."""
-        if names not in self._advised:
-            self._advised[names] = advise(row)
-        return self._advised[names]
-
-    def _layout(self, names: tuple[str, ...]) -> RowLayout:
-        if names not in self._layouts:
-            choices = self.columns.choices(names)
-            taken = {column for choice in choices.values() for column in choice.columns}
-            others = [name for name in names if name not in taken and not paths.is_ignored(name, self.columns.ignored)]
-            rules = ratings.rules_for(others, self.columns.named.get("rating"), self._ratings_met)
-            self._layouts[names] = RowLayout(choices, others, rules, list(filter(pictures.is_named_for_them, others)))
-        return self._layouts[names]
+    def _require_no_reasoning(self, row: dict[str, Any], layout: RowLayout) -> None:
+        left_out.require_no_reasoning(row, layout.choices, layout.others)
 
     def _judge(self, row: dict[str, Any], layout: RowLayout, notes: list[str]) -> None:
         """Raise `BadRow` for a row that was rated as bad."""
         verdicts = {rule.column: rule.is_preferred(row[rule.column]) for rule in layout.rules}
         rated = [column for column, verdict in verdicts.items() if verdict is not None]
-        self._ratings.update(dict.fromkeys(rated))
+        self.layouts.ratings.update(dict.fromkeys(rated))
         self._note_unused(row, [name for name in layout.others if name not in rated])
         for column in rated:
             if not verdicts[column]:
                 raise BadRow(NOT_PREFERRED, f"{column} is {shown_as_bad(row[column])}")
-        if not rated and any(rule.kind in ("rating", "scale") or rule.column in self._ratings for rule in layout.rules):
+        can_rate = (rule.kind in ("rating", "scale") or rule.column in self.layouts.ratings for rule in layout.rules)
+        if not rated and any(can_rate):
             notes.append(NOT_RATED)
 
     def _note_unused(self, row: dict[str, Any], names: list[str]) -> None:
-        self._unused.update({name: None for name in names if not is_empty(row[name])})
+        self.layouts.unused.update({name: None for name in names if not is_empty(row[name])})
 
     def _text(self, row: dict[str, Any], layout: RowLayout, text: str, notes: list[str]) -> Record:
         if not text.strip():
             raise BadRow("the text is empty")
-        is_named = "text" in self.columns.seen  # the user has said that it is text
+        is_named = "text" in self.layouts.named_parts  # the user has said that it is text
         turns = [] if is_named else written.transcript(text)
         if turns or "rating" in self.columns.named:
             self._judge(row, layout, notes)
@@ -242,7 +161,7 @@ class Cleaner:
             notes.append(written.RENDERED)
             return self._conversation(turns, {}, notes)
         if not is_named:
-            others = {name: row[name] for name in layout.others if name not in self._ratings}
+            others = {name: row[name] for name in layout.others if name not in self.layouts.ratings}
             documents.require_document(layout.choices["text"].columns[0], text, others)
         return {"text": text}
 
@@ -294,11 +213,6 @@ class Cleaner:
             notes.append(ENDS_UNANSWERED)
         tools = clean_tools(cells.get("tools") or conversation.tools) or self.tools
         return {"messages": kept, "tools": tools} if tools else {"messages": kept}
-
-
-def _describe(choices: dict[str, ColumnChoice]) -> str:
-    titles = _TITLES if "prompt" in choices else _TITLES | {"input": "question"}
-    return ", ".join(f"{titles.get(part, part)}: {'+'.join(choice.columns)}" for part, choice in choices.items())
 
 
 def _is_data(value: Any) -> bool:

@@ -31,8 +31,9 @@ import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
 from pathlib import Path
 from ascend_recipes.base import console
-from ascend_recipes.data.schemas import columns, files
-console.run(lambda: print(sum(1 for _ in files.read(Path(sys.argv[1]), columns.Columns(), None, print))))
+from ascend_recipes.data.files import file_rows
+from ascend_recipes.data.schemas import columns
+console.run(lambda: print(sum(1 for _ in file_rows.read(Path(sys.argv[1]), columns.Columns(), None, print))))
 """
 
 

@@ -12,9 +12,11 @@ import xlwt
 from ascend_recipes.base.console import UserError
 from ascend_recipes.data.files import file_rows, tables
 from ascend_recipes.data.files.rows import MAX_CHARACTERS, TOO_LONG
-from ascend_recipes.data.files.tables import splitting, unknown_headers
-from ascend_recipes.data.schemas.columns import Columns, QuestionColumns
+from ascend_recipes.data.files.tables import splitting
+from ascend_recipes.data.schemas.columns import Columns
 from ascend_recipes.data.schemas.prompt_rows import PromptColumns
+from ascend_recipes.data.schemas.question_rows import QuestionColumns
+from ascend_recipes.data.schemas.shapes import proposals
 from tests.data.files.test_files import CLEAN, GRID, PAIRS, saved, table, workbook
 from tests.helpers.support import SHARED, chat, needs_shared, read
 
@@ -131,7 +133,7 @@ def test_a_row_like_a_total_stays_in_its_place_inside_a_table(tmp_path):
     ],
 )
 def test_an_unknown_header_is_shown_and_never_a_row_in_its_place(content, header, tmp_path, monkeypatch):
-    monkeypatch.setattr(unknown_headers, "likely_flag", lambda names: f"a flag for {', '.join(names)}")
+    monkeypatch.setattr(proposals, "likely_flag", lambda names: f"a flag for {', '.join(names)}")
     with pytest.raises(UserError) as refused:
         read(saved(tmp_path, "a.csv", content))
     assert f"seems to be: {header}. " in str(refused.value)
@@ -147,7 +149,8 @@ def test_a_row_with_remarks_is_not_taken_for_a_sheets_unknown_header(tmp_path):
 @needs_shared
 def test_the_header_of_the_collected_table_is_found():
     head = (SHARED / "dialects/ask-answer-header.csv").read_text(encoding="utf-8").split("\n")
-    assert "seems to be: department, title, ask, answer." in str(tables.unknown_header("it", tables.widest_split(head)))
+    error = tables.unknown_header("it", tables.widest_split(head), Columns())
+    assert "seems to be: department, title, ask, answer." in str(error)
 
 
 def merged_workbook(rows, *merges):

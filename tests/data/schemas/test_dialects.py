@@ -421,6 +421,19 @@ def test_a_fault_in_columns_is_named(columns, said, tmp_path):
         read(tmp_path / "a.csv", "--columns", columns)
 
 
+@pytest.mark.parametrize(
+    ("header", "columns", "said"),
+    [
+        ("question,prompt,answer", "prompt=questoin", "^--columns names questoin, which no row has. In .*choose with"),
+        ("question,answer,answer", "prompt=question,response=answer", "^In .*rename one"),
+    ],
+)
+def test_a_refused_header_tells_which_named_columns_it_has(header, columns, said, tmp_path):
+    (tmp_path / "a.csv").write_text(f"{header}\nq,a,b\n")
+    with pytest.raises(UserError, match=said):
+        read(tmp_path / "a.csv", "--columns", columns)
+
+
 def test_a_run_from_an_adapter_reads_the_same_sheet_as_before_and_usual_names_as_ever(model_folder, chats, tmp_path):
     def run(name, rows, *flags):
         return support.train(model_folder, rows, tmp_path / name, "--max_steps", 1, "--eval_fraction", 0, *flags)

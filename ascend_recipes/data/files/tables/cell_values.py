@@ -2,14 +2,11 @@
 
 from itertools import zip_longest
 
-from ascend_recipes.base.console import UserError
 from ascend_recipes.data.files.rows import ONLY_TEXT, WPS_PICTURE, BadRow, Shown
 from ascend_recipes.data.files.tables import omissions
-from ascend_recipes.data.files.tables.header_rows import is_named
 from ascend_recipes.data.files.tables.marks import Blanked, Marks, Place, Struck, Unformatted
 from ascend_recipes.data.files.tables.omissions import Omissions
-from ascend_recipes.data.schemas.columns import Columns, normalise
-from ascend_recipes.data.schemas.shapes import ratings
+from ascend_recipes.data.files.wanted import HeaderError, Wanted
 
 _NOT_CALCULATED = "is a formula with no stored value; open the workbook in Excel or LibreOffice, and save it"
 _NOTICES = {Struck: omissions.STRUCK_TEXT, Blanked: omissions.BLANKED, Unformatted: omissions.UNFORMATTED}
@@ -18,19 +15,22 @@ _NOTICES = {Struck: omissions.STRUCK_TEXT, Blanked: omissions.BLANKED, Unformatt
 class CellReader:
     """Reads the cells of one table's rows. A hidden column is read only if `--columns` names it."""
 
-    def __init__(self, file: str, all_names: list[str], columns: Columns, marks: Marks, left_out: Omissions) -> None:
+    def __init__(self, file: str, all_names: list[str], columns: Wanted, marks: Marks, left_out: Omissions) -> None:
         self._columns, self._marks, self._left_out = columns, marks, left_out
-        named = {position for position, name in enumerate(all_names) if is_named(name, columns)}
+        named = {position for position, name in enumerate(all_names) if columns.is_named(name)}
         self._hidden = marks.hidden_columns - named
         self.names = self.visible(all_names)
         hidden_names = [name for name, shown in zip(all_names, self.names, strict=True) if name != shown]
         try:
-            choices = columns.choices(self.names)
+            parts = columns.parts_by_column(self.names)
         except BadRow as conflict:
-            raise UserError(f"In {file}, {conflict.reason}.") from None
-        self._report_hidden(file, hidden_names, are_needed=not choices)
-        # The part of each column that plays one, by its position.
-        self.used = {self.names.index(name): part for part, choice in choices.items() for name in choice.columns}
+            raise HeaderError(f"In {file}, {conflict.reason}.", [all_names]) from None
+        if fault := columns.hidden_columns_fault(file, hidden_names, has_others=bool(parts)):
+            raise HeaderError(fault, [all_names])
+        for name in hidden_names:
+            if not columns.is_ignored(name):
+                left_out.add(omissions.HIDDEN_COLUMN, name)
+        self.used = {self.names.index(name): part for name, part in parts.items()}  # by the column's position
         self._met_pictures: set[Place] = set()
 
     def visible(self, cells: list[str]) -> list[str]:
@@ -42,7 +42,7 @@ class CellReader:
     def by_name(self, line: int, cells: list[str]) -> dict[str, str]:
         """Return a row's trimmed cells by the names of their columns."""
         cells = self._with_merged_cells_spread(line, cells)
-        if not self._columns.needs_answer:
+        if self._columns.keeps_every_cell:
             return by_column(self.names, cells)
         return {name: cell for name, cell in zip_longest(self.names, cells, fillvalue="") if name}
 
@@ -76,22 +76,6 @@ class CellReader:
                 self._left_out.add(omissions.PICTURE, place)
         for place in self._marks.drawings:
             self._left_out.add(omissions.DRAWING, place)
-
-    def _report_hidden(self, file: str, names: list[str], are_needed: bool) -> None:
-        names = [name for name in names if are_needed or normalise(name) not in self._columns.ignored]
-        if are_needed:
-            raise UserError(
-                f"{file} has no known columns but hidden ones: {', '.join(names)}. Unhide those to be read, or "
-                f"{self._columns.how_to_name}."
-            )
-        for rule in ratings.rules_for(names, None) if self._columns.needs_answer else ():
-            if rule.kind != "doubtful":
-                raise UserError(
-                    f'In {file}, the hidden column "{rule.column}" may say which answers are bad. To have it read, '
-                    f"unhide it. To train every row: {self._columns.flag_with(ignore=rule.column)}"
-                )
-        for name in names:
-            self._left_out.add(omissions.HIDDEN_COLUMN, name)
 
     def _with_merged_cells_spread(self, line: int, cells: list[str]) -> list[str]:
         """Put a text that is merged across columns into those of the first part that it covers.
@@ -127,7 +111,7 @@ class CellReader:
         return "".join(self.names[position : position + 1]) or f"(column {position + 1})"
 
     def _is_ignored(self, position: int) -> bool:
-        return normalise(self._name_of(position)) in self._columns.ignored
+        return self._columns.is_ignored(self._name_of(position))
 
     def _lacking_value(self, raw: list[str]) -> BadRow | None:
         """Return the fault of a row that needs a formula's value, where the workbook has none or only an error."""
@@ -136,7 +120,7 @@ class CellReader:
             if isinstance(cell, Shown) and not cell:
                 if type(cell) is Shown and cell.is_uncalculated:
                     return BadRow(f'"{name}" {_NOT_CALCULATED}')
-                if not self._columns.needs_answer and not any(cells.values()):
+                if self._columns.keeps_every_cell and not any(cells.values()):
                     return BadRow(f'"{name}" {_why_empty(cell)}')
         return None
 

@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 from ascend_recipes.data.files.tables.marks import Marks
 from ascend_recipes.data.files.tables.splitting import Line, filled, trimmed
-from ascend_recipes.data.schemas.columns import Columns, normalise
+from ascend_recipes.data.files.wanted import Wanted
 
 _MOST_ROWS = 4
 _LONGEST_NAME = 40  # characters; a longer cell is hardly a column's name
@@ -33,7 +33,7 @@ class Header:
     first: int
     last: int
     rows: tuple[list[str], ...]  # the trimmed cells of each
-    columns: Columns
+    columns: Wanted
 
     @cached_property
     def names(self) -> list[str]:
@@ -63,7 +63,7 @@ class Header:
         return paths
 
 
-def candidates(head: list[Line], columns: Columns, marks: Marks) -> list[Header]:
+def candidates(head: list[Line], columns: Wanted, marks: Marks) -> list[Header]:
     """Return the rows that hold text, each as a header. Those that go on from the row above are joined to it."""
     found: list[Header] = []
     for number, raw, _ in head:
@@ -82,16 +82,9 @@ def are_names(cells: list[str]) -> bool:
     return all(len(cell) <= _LONGEST_NAME and not _NOT_IN_A_NAME.search(cell) for cell in filled(cells))
 
 
-def is_named(name: str, columns: Columns) -> bool:
-    """Whether `--columns` gives this column a part, alone or as in `A+B`, `json(A)`, `A.key` or `A>=4`."""
-    as_a_piece = rf"(^|[+＋(（]){re.escape(normalise(name))}($|[+＋)）.\[]|[>=]=)"
-    texts = (normalise(text) for part, text in columns.named.items() if part != "ignore")
-    return bool(name) and any(re.search(as_a_piece, text) for text in texts)
-
-
-def is_wanted(name: str, columns: Columns) -> bool:
+def is_wanted(name: str, columns: Wanted) -> bool:
     """Whether a column of this name may play a part."""
-    return 0 < len(name) <= 5 * _LONGEST_NAME and (columns.is_part(name) or is_named(name, columns))
+    return 0 < len(name) <= 5 * _LONGEST_NAME and (columns.is_part(name) or columns.is_named(name))
 
 
 def explains(header: Header, cells: list[str], used: Collection[int]) -> bool:

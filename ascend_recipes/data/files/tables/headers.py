@@ -6,14 +6,14 @@ from ascend_recipes.data.files.tables import header_rows
 from ascend_recipes.data.files.tables.header_rows import Header, are_names
 from ascend_recipes.data.files.tables.marks import Marks
 from ascend_recipes.data.files.tables.splitting import Line, filled, split
-from ascend_recipes.data.schemas.columns import Columns
+from ascend_recipes.data.files.wanted import Wanted
 
 HEADER_WITHIN = 30  # rows; a title and notes may stand above it
 DELIMITERS = ",\t;|，"
 _NO_DELIMITER = "\x1f"  # for a file of one column, whose commas belong to its texts
 
 
-def find_delimiter(head: list[str], columns: Columns, may_be_prose: bool) -> str | None:
+def find_delimiter(head: list[str], columns: Wanted, may_be_prose: bool) -> str | None:
     """Return the delimiter under which one of the first lines is a header, or None.
 
     Counting delimiters would fail on cells that hold prose.
@@ -39,7 +39,7 @@ def find_delimiter(head: list[str], columns: Columns, may_be_prose: bool) -> str
     return None if has_a_title else _NO_DELIMITER
 
 
-def find_header(head: list[Line], columns: Columns, marks: Marks | None = None) -> Header | None:
+def find_header(head: list[Line], columns: Wanted, marks: Marks | None = None) -> Header | None:
     """Return the table's header, or None if no row has known column names. Only a sheet has `marks`."""
     candidates = _candidates(head, columns, marks)
     title = known_title(candidates, columns, is_sheet=marks is not None)
@@ -57,7 +57,7 @@ def find_header(head: list[Line], columns: Columns, marks: Marks | None = None) 
     return header
 
 
-def known_title(candidates: list[Header], columns: Columns, is_sheet: bool) -> Header | None:
+def known_title(candidates: list[Header], columns: Wanted, is_sheet: bool) -> Header | None:
     """Return the first row with known names if it is only a title, such as 问题 above 编号, 客户留言 and 分类."""
     first = next((one for one in candidates if columns.recognises(one.names)), None)
     if not first or len(first.rows) > 1 or not _is_known_by_one_name(first):
@@ -75,7 +75,7 @@ def known_title(candidates: list[Header], columns: Columns, is_sheet: bool) -> H
     return first if is_sheet or is_regular or are_names(wider[0].names) else None
 
 
-def _candidates(head: list[Line], columns: Columns, marks: Marks | None) -> list[Header]:
+def _candidates(head: list[Line], columns: Wanted, marks: Marks | None) -> list[Header]:
     return header_rows.candidates([line for line in head if not line[2]], columns, marks or Marks())
 
 

@@ -13,13 +13,13 @@ from ascend_recipes.data.files.tables.marks import Marks
 from ascend_recipes.data.files.tables.omissions import Omission, Omissions
 from ascend_recipes.data.files.tables.splitting import Line, trimmed
 from ascend_recipes.data.files.tables.totals import Totals, Verdict
-from ascend_recipes.data.schemas.columns import Columns
+from ascend_recipes.data.files.wanted import Wanted
 
 _FENCE = "```"  # text copied from a chat ends with one
 _EXTRA_CELLS = "more cells than the header has; a cell that holds the separator needs quotes"
 
 
-def read(name: str, lines: Iterator[Line], columns: Columns, is_sheet: bool, notify: Notify) -> Iterator[Row]:
+def read(name: str, lines: Iterator[Line], columns: Wanted, is_sheet: bool, notify: Notify) -> Iterator[Row]:
     """Yield the rows below a table's header, each as a dict by column name. Refuse a table with no known header.
 
     What is no data is left out, with a notice. If `columns.keeps_every_row`, those rows come too, each with its role.
@@ -130,7 +130,7 @@ class Table:
         fault = fault or self._cells.fault(row.line, raw)
         if not (cells or fault):
             return row
-        is_unread = fault and self._header.columns.needs_answer
+        is_unread = fault and not self._header.columns.keeps_every_cell
         value = " | ".join(raw) if is_unread else self._cells.by_name(row.line, cells)
         return Row(self._file, row.line, value, fault, number=row.number, stored=row.stored)
 

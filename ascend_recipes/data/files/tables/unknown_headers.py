@@ -2,13 +2,11 @@
 
 import statistics
 
-from ascend_recipes.base.console import UserError
 from ascend_recipes.data.files.tables import header_rows, headers
 from ascend_recipes.data.files.tables.header_rows import are_names
 from ascend_recipes.data.files.tables.marks import Marks
 from ascend_recipes.data.files.tables.splitting import Line, filled, split, trimmed
-from ascend_recipes.data.schemas.columns import Columns
-from ascend_recipes.data.schemas.shapes.proposals import how_to_name_the_question, likely_flag
+from ascend_recipes.data.files.wanted import HeaderError, Wanted
 
 
 def widest_split(head: list[str]) -> list[Line]:
@@ -25,11 +23,8 @@ def widest_split(head: list[str]) -> list[Line]:
     return max((list(split(head, delimiter)) for delimiter in headers.DELIMITERS), key=likelihood)
 
 
-def unknown_header(
-    name: str, head: list[Line], columns: Columns | None = None, marks: Marks | None = None
-) -> UserError:
+def unknown_header(name: str, head: list[Line], columns: Wanted, marks: Marks | None = None) -> HeaderError:
     """Return the error for a table with no known columns, which shows what seems to be its header."""
-    columns = columns or Columns()
     candidates = header_rows.candidates(head, columns, marks or Marks())
     title = headers.known_title(candidates, columns, is_sheet=marks is not None)
     below_title = candidates[candidates.index(title) + 1 :] if title else candidates
@@ -42,17 +37,7 @@ def unknown_header(
             f"Row {title.first} ({', '.join(filled(title.names))}) was taken for a title, since the rows below it have "
             f"more columns. If it is the header, give each of those a name in it{quotes}. {seems}"
         )
-    if not columns.needs_answer:
-        return UserError(
-            f"{name} has no column that is known to hold the question. {seems} If that is data, add a header such as "
-            f"question. Otherwise {how_to_name_the_question(sample)}"
-        )
-    likely = likely_flag(sample) if columns.may_be_guessed else ""
-    perhaps = f" Perhaps: {likely}" if likely else ""
-    return UserError(
-        f"{name} has no columns that are known to hold training text. {seems} If that is data, add a header such as "
-        f"{columns.usual_header}. Otherwise {columns.how_to_name}.{perhaps}"
-    )
+    return HeaderError(columns.unknown_header(name, seems, sample), (candidate.names for candidate in candidates))
 
 
 def _longest_cells(header: list[str], head: list[Line]) -> dict[str, str]:

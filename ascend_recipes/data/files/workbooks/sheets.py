@@ -11,8 +11,8 @@ from ascend_recipes.data.files import limits, tables
 from ascend_recipes.data.files.rows import Notify, Row
 from ascend_recipes.data.files.tables import table_rows
 from ascend_recipes.data.files.tables.omissions import Omissions
+from ascend_recipes.data.files.wanted import Wanted
 from ascend_recipes.data.files.workbooks.grid import Sheet
-from ascend_recipes.data.schemas.columns import Columns
 
 OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # a container of named streams, which tell what it holds
 _PROTECTED = "a password-protected Office file. Save it as .xlsx or .docx, without a password"
@@ -26,14 +26,14 @@ _OFFICE_STREAMS = {
 }
 
 
-def xlsx_rows(name: str, data: bytes, expansion: limits.Expansion, columns: Columns, notify: Notify) -> Iterator[Row]:
+def xlsx_rows(name: str, data: bytes, expansion: limits.Expansion, columns: Wanted, notify: Notify) -> Iterator[Row]:
     from ascend_recipes.data.files.workbooks import excel
 
     expansion.check_package(data, limits.SHEETS)
     yield from _workbook(name, list(excel.sheets(io.BytesIO(data))), expansion, columns, notify)
 
 
-def xls_rows(name: str, data: bytes, expansion: limits.Expansion, columns: Columns, notify: Notify) -> Iterator[Row]:
+def xls_rows(name: str, data: bytes, expansion: limits.Expansion, columns: Wanted, notify: Notify) -> Iterator[Row]:
     from ascend_recipes.data.files.workbooks import old_excel
 
     if verdict := why_not_a_workbook(data):
@@ -58,7 +58,7 @@ def why_not_a_workbook(data: bytes) -> str | None:
 
 
 def _workbook(
-    name: str, sheets: list[Sheet], expansion: limits.Expansion, columns: Columns, notify: Notify
+    name: str, sheets: list[Sheet], expansion: limits.Expansion, columns: Wanted, notify: Notify
 ) -> Iterator[Row]:
     refusals, left_out = [], Omissions(name)
     has_a_table = has_a_row = False

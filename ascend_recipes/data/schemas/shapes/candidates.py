@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.schemas.columns import ColumnChoice, candidate_label, normalise
+from ascend_recipes.data.schemas.column_names import ColumnChoice, candidate_label, normalise
 from ascend_recipes.data.schemas.shapes.values import NO_PREFERENCE, Unclear, is_empty, structure_in, text_of
 
 _SCORES = ("sort", "score", "scores", "rating", "ratings", "reward", "rewards", "overallscore", "得分", "评分")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ascend_recipes.data.schemas.columns import ColumnChoice, normalise
+from ascend_recipes.data.schemas.column_names import ColumnChoice, normalise
 from ascend_recipes.data.schemas.shapes import candidates, written
 from ascend_recipes.data.schemas.shapes.messages import is_conversation, only_item
 from ascend_recipes.data.schemas.shapes.values import Unclear, is_empty, json_text, structure_in, text_of

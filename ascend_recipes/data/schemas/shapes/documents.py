@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ascend_recipes.data.schemas.columns import normalise
+from ascend_recipes.data.schemas.column_names import normalise
 from ascend_recipes.data.schemas.shapes import proposals
 from ascend_recipes.data.schemas.shapes.values import Unclear, is_empty
 from ascend_recipes.data.schemas.shapes.written import TEMPLATE_MARK

@@ -9,7 +9,7 @@ from typing import Any
 
 from ascend_recipes.base.console import some
 from ascend_recipes.data.files.rows import MAX_MESSAGES, ONLY_TEXT, BadRow
-from ascend_recipes.data.schemas.columns import normalise
+from ascend_recipes.data.schemas.column_names import normalise
 from ascend_recipes.data.schemas.shapes.calls import clean_calls, split_call_turn
 from ascend_recipes.data.schemas.shapes.candidates import best_candidate, has_candidates, is_scored_text, of_texts
 from ascend_recipes.data.schemas.shapes.dialects import (

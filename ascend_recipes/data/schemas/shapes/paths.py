@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ascend_recipes.data.schemas.columns import normalise
+from ascend_recipes.data.schemas.column_names import normalise
 from ascend_recipes.data.schemas.shapes.values import structure_in
 
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ascend_recipes.data.files.rows import WPS_PICTURE
-from ascend_recipes.data.schemas.columns import normalise
+from ascend_recipes.data.schemas.column_names import normalise
 from ascend_recipes.data.schemas.shapes.values import is_empty, means_nothing, structure_in
 
 _COLUMN = re.compile(

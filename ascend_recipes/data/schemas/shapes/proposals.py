@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ascend_recipes.data.schemas.columns import ROW_NUMBER, flag, normalise, numbered_answers
+from ascend_recipes.data.schemas.column_names import ROW_NUMBER, flag, normalise, numbered_answers
 from ascend_recipes.data.schemas.shapes.values import is_empty
 
 # Words that hint at a part, the likeliest first. They are too loose to act on, and good enough to propose.

@@ -8,7 +8,7 @@ from typing import Any
 
 from ascend_recipes.base.console import some
 from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.schemas.columns import normalise
+from ascend_recipes.data.schemas.column_names import normalise
 from ascend_recipes.data.schemas.shapes.values import (
     NO_PREFERENCE,
     NOT_PREFERRED,

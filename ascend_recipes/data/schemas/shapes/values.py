@@ -10,7 +10,7 @@ from typing import Any
 
 from ascend_recipes.data.files.json_rows import JsonNumber, check_limits, loads
 from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.schemas.columns import normalise
+from ascend_recipes.data.schemas.column_names import normalise
 
 NOT_PREFERRED = "rated as bad or marked as not for training"  # such a row is sound, and is left out on purpose
 NO_PREFERENCE = "has neither a rejected answer nor a rating"  # likewise: in a log, most answers have none

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.schemas.columns import ColumnChoice
+from ascend_recipes.data.schemas.column_names import ColumnChoice
 from ascend_recipes.data.schemas.shapes.messages import is_conversation, is_message, role_of
 from ascend_recipes.data.schemas.shapes.values import Unclear, structure_in
 

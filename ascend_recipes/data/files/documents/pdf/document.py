@@ -76,10 +76,10 @@ def markdown_pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int
             f"that it made: {some(scanned)}. Check the numbers and the tables there."
         )
     blocks = headings.blocks_with_headings(pages, bookmarks)
-    for page, following in reversed(list(pairwise(blocks))):
-        paragraphs.finish_the_last(page, following)
-    for number, page in enumerate(blocks, 1):
-        if text := "".join(f"{part}\n\n" for part in map(paragraphs.markdown, page) if part):
+    for its_blocks, following in reversed(list(pairwise(blocks))):
+        paragraphs.finish_the_last(its_blocks, following)
+    for number, its_blocks in enumerate(blocks, 1):
+        if text := "".join(f"{part}\n\n" for part in map(paragraphs.markdown, its_blocks) if part):
             yield number, text
 
 
