@@ -20,7 +20,7 @@ from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.base.parser import pick
 from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
-from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds import known
 from ascend_recipes.data.kinds.preferences import PREFERENCES
 from ascend_recipes.data.kinds.prompts import PROMPTS
 from ascend_recipes.data.kinds.row_kind import RowKind
@@ -63,6 +63,10 @@ class Inputs:
         return self.flags.replace(**self.worked_out)
 
     @property
+    def chat_format(self) -> Tokenization:
+        return Tokenization(self.tokenizer)
+
+    @property
     def longest(self) -> int:
         """The most tokens in a sequence."""
         if self.generated_tokens:
@@ -74,9 +78,12 @@ class Inputs:
         return replace(self, worked_out={**self.worked_out, **values})
 
 
-def read_inputs(flags: Flags, device: Device, objective: Objective, kind: RowKind = ANSWERS) -> Inputs:
-    """Read and tokenise the data, and check the model against it. Only the config and the tokenizer are fetched."""
-    return _read(flags, device, kind, lambda data: objective)
+def read_inputs(flags: Flags, device: Device, objective: Objective, kind: str = "answers") -> Inputs:
+    """Read and tokenise the data, and check the model against it. Only the config and the tokenizer are fetched.
+
+    `kind` names what the rows are read as.
+    """
+    return _read(flags, device, known.named(kind), lambda data: objective)
 
 
 def read_preferences(flags: Flags, device: Device, choose: Callable[[Counts], Preference]) -> Inputs:
@@ -178,7 +185,7 @@ def _with_data(inputs: Inputs, data: Data) -> Inputs:
     """Return the inputs with this data, and with the scores that are generated from its held-out rows."""
     score, generated = score_names.chosen(inputs.flags.metric_for_best_model), None
     if score not in ("loss", data.train.kind.own_score):
-        generated = GeneratedScores(score, data, Tokenization(inputs.tokenizer), is_tuned=bool(inputs.flags.adapter))
+        generated = GeneratedScores(score, data, inputs.chat_format, is_tuned=bool(inputs.flags.adapter))
     return replace(inputs, data=data, generated_scores=generated)
 
 

@@ -36,7 +36,7 @@ from ascend_recipes.fast import fast_path, model_parts, recompute
 from ascend_recipes.memory import planning
 from ascend_recipes.memory.formulas import MemoryFormula
 from ascend_recipes.memory.plan import Plan
-from ascend_recipes.models import adapters, new_tokens, preparing, sample_answer
+from ascend_recipes.models import adapters, lora_settings, new_tokens, preparing, sample_answer
 from ascend_recipes.runs.folder import agreement, began_with, best_model, checkpoint, disk, opening, outputs, resuming
 from ascend_recipes.runs.folder.agreement import Peers
 from ascend_recipes.runs.folder.disk import SaveOptions
@@ -46,9 +46,9 @@ from ascend_recipes.runs.options.plan_flags import PlanOptions
 from ascend_recipes.runs.options.recipe_flags import Flags
 from ascend_recipes.runs.serving import limits, script
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
+from ascend_recipes.runs.serving.script import ServedModel
 from common.ds_config import ZeroConfigs
 from common.inputs import Inputs, count_preferences, fit, read_inputs, read_preferences, read_prompts
-from common.tokenization.encoder import Tokenization
 from common.training import arguments, edits, report, safe_trainer, trial
 from common.training.trainer import PackedTrainer
 
@@ -79,7 +79,7 @@ class Run:
     output: opening.OpenFolder
     identity: RunIdentity
     peers: Peers
-    planned_lora: dict[str, Any]  # as `edits.lora_of` gives it
+    planned_lora: dict[str, Any]  # as `lora_settings.of` gives it
     choices: OperatorChoices
 
 
@@ -144,7 +144,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     if lora:
         preparing.require_lora_targets(weightless, lora)
         weightless = adapters.without_weights(weightless, lora, flags.adapter)
-        inputs = inputs.with_flags(**edits.lora_flags(lora))
+        inputs = inputs.with_flags(**lora_settings.as_flags(lora))
     if warning := limits.warning_about(type(weightless).__name__):
         say(warning)
     saving, configs = pick(SaveOptions, flags), _zero_configs()
@@ -170,7 +170,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     settings = arguments.checked_settings(flags, device, data) | {"deepspeed": plan.setup.deepspeed}
     args = arguments.start_ranks(settings, device, configs, delivers_best=bool(flags.patience))
     peers = Peers(args.process_index, args.world_size, functools.partial(collectives.total, device=args.device))
-    planned_lora = edits.lora_of(weightless) if lora else {}
+    planned_lora = lora_settings.of(weightless) if lora else {}
     peers.require_same(_job(inputs, _identity(inputs, weightless, args), args, planned_lora))
     plan = plan.agreed_across_ranks(args)
     choices = OperatorChoices.of_run(_resumed_folder(args), plan.largest_pass.computed)
@@ -191,11 +191,12 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
 
 
 def _identity(inputs: Inputs, weightless: Any, args: Any) -> RunIdentity:
+    """Return what a checkpoint must have in common with this run, if it is to be resumed."""
     toward = inputs.objective.settings() | (inputs.rewards.identity() if inputs.rewards else {})
     tuning = pick(Tuning, inputs.settings, objective=inputs.objective.name, objective_settings=toward)
     identity = RunIdentity.of(inputs.source, tuning, args, inputs.data)
     if isinstance(weightless, PeftModel):
-        return replace(identity, lora_changes=functools.partial(edits.changes_since, weightless))
+        return replace(identity, lora_changes=functools.partial(lora_settings.changes_since, weightless))
     return identity
 
 
@@ -260,7 +261,7 @@ def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable = fast
             "LoraConfig, and call get_peft_model before `recipe.prepare_model`; or, to train every weight, do neither."
         )
     if run.lora:
-        edits.require_as_planned(model, run.planned_lora)
+        lora_settings.require_as_planned(model, run.planned_lora)
     with console.advising_on_memory(run.plan.next_to_try):
         preparing.apply_yarn(model, inputs.settings.yarn_factor)
         recompute.enable(model_parts.base_of(model), setup.recompute)
@@ -312,39 +313,30 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
     if trainer.args.should_save:
         chosen = {"deepspeed": run.plan.setup.deepspeed, "micro_batch_tokens": trainer.builder.max_tokens}
         chosen |= {name: value for name, value in edited.items() if name in flags}
-        outputs.save_model_files(
-            trainer.args, inputs.source, inputs.tokenizer, trainer.model.generation_config.to_diff_dict()
-        )
-        if run.lora:
-            _write_serve_sh(inputs, Path(trainer.args.output_dir))
-        # The summary comes last, since it marks the run as finished.
-        outputs.write_summary(
-            trainer.args,
-            trainer.state,
-            trainer.meter,
-            inputs.data,
-            inputs.source,
-            Tokenization(inputs.tokenizer),
-            vars(flags) | chosen,
-            facts,
-        )
+        _write_the_files_beside_the_weights(run, trainer, vars(flags) | chosen, facts)
         if afterwards:
             afterwards()
         outputs.say_where(trainer.args.output_dir)
     trainer.end()
 
 
+def _write_the_files_beside_the_weights(
+    run: Run, trainer: PackedTrainer, settings: dict[str, Any], facts: dict[str, Any]
+) -> None:
+    """Write the tokenizer, an adapter's `serve.sh` and, last since it marks the run as finished, the summary."""
+    inputs, args = run.inputs, trainer.args
+    data, source, chat_format = inputs.data, inputs.source, inputs.chat_format
+    outputs.save_model_files(args, source, inputs.tokenizer, trainer.model.generation_config.to_diff_dict())
+    if run.lora:
+        folder, weights = Path(args.output_dir), preparing.count_parameters(inputs.weightless)[1]
+        chat = ChatSettings.of({"settings": data.settings, "training_rows": data.describe_training_rows()})
+        served = ServedModel(
+            folder.resolve().name, chat_format, chat, weights, inputs.device.name, settings["yarn_factor"]
+        )
+        script.write_for_an_adapter(folder, served, source)
+    outputs.write_summary(args, trainer.state, trainer.meter, data, source, chat_format, settings, facts)
+
+
 def show_an_answer(model: PeftModel, inputs: Inputs, most_tokens: int) -> None:
     """Print the first held-out prompt, and its answers by the model as the run started and as it is now."""
     sample_answer.show(model, inputs.tokenizer, inputs.data.heldout, inputs.settings.adapter, most_tokens)
-
-
-def _write_serve_sh(inputs: Inputs, folder: Path) -> None:
-    chat_settings = ChatSettings.of(
-        {"settings": inputs.data.settings, "training_rows": inputs.data.describe_training_rows()}
-    )
-    name, weights = folder.resolve().name, preparing.count_parameters(inputs.weightless)[1]
-    served = script.ServedModel(
-        name, Tokenization(inputs.tokenizer), chat_settings, weights, inputs.device.name, inputs.settings.yarn_factor
-    )
-    script.write_for_an_adapter(folder, served, inputs.source)

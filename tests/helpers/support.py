@@ -217,3 +217,9 @@ def _bash(argv, cwd, **env):
 def assign_to_ranks(sequences, ranks, sharing=True):
     """Each rank's sequences, where none need stay together."""
     return assign_groups([[sequence] for sequence in sequences], ranks, sharing)
+
+
+def example_under(heading):
+    """The first Python example in a section of docs/code.md."""
+    section = (ROOT / "docs/code.md").read_text().partition(f"\n## {heading}\n")[2]
+    return section.partition("```python\n")[2].partition("```")[0]

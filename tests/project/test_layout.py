@@ -3,6 +3,7 @@
 import ast
 import re
 import tomllib
+from collections import Counter
 
 import pytest
 
@@ -36,3 +37,9 @@ def test_the_wheel_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     present = [".".join(path.relative_to(ROOT).parts) for path in PACKAGES if not path.is_relative_to(ROOT / "tools")]
     assert sorted(listed) == sorted([*present, "ascend_recipes.bundled"])
+
+
+def test_no_two_classes_have_one_name():
+    paths = [path for top in ("ascend_recipes", "common", "tools", "recipes") for path in (ROOT / top).rglob("*.py")]
+    names = Counter(name for path in paths for name in re.findall(r"(?m)^class ([A-Z]\w*)", path.read_text()))
+    assert [name for name, times in names.items() if times > 1] == []

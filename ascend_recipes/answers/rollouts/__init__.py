@@ -2,9 +2,10 @@
 
 In reading order:
 
-    options   how many are drawn and how
-    groups    rollouts with their rewards, and the metrics of a step's
-    sampling  drawing them from the model in this process
-    vllm      or from a vLLM server
-    log       `rollouts.jsonl`, and the warnings that a run has little to learn from
+    options     how many are drawn and how
+    groups      rollouts with their rewards, and the metrics of a step's
+    sampling    drawing them from the model in this process
+    vllm        or from a vLLM server
+    vllm_start  the command that starts that server
+    log         `rollouts.jsonl`, and the warnings that a run has little to learn from
 """

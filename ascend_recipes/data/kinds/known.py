@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from ascend_recipes.base.console import UserError
+from ascend_recipes.base.console import UserError, some
 from ascend_recipes.data.kinds.row_kind import RowKind
 
 _DEFINED_AT = (
@@ -15,9 +15,13 @@ _DEFINED_AT = (
 KINDS: dict[str, RowKind] = {kind.name: kind for kind in map(pkgutil.resolve_name, _DEFINED_AT)}
 
 
-def kind_in(settings: Mapping[str, Any]) -> RowKind:
-    """Return the kind that the `settings` of a prepared folder or of a summary name. Answers are not named."""
-    name = settings.get("reads") or "answers"
+def named(name: str) -> RowKind:
+    """Return the kind of that name. An unknown one is a slip in a script, or was recorded by a later release."""
     if name not in KINDS:
-        raise UserError(f"These rows were read as {name}, which this Ascend Recipes does not know. Upgrade it.")
+        raise UserError(f"No kind of row is called {name}. Name one of {some(KINDS)}, or upgrade Ascend Recipes.")
     return KINDS[name]
+
+
+def kind_in(settings: Mapping[str, Any]) -> RowKind:
+    """Return the kind that the `settings` of a prepared folder or a summary name. Older ones don't name answers."""
+    return named(settings.get("reads") or "answers")

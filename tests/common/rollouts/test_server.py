@@ -10,8 +10,8 @@ import pytest
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 
+from ascend_recipes.answers.rollouts.vllm_start import _address_flags
 from ascend_recipes.base.host import free_port
-from common.rollouts.server import _address_flags
 from common.rollouts.trainer import MISMATCH
 from tests.common.rollouts import runs
 from tests.common.rollouts.runs import RATE, SGD, SHORT, metrics, train

@@ -2,7 +2,6 @@
 
 import copy
 import random
-import re
 import shutil
 from dataclasses import replace
 
@@ -105,7 +104,7 @@ def test_a_piece_without_targets_gives_a_loss_of_zero_that_reaches_the_weights(t
 
 def test_the_manuals_example_is_the_mean_of_the_sequences_own_losses(tmp_path):
     names, model, samples = {}, with_lora(tiny.model()), random_samples(random.Random(0))
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/code.md").read_text(), re.DOTALL)[1], names)
+    exec(support.example_under("Adding a loss"), names)
     want = torch.stack([stock_loss(model, [sequence]) for sample in samples for sequence in sample]).mean()
     trainer = trainer_for(model, names["MeanOfSequences"](), samples, tmp_path, 100)
     assert trainer.train_on(model, trainer.builder(samples)).item() == pytest.approx(want.item(), rel=1e-4)
@@ -118,7 +117,6 @@ def edited_recipe(tmp_path_factory):
     shutil.copy(ROOT / "tests/helpers/objectives.py", folder / "own_loss.py")
     text = (folder / "train.py").read_text().replace("from common.objectives", "from own_loss")
     (folder / "train.py").write_text(text.replace("NextToken", "FirstIsPreferred"))
-    (folder / "run.sh").write_text((folder / "run.sh").read_text().replace("$here/../..", str(ROOT)))
     return folder
 
 

@@ -1,10 +1,13 @@
 """`common.recipe`, and the recipes that are written with it."""
 
 import ast
+from pathlib import Path
 
 import pytest
 
 from ascend_recipes.runs.options import recipe_flags
+from common import recipe
+from common.objectives import NextToken
 from tests.helpers import support
 from tests.helpers.support import RECIPE, ROOT
 
@@ -55,3 +58,20 @@ def test_help_is_about_two_screens_and_says_how_to_list_the_rest(script, capsys)
     assert all(flag in short for flag in ("--columns", "--plan", "--learning_rate", "--deepspeed", "--help_all"))
     assert ("--lora_routed_experts" in short) == ("deepseek" in script.parent.name)
     assert ("--adam_beta1" in short, "--adam_beta1" in whole, "--fsdp" in whole) == (False, True, False)
+
+
+@pytest.mark.parametrize("as_written", [str, Path, lambda path: [str(path)]], ids=["text", "path", "list"])
+def test_a_script_can_name_its_data_and_the_flag_takes_its_place(as_written, chats, tmp_path):
+    other = support.write_jsonl(tmp_path / "other.jsonl", support.conversations(2))
+    defaults = {"data": as_written(chats), "eval_data": as_written(other)}
+    flags = recipe_flags.parse(None, defaults, argv=[])
+    assert (flags.data, flags.eval_data) == ([str(chats)], [str(other)])
+    assert recipe_flags.parse(None, defaults, argv=["--data", str(other)]).data == [str(other)]
+
+
+def test_no_stage_changes_the_flags_that_the_script_holds(model_folder, chats, tmp_path):
+    argv = map(str, support.recipe_flags(model_folder, chats, tmp_path / "out"))
+    flags = recipe_flags.parse(None, {"max_length": "auto"}, argv=list(argv))
+    inputs = recipe.read_inputs(flags, recipe.choose_device(flags), NextToken())
+    assert inputs.flags is flags
+    assert (flags.max_length, inputs.settings.max_length) == ("auto", 2048)
