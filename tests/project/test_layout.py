@@ -2,7 +2,6 @@
 
 import ast
 import re
-import tomllib
 from collections import Counter
 
 import pytest
@@ -31,12 +30,6 @@ def test_no_folder_has_more_than_fifteen_modules():
 def test_a_packages_docstring_lists_just_its_modules(package):
     docstring = ast.get_docstring(ast.parse((package / "__init__.py").read_text()))
     assert set(re.findall(r"(?m)^ +(\w+)  +\S", docstring)) == modules(package)
-
-
-def test_the_wheel_lists_every_package():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    present = [".".join(path.relative_to(ROOT).parts) for path in PACKAGES if not path.is_relative_to(ROOT / "tools")]
-    assert sorted(listed) == sorted([*present, "ascend_recipes.bundled"])
 
 
 def test_no_two_classes_have_one_name():

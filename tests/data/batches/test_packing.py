@@ -72,4 +72,10 @@ def test_ranks_share_a_step_without_loss_or_repeat(seed):
 def test_tokens_count_a_shared_prefix_for_each_sample_and_computed_tokens_once():
     samples = [[sequence([1, 2, 3, 4, 5], {3, 4})], [sequence([1, 2, 3, 6, 7, 8], {5})]]
     counts = StepBuilder(FastPath(True, True), 64)(samples).counts
-    assert counts == {"samples": 2, "tokens": 11, "computed_tokens": 6, "supervised_tokens": 3}
+    assert counts == {
+        "samples": 2,
+        "tokens": 11,
+        "computed_tokens": 6,
+        "supervised_tokens": 3,
+        "attended_pairs": 10 + 9,
+    }

@@ -88,7 +88,7 @@ def test_honoured_flags_arrive_in_the_trainer_and_in_the_loaders_that_we_build(t
     ("given", "said"),
     [
         ("--learning_rte 1", "Unknown flag --learning_rte; the closest is --learning_rate"),
-        ("--lora_r 8", "the closest is --lora_rank"),
+        ("--lora_rnak 8", "the closest is --lora_rank"),
         ("--fsdp full_shard", "--fsdp is not supported"),
         ("--label_smoothing_factor 0.1", "--label_smoothing_factor is not supported"),
         ("--auto_find_batch_size", "--auto_find_batch_size is not supported"),
