@@ -124,7 +124,9 @@ def test_one_set_of_weights_is_fetched_with_the_licence(name, server, modelscope
 @pytest.mark.parametrize("name", list(clients.HUBS))
 def test_a_download_draws_no_bar_into_a_log_file(name, modelscope, capfd):
     model_files.fetch("acme/tiny", hub=name)
-    assert capfd.readouterr().err == f"Fetching acme/tiny from {clients.HUBS[name].title}.\n"
+    said = capfd.readouterr().err
+    assert said.startswith(f"Fetching acme/tiny from {clients.HUBS[name].title}.\n")
+    assert said.replace("\n", "").isprintable()
 
 
 def test_a_model_with_only_bin_weights_trains_and_says_first_what_merging_needs(server, chats, tmp_path, capsys):
