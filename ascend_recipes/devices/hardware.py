@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from ascend_recipes.base.console import UserError, count, first_line, say
 from ascend_recipes.base.host import has_nvidia_card
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.devices import npu_attention, precisions
-from ascend_recipes.devices.choices import OperatorChoices
 
 _ASCEND_DRIVER = Path("/dev/davinci_manager")
 
@@ -30,12 +29,6 @@ class Device:
     type: str  # npu, cuda or cpu
     name: str
     precision: str  # bf16, fp16 or fp32
-    choices: OperatorChoices = field(
-        default_factory=OperatorChoices, compare=False, repr=False, kw_only=True
-    )  # what was timed on it
-
-    def with_choices(self, choices: OperatorChoices) -> "Device":
-        return replace(self, choices=choices)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -10,11 +10,10 @@ from ascend_recipes.base import patches
 from ascend_recipes.base.console import say
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import attention, kernels, layers, lora, piece_forward, variants
+from ascend_recipes.fast import attention, kernels, layers, lora, model_parts, piece_forward, variants
 from ascend_recipes.fast.cards import backward_checks, cuda, npu
 from ascend_recipes.fast.cards.operators import Operator, install_checked
 from ascend_recipes.fast.families import FAMILIES
-from ascend_recipes.fast.model_parts import base_of
 
 
 @dataclass(frozen=True)
@@ -52,14 +51,14 @@ def enable(
     what the run has timed on its card so far, and gains what is timed here. `own` are a recipe's operators for this
     device; on an NPU, they take the place of the usual ones.
     """
-    model = base_of(model)
+    model = model_parts.base_of(model)
     if plain or not _is_known(model.config):
         disable(model)
         why = " (--plain)" if plain else f", because it is not known to be exact for {model.config.model_type} models"
         say(f"Fast path: off{why}.")
         return FastPath()
 
-    choices = choices or (device.choices if device else OperatorChoices())
+    choices = choices or OperatorChoices()
     if device and device.type != "cpu":  # our own backward passes are checked on a card, as its operators are
         _choose_how_lora_adds(model, device, choices)
         fused_lora = backward_checks.lora_is_sound(model, device.own, device.dtype) and lora.fuse(model)
@@ -85,7 +84,7 @@ def enable(
 
 def disable(model: PreTrainedModel | PeftModel) -> None:
     """Undo `enable`, so that the model runs as stock transformers and PEFT do."""
-    model = base_of(model)
+    model = model_parts.base_of(model)
     patches.restore_forwards(model)
     kernels.detach(model)
     if attention.is_packed(model):

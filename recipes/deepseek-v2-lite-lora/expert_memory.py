@@ -4,7 +4,7 @@ from ascend_recipes.fast.families import WITH_EXPERTS
 from ascend_recipes.memory.formulas import Layer, MemoryFormula, Setup
 
 
-class ExpertJob(MemoryFormula):
+class ExpertMemory(MemoryFormula):
     families = WITH_EXPERTS
 
     def layer(self, setup: Setup) -> Layer:

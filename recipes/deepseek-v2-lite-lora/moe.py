@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ascend_recipes.base.console import UserError, say
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.devices.selfcheck import Check
@@ -16,7 +15,7 @@ from ascend_recipes.fast import fast_path, kernels, model_parts, piece_forward
 from ascend_recipes.fast.cards import npu
 from ascend_recipes.fast.cards.operators import TOKENS, Operator
 from ascend_recipes.fast.families import WITH_EXPERTS
-from common.recipe import Inputs
+from common.recipe import Inputs, UserError, say
 
 import experts
 

@@ -3,10 +3,9 @@
 import torch
 from transformers import PreTrainedModel
 
-from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching.adapter_config import ROUTED_EXPERTS
-from ascend_recipes.base.parser import Parser
 from ascend_recipes.fast import model_parts
+from common.recipe import Parser, UserError
 
 
 def add_flag(parser: Parser) -> None:

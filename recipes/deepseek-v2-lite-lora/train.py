@@ -23,7 +23,6 @@ def main() -> None:
         __doc__,
         adjust=targets.add_flag,  # --lora_routed_experts
         model="deepseek-ai/DeepSeek-V2-Lite-Chat",
-        output_dir="output/deepseek-v2-lite-lora",
         max_length="auto",
         lora_rank=16,
         lora_alpha=32,
@@ -63,7 +62,7 @@ def main() -> None:
     }.get(flags.quantize)
 
     # A run that won't fit the card or the disk fails here, before the weights are fetched. --plan stops here.
-    run = recipe.start(inputs, lora, memory=expert_memory.ExpertJob)
+    run = recipe.start(inputs, lora, memory=expert_memory.ExpertMemory)
     with recipe.loading(run) as base:
         model = AutoModelForCausalLM.from_pretrained(
             base.folder,

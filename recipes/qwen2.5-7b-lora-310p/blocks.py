@@ -57,7 +57,7 @@ def _block(query: Tensor, key: Tensor, value: Tensor, end: int) -> Tensor:
     return (weights.view(groups, -1, end) @ value[:end].transpose(0, 1)).view(heads, tokens, -1).transpose(0, 1)
 
 
-class BlockJob(MemoryFormula):
+class BlockMemory(MemoryFormula):
     takes_deepspeed = False
 
     def score_bytes(self, setup: Setup) -> tuple[float, float]:

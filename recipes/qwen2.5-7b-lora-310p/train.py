@@ -10,7 +10,6 @@ import common.preflight  # noqa: F401  # explains a broken CANN before `import t
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from ascend_recipes.base.console import UserError
 from common import recipe
 from common.objectives import NextToken
 
@@ -23,7 +22,6 @@ def main() -> None:
     flags = recipe.parse_flags(  # the defaults; any field of transformers' TrainingArguments can be set here too
         __doc__,
         model="Qwen/Qwen2.5-7B-Instruct",
-        output_dir="output/qwen2.5-7b-lora-310p",
         max_length="auto",
         lora_rank=16,
         lora_alpha=32,
@@ -40,7 +38,7 @@ def main() -> None:
         gradient_accumulation_steps=8,
     )
     if flags.deepspeed:
-        raise UserError("--deepspeed is not supported: it can't see an overflow on these chips. Leave it out.")
+        raise recipe.UserError("--deepspeed is not supported: it can't see an overflow on these chips. Leave it out.")
     device = recipe.choose_device(flags)  # fp16 on these chips
     if not flags.plan:
         probe.require_training(device, flags.lora_dropout, flags.plain)
@@ -61,7 +59,7 @@ def main() -> None:
     }.get(flags.quantize)
 
     # A run that won't fit the card or the disk fails here, before the weights are fetched. --plan stops here.
-    run = recipe.start(inputs, lora, memory=blocks.BlockJob)
+    run = recipe.start(inputs, lora, memory=blocks.BlockMemory)
     with recipe.loading(run) as base:
         model = AutoModelForCausalLM.from_pretrained(
             base.folder,

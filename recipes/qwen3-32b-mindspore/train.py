@@ -29,7 +29,6 @@ from adapter import Adapter, LoraOptions
 
 DEFAULTS = {
     "model": "Qwen/Qwen3-32B",
-    "output_dir": "output/qwen3-32b-mindspore",
     "max_length": "auto",
     "lora_rank": 8,
     "lora_alpha": 32,

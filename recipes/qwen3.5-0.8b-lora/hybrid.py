@@ -10,13 +10,13 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ascend_recipes.base import patches
-from ascend_recipes.base.console import UserError, say
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.devices.selfcheck import Check
 from ascend_recipes.fast import fast_path, model_parts
 from ascend_recipes.fast.cards import npu
 from ascend_recipes.fast.cards.operators import TOKENS, Operator
+from common.recipe import UserError, say
 
 import delta_rule
 

@@ -56,7 +56,7 @@ def _padded(rows: list[Sequence]) -> Piece:
     return piece
 
 
-class PaddedJob(MemoryFormula):
+class PaddedMemory(MemoryFormula):
     families = ("qwen3_5_text",)
 
     def largest_pass(self, setup: Setup) -> PassSize:

@@ -22,7 +22,6 @@ def main() -> None:
     flags = recipe.parse_flags(  # the defaults; any field of transformers' TrainingArguments can be set here too
         __doc__,
         model="Qwen/Qwen3.5-0.8B",
-        output_dir="output/qwen3.5-0.8b-lora",
         max_length="auto",
         lora_rank=16,
         lora_alpha=32,
@@ -56,7 +55,7 @@ def main() -> None:
     }.get(flags.quantize)
 
     # A run that won't fit the card or the disk fails here, before the weights are fetched. --plan stops here.
-    run = recipe.start(inputs, lora, memory=padding.PaddedJob)
+    run = recipe.start(inputs, lora, memory=padding.PaddedMemory)
     with recipe.loading(run) as base:
         model = AutoModelForCausalLM.from_pretrained(
             base.folder,

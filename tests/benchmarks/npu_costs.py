@@ -25,7 +25,6 @@ from torch_npu import costs, kernels
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 from ascend_recipes.base.fetching import model_files
-from ascend_recipes.devices import choices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import fast_path
 from common.training.trainer import PackedTrainer
@@ -103,10 +102,9 @@ def without_products():
 
 def count(contender, config, samples, dropout):
     """Of the whole model, from its first two and three layers: each further one adds the same."""
-    device = CARD.with_choices(choices.OperatorChoices())
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         args = TrainingArguments(folder, report_to="none")
-        two, three = (contender(build(config, layers, dropout), samples, args, device) for layers in (2, 3))
+        two, three = (contender(build(config, layers, dropout), samples, args, CARD) for layers in (2, 3))
     return Counter({name: two[name] + (config.num_hidden_layers - 2) * (three[name] - two[name]) for name in COUNTS})
 
 

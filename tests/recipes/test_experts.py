@@ -257,6 +257,6 @@ def test_the_plans_activations_meet_traced_memory(name, routed, recomputed):
         experts.use(model.get_base_model(), experts.in_torch)
         return fast_path.enable(model, longest, plain)
 
-    own = {"job": expert_memory.ExpertJob, "enable": enable, "routed": list(ROUTED_EXPERTS) if routed else None}
+    own = {"job": expert_memory.ExpertMemory, "enable": enable, "routed": list(ROUTED_EXPERTS) if routed else None}
     case = Case(config, [sequence(list(range(4096)), range(3900, 4096))], recomputed, "bf16", TARGETS[name], 0, **own)
     assert case.planned() - case.frozen_bytes() == pytest.approx(case.traced() - case.frozen_bytes(), rel=0.1)

@@ -156,11 +156,11 @@ def test_the_7b_at_8192_tokens_fits_a_44_gb_chip(record_property):
 
     config = AutoConfig.from_pretrained(SHARED / "models/Qwen2.5-7B-Instruct")
     rows = [sequence(list(range(8192)), range(8192))]
-    case = Case(config, rows, 28, "fp16", dropout=0, job=blocks.BlockJob, enable=enable)
+    case = Case(config, rows, 28, "fp16", dropout=0, job=blocks.BlockMemory, enable=enable)
     chip, traced = chips.named("310P3-44GB"), case.traced()
     record_property("gib", traced / 2**30)
     fitter = Fitter(
-        blocks.BlockJob(None, None, Device("npu", chip.name, "fp16"), zero_configs=None), chip.total_memory, None
+        blocks.BlockMemory(None, None, Device("npu", chip.name, "fp16"), zero_configs=None), chip.total_memory, None
     )
     assert 14.2 * 2**30 < traced < fitter.available(Setup(1, None, "none", False, 8192, 8192, 28))
     assert case.planned() == pytest.approx(traced, rel=0.05)

@@ -167,7 +167,7 @@ def test_the_plan_meets_traced_memory(recomputed):
     config = AutoConfig.from_pretrained(SHARED / "models/Qwen3.5-0.8B").text_config
     config.num_hidden_layers, config.layer_types = 4, config.layer_types[:4]
     rows = [sequence(list(range(i, i + 257)), range(257)) for i in range(8)]
-    own = {"job": padding.PaddedJob, "builder": padding.PaddedSteps, "enable": enable_unchecked}
+    own = {"job": padding.PaddedMemory, "builder": padding.PaddedSteps, "enable": enable_unchecked}
     case = Case(config, rows, recomputed, piece=2048, **own)
     assert case.planned() == pytest.approx(case.traced(), rel=0.1)
 

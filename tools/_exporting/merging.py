@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 from transformers import AutoConfig
 
 from ascend_recipes.base.console import UserError, say
@@ -16,6 +15,7 @@ from ascend_recipes.base.fetching import yarn
 from ascend_recipes.data.samples import row_files
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import precisions
+from ascend_recipes.runs.folder.progress_bar import ProgressBar
 from ascend_recipes.runs.results import finished_run, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.serving import limits, script, stock_files
@@ -64,7 +64,7 @@ def _write_and_check(run: FinishedRun, weights: TunedWeights, out: Path) -> None
     is_named, reference = bool(weights.rounds_to), None
     while True:
         _carry_over(run, weights, out)
-        names = tqdm(weights.names, "Merging", unit="tensor", disable=None)
+        names = ProgressBar(weights.names, "Merging", unit="tensor")
         weight_files.write(out, ((name, weights[name]) for name in names))
         say("Checking the result.")
         reference = reference or parity.Reference(run, weights, out.parent, is_rounded=is_named)

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
-from tqdm import tqdm
 
 from ascend_recipes.base.console import UserError
+from ascend_recipes.runs.folder.progress_bar import ProgressBar
 
 from _exporting.tuned import TunedWeights
 from _exporting.weight_files import HEAD
@@ -72,7 +72,7 @@ def write(writer: gguf.GGUFWriter, path: Path, planned: list[Planned], dtype: st
         writer.close()
     # The writer would need each converted tensor whole.
     with path.open("ab") as file:
-        for one in tqdm(planned, "Writing", unit="tensor", disable=None):
+        for one in ProgressBar(planned, "Writing", unit="tensor"):
             writer.write_padding(file, file.tell())
             _write_tensor(file, one)
         writer.write_padding(file, file.tell())
