@@ -28,7 +28,6 @@ def main() -> None:
     add("--max_length", type=number(int, 2), default=2048, help="of prompt and answer, for atc (%(default)s)")
     add("--dtype", choices=["fp32", "fp16"], default="fp32", help="fp16 halves the file and the memory (%(default)s)")
     options = parser.read()
-    options.soc_version = options.chip
 
     from _exporting import onnx_export  # only now, so that --help and a mistyped flag don't wait for torch
 

@@ -117,5 +117,5 @@ def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[st
     return convert
 
 
-class Remembered(dict[str, str]):
+class Remembered(dict):  # not dict[str, str], which the doctor's oldest Python can't read
     """The `--columns` of an earlier run. They apply to a file that has those columns, and are no fault in another."""

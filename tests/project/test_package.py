@@ -123,8 +123,7 @@ def test_a_copy_reads_its_own_deepspeed_configs(name, tmp_path, monkeypatch):
     command("copy", RECIPES[0], tmp_path / "mine")
     (tmp_path / "mine/ds_configs/zero3.json").write_text('{"zero_optimization": {"stage": 1}}')
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["mine/train.py"])
-    assert ZeroConfigs().read(name) == {"zero_optimization": {"stage": 1}}
+    assert ZeroConfigs(tmp_path / "mine").read(name) == {"zero_optimization": {"stage": 1}}
 
 
 @pytest.mark.parametrize("target", ["", "train.py", "link", "train.py/inside"])
@@ -175,7 +174,15 @@ def test_an_installed_copy_trains_from_any_folder(source, model_folder, tmp_path
         for words in (["init"], ["add", "."], ["-c", "user.name=a", "-c", "user.email=a@b", "commit", "-m", "All"]):
             run("git", *words, cwd=clone)
     run(sys.executable, "-m", "venv", "--without-pip", env)
-    run(*pip, "--python", env, "install", "--no-deps", next(tmp_path.glob("*.whl"), f"git+{clone.as_uri()}"))
+    run(
+        *pip,
+        "--python",
+        env,
+        "install",
+        "--no-deps",
+        "--no-compile",
+        next(tmp_path.glob("*.whl"), f"git+{clone.as_uri()}"),
+    )
     shutil.rmtree(clone)
     (next(env.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert run(env / "bin/python", "-c", "import common; print(common.HOME)").startswith(str(env))
