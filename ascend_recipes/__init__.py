@@ -1,12 +1,15 @@
 """The library beneath `common`, the recipes and the tools. Its names may change in any release.
 
-A package imports only from those on a later line. `docs/code.md` tours them.
+A package imports only from those on a lower floor, and never from one beside it. `docs/code.md` tours them.
 
-    models            loading a base model, an adapter or a finished run's model
-    answers, memory   generating and scoring answers; the plan of a run's memory
-    fast, runs        the fast path; a run's flags, its folder, and serving its result
-    data, devices     from files to samples and batches; the card and the other ranks
-    base              messages, errors, the machine and the hubs
+    models   floor 5: loading a base model, an adapter or a finished run's model
+    answers  floor 4: generating and scoring answers
+    memory   floor 4: the plan of a run's memory
+    fast     floor 3: the fast path
+    runs     floor 3: a run's flags, its folder, and serving its result
+    data     floor 2: from files to samples and batches
+    devices  floor 2: the card and the other ranks
+    base     floor 1: messages, errors, the machine and the hubs
 """
 
 from pathlib import Path

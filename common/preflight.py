@@ -3,6 +3,8 @@
 A script that uses a card imports this first: with a broken torch-npu, `import torch` itself would crash.
 """
 
+from __future__ import annotations  # the doctor may run under an old Python
+
 import argparse
 import importlib
 import importlib.util
