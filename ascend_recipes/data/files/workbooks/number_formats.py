@@ -70,11 +70,8 @@ class _Section:
         if self._has_date_fields:  # as in 0kg, which Excel would refuse
             raise Unsupported
         size = abs(Decimal(plain(value)))
-        sign = (
-            "-"
-            if value < 0 and keeps_its_sign and (self._is_general or self._digits.shows_more_than_zero(size))
-            else ""
-        )
+        has_a_sign = value < 0 and keeps_its_sign and (self._is_general or self._digits.shows_more_than_zero(size))
+        sign = "-" if has_a_sign else ""
         if self._is_general:
             number = self._in_general(size)
             return sign + "".join(number if token.lower() == "general" else literal(token) for token in self._tokens)

@@ -9,8 +9,6 @@ from ascend_recipes.data.files.tables.marks import Blanked, Struck, Unformatted
 from ascend_recipes.data.files.workbooks import number_formats
 from ascend_recipes.data.files.workbooks.number_formats import GENERAL
 
-_SHIFTS = {"superscript": notation.RAISED, "subscript": notation.LOWERED}
-
 
 class CellStyle(NamedTuple):
     number_format: str = GENERAL
@@ -64,6 +62,5 @@ def _unless_struck(cell: Shown, style: CellStyle) -> Shown:
 
 
 def _joined(runs: list[StyledText]) -> str:
-    return notation.joined(notation.LinePart(run.text, _SHIFTS.get(run.position, "")) for run in runs).replace(
-        "\r\n", "\n"
-    )
+    parts = (notation.LinePart(run.text, notation.SHIFTS.get(run.position, "")) for run in runs)
+    return notation.joined(parts).replace("\r\n", "\n")

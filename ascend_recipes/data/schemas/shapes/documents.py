@@ -67,11 +67,8 @@ def _possible_answers(others: dict[str, Any]) -> list[str]:
     answers = []
     for name, value in others.items():
         plain = normalise(name)
-        if (
-            _PROVENANCE.fullmatch(plain)
-            or _BOOKKEEPING.fullmatch(plain)
-            or (plain in _TITLES and (is_corpus or has_ids))
-        ):
+        is_a_documents_title = plain in _TITLES and (is_corpus or has_ids)
+        if _PROVENANCE.fullmatch(plain) or _BOOKKEEPING.fullmatch(plain) or is_a_documents_title:
             continue
         is_statistic = not isinstance(value, str | list) and not _LIKELY_ANSWERS.search(plain)
         if not (is_corpus and (is_statistic or plain in _DESCRIPTIONS.split())):

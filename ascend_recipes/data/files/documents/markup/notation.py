@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element
 from ascend_recipes.data.files.documents.markup.blocks import UNREAD_FORMULA
 
 RAISED, LOWERED = "^", "_"
+SHIFTS = {"superscript": RAISED, "subscript": LOWERED}  # as Word and Excel name them
 TICKED, UNTICKED = "☑", "☐"
 BOXES = "☑☐☒□"
 

@@ -13,7 +13,6 @@ from ascend_recipes.data.files.documents.markup.numbering import integer, value_
 from ascend_recipes.data.files.documents.markup.word_parts import Settings
 
 _CHARACTERS = {"tab": " ", "ptab": " ", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
-_SHIFTS = {"superscript": notation.RAISED, "subscript": notation.LOWERED}
 _DRAWINGS = ("drawing", "pict", "object")
 _UNREAD_IN_DRAWINGS = {"blip": blocks.UNREAD_PICTURE, "imagedata": blocks.UNREAD_PICTURE}
 _UNREAD_IN_DRAWINGS |= {"contentPart": blocks.UNREAD_PICTURE, "chart": "chart", "relIds": "diagram"}
@@ -192,7 +191,7 @@ class _Reader:
         settings = self._styles.of_run(run.find("rPr"), paragraph.settings["pStyle"])
         reason = _why_left_out(settings, paragraph)
         is_only_white = reason == blocks.HIDDEN and not settings.get("vanish")  # which hides no picture or space
-        shift = _SHIFTS.get(settings.get("vertAlign", "")) or paragraph.shift_by_position(run, settings)
+        shift = notation.SHIFTS.get(settings.get("vertAlign", "")) or paragraph.shift_by_position(run, settings)
         for child in _shown(run):
             if (content := self._fields.shown_for(child)) is None:
                 continue

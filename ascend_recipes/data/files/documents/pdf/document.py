@@ -13,9 +13,9 @@ from ascend_recipes.data.files import limits
 from ascend_recipes.data.files.documents.pdf import figures, headings, navigation, paragraphs, visible
 from ascend_recipes.data.files.documents.pdf.drawing import Box, Drawing, drawing_of
 from ascend_recipes.data.files.documents.pdf.layout import PageContent, lines_and_tables
-from ascend_recipes.data.files.documents.pdf.lines import Line
 from ascend_recipes.data.files.documents.pdf.paragraphs import Bookmark
 from ascend_recipes.data.files.documents.pdf.tables import continued, unruled
+from ascend_recipes.data.files.documents.pdf.tables.table import lines_in
 from ascend_recipes.data.files.rows import Notify
 
 _PICTURE = "picture"
@@ -53,7 +53,7 @@ def markdown_pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int
             )
         pages = [_read_page(document, number, left_out) for number in range(1, len(document) + 1)]
         bookmarks = list(_bookmarks(document))
-    read = sum(len(line.text) for page in pages for line in _lines(page))
+    read = sum(len(line.text) for page in pages for item in page.items for line in lines_in(item))
     if not read and left_out[_LABEL]:
         raise UserError(f"{name} has no text but the labels of its diagrams or charts. Describe them in a text file.")
     if read <= left_out[visible.UNKNOWN].total():
@@ -81,11 +81,6 @@ def markdown_pages(name: str, data: bytes, notify: Notify) -> Iterator[tuple[int
     for number, its_blocks in enumerate(blocks, 1):
         if text := "".join(f"{part}\n\n" for part in map(paragraphs.markdown, its_blocks) if part):
             yield number, text
-
-
-def _lines(page: PageContent) -> Iterator[Line]:
-    for item in page.items:
-        yield from [item] if isinstance(item, Line) else item.lines
 
 
 def _open(name: str, data: bytes) -> pypdfium2.PdfDocument:

@@ -15,7 +15,7 @@ import numpy as np
 from ascend_recipes.data.files.documents.pdf.drawing import Box, Drawing, DrawnShape, Glyph, Point, around
 from ascend_recipes.data.files.documents.pdf.lines import NUMBER, SENTENCE_ENDS, Line, upright
 from ascend_recipes.data.files.documents.pdf.reading_order import box_of
-from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable
+from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable, lines_in
 
 _CAPTION = re.compile(r"(附?图|圖|figure|fig\.) ?[A-Z]?[\d.-]*\d(?=$|[\s.:：、])", re.IGNORECASE)
 _TOUCH = 3  # points. Shapes that are no further apart touch
@@ -37,7 +37,7 @@ def labels(glyphs: list[Glyph], items: list[Line | PdfTable], drawing: Drawing) 
         return set()
     turn = items[0].turn
     items = [item for item in items if item.turn == turn]
-    lines = [line for item in items for line in ([item] if isinstance(item, Line) else item.lines) if line.turn == turn]
+    lines = [line for item in items for line in (lines_in(item)) if line.turn == turn]
     prose = [line for line in lines if _is_prose(line)]
     tables = [box_of(item) for item in items if isinstance(item, PdfTable) and _is_full(item)]
     groups, obstacles = [], [*map(box_of, prose), *(upright(box, turn, drawing) for box in drawing.pictures)]

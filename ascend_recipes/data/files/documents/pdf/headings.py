@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 
 from ascend_recipes.data.files.documents.pdf.layout import PageContent
-from ascend_recipes.data.files.documents.pdf.lines import SENTENCE_ENDS, Line
+from ascend_recipes.data.files.documents.pdf.lines import LARGER, SENTENCE_ENDS, Line
 from ascend_recipes.data.files.documents.pdf.paragraphs import (
     BULLET,
     CHAPTER,
@@ -18,7 +18,7 @@ from ascend_recipes.data.files.documents.pdf.paragraphs import (
     blocks_of,
     is_short,
 )
-from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable
+from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable, lines_in
 from ascend_recipes.data.files.documents.text import unwrapped
 
 _APPENDIX = re.compile(rf"附 ?录 ?(?:[A-Z]|{HAN_NUMBER}+)$")
@@ -47,7 +47,7 @@ def _usual_size(pages: list[PageContent]) -> float:
     """Return the size of most text. Tables count for less, since they often have smaller type."""
     sizes = defaultdict[float, float](float)
     for item in (item for page in pages for item in page.items):
-        for line in [item] if isinstance(item, Line) else item.lines:
+        for line in lines_in(item):
             sizes[line.size] += len(line.text) * (1 if line is item else 0.1)
     return max(sizes, key=sizes.__getitem__, default=10)
 
@@ -67,9 +67,8 @@ def _bookmarked_lines(pages: list[PageContent], bookmarks: list[Bookmark]) -> di
                 for key in {bare_letters(words), bare_letters(_without_its_number(words))}:
                     runs[key].append(run)
         for bookmark in by_page[page.number]:
-            named = runs.get(bare_letters(bookmark.title)) or runs.get(
-                bare_letters(_without_its_number(bookmark.title)), []
-            )
+            whole, unnumbered = bare_letters(bookmark.title), bare_letters(_without_its_number(bookmark.title))
+            named = runs.get(whole) or runs.get(unnumbered, [])
             free = [run for run in named if not any(id(line) in found for line in run)]
             best = max(free, key=lambda run: (min(line.size for line in run), run[0].is_bold), default=[])
             found |= {id(line): bookmark for line in best}
@@ -113,14 +112,10 @@ def _find_headings(blocks: list[TextBlock], usual_size: float) -> None:
         is_numbered = SECTION_NUMBER.match(block.text) or re.match("[一二三四五六七八九十]+、", block.text)
         has_other_type = (is_bold and not is_mostly_bold) or (has_its_own_font and is_numbered)
         is_set_off = size > 0.95 * usual_size and len(block.lines) == 1 and has_other_type
-        stands_out = (size > 1.12 * usual_size or is_set_off) and titles[look] > sentences[look]
+        stands_out = (size > LARGER * usual_size or is_set_off) and titles[look] > sentences[look]
         is_a_chapter = CHAPTER.match(block.text) or _APPENDIX.match(block.text)
-        if (
-            not block.level
-            and _reads_as_a_title(block)
-            and (stands_out or is_a_chapter)
-            and not _CAPTION.match(block.text)
-        ):
+        may_be_one = not block.level and _reads_as_a_title(block) and not _CAPTION.match(block.text)
+        if may_be_one and (stands_out or is_a_chapter):
             ranks[place] = (-round(size), _depth(block.text))
     section, open_ranks = 0, list[tuple[float, int]]()
     for place, (look, block) in enumerate(zip(looks, blocks, strict=True)):
@@ -129,7 +124,7 @@ def _find_headings(blocks: list[TextBlock], usual_size: float) -> None:
         elif place in ranks:
             open_ranks = [*(rank for rank in open_ranks if rank < ranks[place]), ranks[place]]
             block.level = section + len(open_ranks)
-            if look in bookmarked and look[0] > 1.12 * usual_size and bookmarked[look] <= section:
+            if look in bookmarked and look[0] > LARGER * usual_size and bookmarked[look] <= section:
                 block.level = section = bookmarked[look]  # it looks as the bookmarked ones do
                 open_ranks = []
 
@@ -151,8 +146,5 @@ def _reads_as_a_sentence(block: TextBlock) -> bool:
 
 def _reads_as_a_title(block: TextBlock) -> bool:
     has_a_word = re.search(r"[^\W\d] ?[^\W\d]", block.text)
-    return (
-        bool(has_a_word)
-        and not _reads_as_a_sentence(block)
-        and not (BULLET.match(block.text) or re.fullmatch(CONTENTS_TITLE, block.text, re.IGNORECASE))
-    )
+    is_something_else = BULLET.match(block.text) or re.fullmatch(CONTENTS_TITLE, block.text, re.IGNORECASE)
+    return bool(has_a_word) and not _reads_as_a_sentence(block) and not is_something_else

@@ -79,17 +79,8 @@ def letter_of(glyph: Glyph, drawing: Drawing) -> Letter:
     start, box, ink = Box(glyph.x, glyph.y, glyph.x, glyph.y), glyph.box, glyph.ink
     if turn:
         start, box, ink = (upright(one, turn, drawing) for one in (start, box, ink))
-    return Letter(
-        glyph.text,
-        start.left,
-        box.right,
-        start.top,
-        (ink.left, ink.right),
-        style.size,
-        turn,
-        style,
-        glyph.follows_a_gap,
-    )
+    inked = (ink.left, ink.right)
+    return Letter(glyph.text, start.left, box.right, start.top, inked, style.size, turn, style, glyph.follows_a_gap)
 
 
 def lines_of(letters: Iterable[Letter]) -> list[Line]:

@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 from ascend_recipes.data.files.documents.pdf.layout import PageContent
 from ascend_recipes.data.files.documents.pdf.lines import Line
 from ascend_recipes.data.files.documents.pdf.paragraphs import CONTENTS_TITLE, bare_letters, is_short
-from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable
+from ascend_recipes.data.files.documents.pdf.tables.table import PdfTable, lines_in
 
 _MARGIN = 0.18  # of the page's height: no header or footer is further from its edge
 _NEAR = 4  # points, by which a header may move from page to page
@@ -68,7 +68,7 @@ def _candidates(page: PageContent, is_top: bool) -> list[_Candidate]:
     found = []
     for item in page.items:
         if (distance := _distance(item, page, is_top)) < _MARGIN * page.heights[item.turn % 2]:
-            text = item.text if isinstance(item, Line) else " ".join(line.text for line in item.lines)
+            text = " ".join(line.text for line in lines_in(item))
             found.append(_Candidate(item, page.number, text, distance))
     return sorted(found, key=lambda one: (one.item.turn, one.distance))
 

@@ -159,10 +159,8 @@ def _struck_out(glyphs: list[Glyph], rules: list[Box]) -> set[int]:
             by_place[int(glyph.y // 10), int(glyph.x // 50)].append(place)
     struck = set[int]()
     for rule in (rule for rule in rules if rule.width > 4):
-        rows, columns = (
-            range(int(rule.top // 10), int(rule.top // 10) + 2),
-            range(int(rule.left // 50) - 1, int(rule.right // 50) + 1),
-        )
+        rows = range(int(rule.top // 10), int(rule.top // 10) + 2)
+        columns = range(int(rule.left // 50) - 1, int(rule.right // 50) + 1)
         nearby = (place for row in rows for column in columns for place in by_place.get((row, column), ()))
         crossed = [place for place in nearby if _runs_through(rule, glyphs[place])]
         covered = sum(glyphs[place].box.width for place in crossed)

@@ -173,3 +173,7 @@ def markdown(table: PdfTable) -> str:
         return "\n\n".join([*above, text.table([names, *rows]), *notes])
     without_header = text.table([["?"] * len(names), *rows]).replace("?", "", len(names))  # Markdown needs the row
     return "\n\n".join([*above, without_header, *notes])
+
+
+def lines_in(item: Line | PdfTable) -> list[Line]:
+    return [item] if isinstance(item, Line) else item.lines

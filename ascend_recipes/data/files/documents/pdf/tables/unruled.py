@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ascend_recipes.data.files.documents.pdf.lines import NUMBER, Line, Part
-from ascend_recipes.data.files.documents.pdf.tables.table import YEAR, PdfCell, PdfTable, header_of
+from ascend_recipes.data.files.documents.pdf.tables.table import YEAR, PdfCell, PdfTable, header_of, lines_in
 
 _SLACK = 20  # points, by which the text of a column may move from one part of a table to the next
 
@@ -94,7 +94,7 @@ def _take_headings(before: list[Line | PdfTable], columns: list[tuple[float, flo
 
     found: list[list[Line]] = []
     for item in reversed(before):
-        lines = [item] if isinstance(item, Line) else item.lines
+        lines = lines_in(item)
         if (isinstance(item, PdfTable) and (item.is_ruled or len(lines) > 3)) or not all(map(is_a_heading, lines)):
             break
         found.append(lines)
