@@ -18,14 +18,10 @@ os.environ["MPLCONFIGDIR"] = CACHE  # or matplotlib would list the fonts anew fo
 for name in ("NPROC", "NNODES", "NO_COLOR", "FORCE_COLOR"):
     os.environ.pop(name, None)
 
-# A worker takes a whole file. With the longest first, neither is left waiting for the other at the end.
-LONGEST = """real_model ranks npu resume setup recipe mindspore fast_path memory experts merge evaluate predict plan
-    stored"""
-
 
 def pytest_collection_modifyitems(items):
-    order = [f"test_{name}.py" for name in LONGEST.split()]
-    items.sort(key=lambda item: [*order, item.path.name].index(item.path.name))
+    """The demo comes first: it takes minutes, in which the other worker must have tests left to run."""
+    items.sort(key=lambda item: "demo" not in item.fixturenames)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,6 +19,7 @@ from .memory import to_host
 EXPOSED = {}
 _FLOATS = (torch.float16, torch.float32, torch.bfloat16)
 _NO_LIMIT = 2147483647
+_QUERIES_AT_ONCE = 192
 
 
 class _OnHost(torch.autograd.Function):
@@ -140,11 +141,21 @@ def npu_fusion_attention(
     results = []
     for segment in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
         q, k, v = (tensor.float().transpose(0, 1) for tensor in segment)
-        scores = (q * scale).unflatten(0, (len(k), -1)) @ k.mT[:, None]
-        if atten_mask is not None:  # without one, `sparse_mode` means nothing
-            scores = scores.masked_fill(_hidden(atten_mask, sparse_mode, q.shape[1], k.shape[1]), -torch.inf)
-        results.append((scores.softmax(-1) @ v[:, None]).flatten(0, 1).transpose(0, 1))
+        if atten_mask is None:  # then `sparse_mode` means nothing
+            hidden = torch.zeros(q.shape[1], k.shape[1], dtype=torch.bool, device="cpu")
+        else:
+            hidden = _hidden(atten_mask, sparse_mode, q.shape[1], k.shape[1])
+        blocks = zip((q * scale).split(_QUERIES_AT_ONCE, 1), hidden.split(_QUERIES_AT_ONCE), strict=True)
+        results += [_attend(queries, k, v, rows) for queries, rows in blocks]
     return torch.cat(results).to(query.dtype), *[query.new_empty(0)] * 3, 0, 0, 0
+
+
+def _attend(queries, keys, values, hidden):
+    """Leave out the last keys if they are hidden from all these queries. That halves the work on a long sequence."""
+    seen = hidden.shape[1] - int(hidden.view(torch.uint8).amin(0).flip(0).argmin())
+    scores = queries.unflatten(0, (len(keys), -1)) @ keys[:, None, :seen].mT
+    weights = scores.masked_fill(hidden[:, :seen], -torch.inf).softmax(-1)
+    return (weights @ values[:, None, :seen]).flatten(0, 1).transpose(0, 1)
 
 
 def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
