@@ -16,6 +16,8 @@ FUSED = ["npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul", "npu_swiglu"]
 _ROWS = [line.split() for line in (ROOT / "scripts/cann-pairs.txt").read_text().splitlines() if line[0] != "#"]
 CANN_PAIRS = {cann: pairs for cann, *pairs in _ROWS}
 NEWEST_CANN, *_, OLDEST_CANN = CANN_PAIRS
+# The simulated card's memory is the host's. glibc would give each large tensor back, and fault in the next.
+KEEP_THE_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 
 
 def install_cann(folder, version="9.1.0"):
@@ -31,8 +33,7 @@ def machine(folder, cann=OLDEST_CANN, sourced=False, **settings):
     """The variables of such a machine. Its CANN, unless `cann` is False, is where a user without root has it."""
     (folder / "ledger").mkdir(parents=True)
     env = {"PYTHONPATH": str(SIMULATOR), "HOME": str(folder), "SIMULATED_NPU_LEDGER": str(folder / "ledger")}
-    env |= {"XDG_CACHE_HOME": str(folder / ".cache")}
-    env |= {"TASK_QUEUE_ENABLE": "1"}  # the trial of level 2 starts two processes
+    env |= {"XDG_CACHE_HOME": str(folder / ".cache"), **KEEP_THE_HEAP}
     if cann:
         home = install_cann(folder / "Ascend/cann", f"{cann}.0")
         env |= {"SIMULATED_NPU_CANN": cann}
@@ -41,11 +42,12 @@ def machine(folder, cann=OLDEST_CANN, sourced=False, **settings):
 
 
 def warm_simulator():
-    return warm.variables(PYTHONPATH=str(SIMULATOR), ASCEND_HOME_PATH="anywhere", DS_ACCELERATOR="npu")
+    return warm.variables(PYTHONPATH=str(SIMULATOR), ASCEND_HOME_PATH="anywhere", DS_ACCELERATOR="npu", **KEEP_THE_HEAP)
 
 
 def python(*argv, **env):
-    command = [sys.executable, *map(str, argv)]
+    """A fresh Python, unless the variables are those of a warm one."""
+    command = [env.get("PYTHON", sys.executable), *map(str, argv)]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **env}
     return subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=600, check=False)
 

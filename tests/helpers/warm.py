@@ -9,7 +9,6 @@ import contextlib
 import functools
 import gc
 import importlib
-import inspect
 import json
 import os
 import runpy
@@ -23,9 +22,10 @@ import tempfile
 import threading
 from pathlib import Path
 
-# Not bitsandbytes: a run decides how that is imported.
 IMPORTED = """ascend_recipes.memory.plan common.training.report common.training.trainer deepspeed
-    matplotlib.figure networkx openai openpyxl torch._inductor.compile_fx torch.utils.tensorboard"""
+    deepspeed.runtime.zero.muon.muon_optimizer matplotlib.figure networkx openai openpyxl torch._inductor.compile_fx
+    torch.distributed.run torch.utils.cpp_extension torch.utils.tensorboard transformers.models.qwen2.modeling_qwen2
+    transformers.models.qwen3.modeling_qwen3"""
 
 
 @functools.cache
@@ -43,6 +43,11 @@ def variables(**on_import):
     assert server.stdout.readline() == b"ready\n"
     script(python, f'exec {shlex.join([sys.executable, "-IS", __file__, "ask", str(address)])} "$@"')
     return {"PYTHON": str(python), "PYTHON_EXEC": str(python)}
+
+
+def with_warm_children(variables):
+    """Return those variables, and one by which a fork's `sys.executable` starts forks too."""
+    return variables | {"WARM_EXECUTABLE": variables["PYTHON"]}
 
 
 def ask(address, *argv):
@@ -74,9 +79,10 @@ def ask(address, *argv):
 def import_for_the_forks():
     """Import the slow libraries once, so that no fork of this process has to."""
     gc.disable()  # importing makes a million objects, and no garbage
+    importlib.import_module("ascend_recipes.devices.quantize").import_without_the_hub()
     for name in IMPORTED.split():
         importlib.import_module(name)
-    inspect.getmodule(inspect.currentframe())  # fills its table of files, which importing bitsandbytes needs
+    importlib.import_module("deepspeed.ops.op_builder.builder")._cpu_info()  # it takes a second, and is cached
     gc.freeze()
     gc.enable()
 
@@ -99,6 +105,7 @@ def serve(address):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(set_on_import | env)
+    sys.executable = env.get("WARM_EXECUTABLE", sys.executable)
     if simulator := sys.modules.get("torch_npu"):
         simulator.read_settings()
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)

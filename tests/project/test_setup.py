@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import threading
+import tomllib
 import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib import metadata
@@ -16,6 +17,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from ascend_recipes.base import known_errors
+from ascend_recipes.base.commands import requirements_of
 from tests.helpers.ascend import CANN_PAIRS, OLDEST_CANN
 from tests.helpers.support import ROOT, script
 from tests.stand_ins.machines import Machine, pins
@@ -256,34 +258,33 @@ def test_an_images_pair_that_does_not_work_is_passed_over_with_the_reason(torch,
     assert (reason in ended.stderr, pins(ended.stdout)) == (True, ["torch==2.10.0", "torch-npu==2.10.0.post4"])
 
 
-# pip takes wheels for --platform, but reads a requirement's markers off the machine that it runs on.
-PIP_ON_KUNPENG = """
-import platform, runpy
-platform.machine = lambda: "aarch64"
-runpy.run_module("pip", run_name="__main__")
-"""
+def pips_index():
+    """Return the mirror that pip would ask, since uv reads none of pip's settings."""
+    settings = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
+    named = re.search(r"\.index-url='(.*)'", settings)  # the environment's comes first
+    return named[1] if named else "https://pypi.org/simple"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cann", list(CANN_PAIRS))
 def test_an_ordinary_mirror_has_a_wheel_of_all_that_a_kunpeng_needs(cann, tmp_path):
+    """uv takes seconds where pip takes most of a minute, and reads the requirements' markers as a Kunpeng would."""
     commands = Machine.at(tmp_path, cann=f"{cann}.0", **ARM).printed().stdout
     assert "--index-url" not in commands
     words = [word for line in commands.splitlines() if " install " in line for word in shlex.split(line)[4:]]
     (extras,) = re.findall(r"\.\[(.*)\]", commands)
-    files = ["requirements.txt", *(f"requirements-{name}.txt" for name in extras.split(",") if name != "deepspeed")]
-    files += [word for word in words if word.endswith(".txt")]
-    of_deepspeed = [line for line in metadata.requires("deepspeed") if not Requirement(line).marker]
+    wanted = [*pins(commands), *(word for word in words if word in ("attrs", "decorator"))]
+    wanted += [one for name in extras.split(",") if name != "deepspeed" for one in requirements_of(name)]
+    wanted += [line for line in metadata.requires("deepspeed") if not Requirement(line).marker]  # it has no wheel
 
     python = "3.12" if cann == "8.5" else "3.11"  # there, the newest SciPy no longer takes NumPy 1
-    options = ["--dry-run", "--quiet", "--ignore-installed", "--only-binary=:all:", f"--python-version={python}"]
-    options += [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 29)]  # to glibc 2.28, as in EulerOS
-    options += ["--platform=manylinux2014_aarch64", "--target", tmp_path / "nothing", "--report", tmp_path / "report"]
-    wanted = [*pins(commands), *of_deepspeed, *(f"--requirement={ROOT / name}" for name in files)]
-    subprocess.run([sys.executable, "-c", PIP_ON_KUNPENG, "install", *options, *wanted], check=True)
+    options = ["--no-config", "--no-cache", "--no-python-downloads", "--system-certs", "--format=pylock.toml"]
+    options += [f"--default-index={pips_index()}", "--only-binary=:all:", f"--python-version={python}"]
+    options += ["--python-platform=aarch64-manylinux_2_28"]  # glibc 2.28, as in EulerOS
+    command = [sys.executable, "-m", "uv", "pip", "compile", *options, "-", ROOT / "requirements.txt"]
+    chosen = tomllib.loads(subprocess.check_output(command, input="\n".join(wanted), text=True))["packages"]
 
-    chosen = json.loads((tmp_path / "report").read_bytes())["install"]
-    wheels = {one["metadata"]["name"].lower().replace("_", "-"): one["download_info"]["url"] for one in chosen}
+    wheels = {one["name"]: one["wheels"][0]["url"] for one in chosen}
     assert all(url.endswith(("aarch64.whl", "any.whl")) for url in wheels.values())
     assert ("numpy-1.26" in wheels["numpy"]) == cann.startswith("8.")
     assert {"torch", "torch-npu", "transformers", "bitsandbytes", "onnxruntime"} <= wheels.keys()

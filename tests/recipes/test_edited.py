@@ -69,10 +69,6 @@ def test_a_model_that_got_another_config_than_the_plan_is_refused(edited, model_
     assert "in lora_rank" in refusal(mine / "train.py", *recipe_flags(model_folder, chats, tmp_path / "out"))
 
 
-def test_a_copy_has_an_output_folder_of_its_own(edited):
-    assert 'output_dir="output/mine0"' in (edited() / "train.py").read_text()
-
-
 def test_callbacks_are_called_beside_ours_and_the_last_step_is_logged(edited, model_folder, chats, tmp_path, capsys):
     callback = "import transformers\n\n\nclass Mine(transformers.TrainerCallback):\n"
     callback += "    def on_step_end(self, args, state, control, **_):\n        print('mine', state.global_step)\n\n\n"

@@ -33,6 +33,7 @@ def first_run(name, model_folder, home, *flags, **variables):
 
 def test_on_the_cpu_with_real_weights(tmp_path):
     flags = ["--use_cpu", "--eval_fraction", 0.004, "--learning_rate", 1e-3, "--gradient_accumulation_steps", 2]
+    flags += ["--eval_steps", 3]
     summary, _ = first_run(MODEL, Path(model_files.fetch(MODEL)), tmp_path, *flags, OMP_NUM_THREADS="1")
     assert summary["fast_paths"] == PORTABLE
 

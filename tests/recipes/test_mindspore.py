@@ -16,6 +16,7 @@ from tests.helpers.reference import assert_close
 from tests.helpers.support import MINDSPORE, ROOT, adapter, free_port, launch, losses, recipe_flags
 
 PYTHON = ROOT / ".venv-mindspore/bin/python"
+IN_THE_CHECKOUT = {"PYTHONPATH": str(ROOT)}
 pytestmark = pytest.mark.slow
 TARGETS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 # With dropout. Nine rows in steps of four: the last has one, so a rank has none. Some steps take several pieces.
@@ -76,7 +77,9 @@ def test_fused_operators_are_used_only_if_they_agree(tmp_path):
         ROOT / "tests/programs/inside_mindspore.py",
         *recipe_flags(model, step.rows, tmp_path / "out", *step.flags()),
     ]
-    ended = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+    ended = subprocess.run(
+        list(map(str, command)), env=os.environ | IN_THE_CHECKOUT, capture_output=True, text=True, timeout=300
+    )
     assert ended.returncode == 0, ended.stderr
     both = ["rms_norm", "flash_attention_score"]
     found = {"real": [], "gradient": both[1:], "top_left": both[:1], "": both, "has_torch": False}
@@ -166,6 +169,8 @@ def test_what_it_lacks_is_refused_by_name(published, model_folder, rows, tmp_pat
         "    except SystemExit as ended: print(ended)"
     )
     commands = [["train.py", *map(str, recipe_flags(published, rows, tmp_path, *flags))] for flags in cases.values()]
-    said = subprocess.check_output([PYTHON, "-c", program], input=json.dumps(commands), cwd=MINDSPORE, text=True)
+    said = subprocess.check_output(
+        [PYTHON, "-c", program], input=json.dumps(commands), cwd=MINDSPORE, env=os.environ | IN_THE_CHECKOUT, text=True
+    )
     for wanted, line in zip(cases, said.splitlines(), strict=True):
         assert line.startswith("Error: ") and wanted in line

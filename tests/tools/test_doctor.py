@@ -11,7 +11,7 @@ import pytest
 
 from ascend_recipes.base import known_errors
 from common.training.trainer import PackedTrainer
-from tests.helpers import ascend
+from tests.helpers import ascend, warm
 from tests.helpers.support import (
     RECIPE,
     ROOT,
@@ -56,7 +56,8 @@ def test_full_on_two_cards(tmp_path):
     listed = shutil.copytree(next(ascend.SIMULATOR.glob("*.dist-info")), tmp_path / "site/torch_npu-0.dist-info")
     (listed / "METADATA").write_text(f"Name: torch_npu\nVersion: {metadata.version('torch').partition('+')[0]}\n")
     env["PYTHONPATH"] = f"{listed.parent}:{env['PYTHONPATH']}"
-    env |= ascend.warm_simulator() | {"HCCL_IF_IP": "10.1.2.3", "HF_HOME": str(tmp_path / "my models")}
+    env |= warm.with_warm_children(ascend.warm_simulator())
+    env |= {"HCCL_IF_IP": "10.1.2.3", "HF_HOME": str(tmp_path / "my models")}
     report, found = examine("--report", tmp_path / "sent.json", **env, HF_TOKEN="secret")
     assert report["ok"], [finding for finding in found.values() if finding["status"] == "fault"]
     assert "secret" not in json.dumps(report)

@@ -5,7 +5,6 @@ guesses. They make a choice between two ways repeatable, and say nothing of a re
 """
 
 import contextlib
-import os
 from collections import Counter
 
 import torch
@@ -21,8 +20,7 @@ _paused = []
 
 def add(flops=0, moved=0, launches=1, waits=0):
     if not _paused:
-        launch = _LAUNCH * (0.7 if os.environ.get("TASK_QUEUE_ENABLE") == "2" else 1)
-        time = max(flops / _FLOPS_A_MILLISECOND, moved / _BYTES_A_MILLISECOND) + launches * launch
+        time = max(flops / _FLOPS_A_MILLISECOND, moved / _BYTES_A_MILLISECOND) + launches * _LAUNCH
         TOTALS.update(flops=flops, bytes=moved, launches=launches, waits=waits, milliseconds=time)
 
 
