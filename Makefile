@@ -145,7 +145,10 @@ test-lowest-torch: $(LOWEST_READY) ## Test the reference recipe and the fast pat
 lint: $(LINT_READY) ## Run ruff, import-linter, mypy and shellcheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports --no-cache --no-logo
+	@# import-linter passes over a folder with a dot or a dash in its name, so it gets a link to each recipe.
+	rm -rf build/lint && mkdir -p build/lint/recipes
+	for recipe in recipes/*; do ln -s "../../../$$recipe" "build/lint/$$(echo "$$recipe" | tr .- __)"; done
+	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy ascend_recipes common tools scripts
 	for recipe in recipes/*/; do $(BIN)/mypy $$recipe*.py || exit; done
 	@[ -x $(BIN)/shellcheck ] || command -v shellcheck >/dev/null || \

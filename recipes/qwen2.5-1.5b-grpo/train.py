@@ -6,13 +6,14 @@ Start or resume:  bash run.sh --data problems.xlsx --reward final_number
 import common.preflight  # noqa: F401  # explains a broken CANN before `import torch` can crash on it
 
 # isort: split
-from grpo import GRPO  # beside this file
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from common import recipe
 from common.rollouts import memory, options, server
 from common.rollouts.trainer import RewardTrainer
+
+from grpo import GRPO  # beside this file
 
 
 def main() -> None:

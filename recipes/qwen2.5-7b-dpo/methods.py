@@ -2,10 +2,10 @@
 
 from decimal import ROUND_DOWN, ROUND_UP, Context
 
-import losses
-
 from common import recipe
 from common.recipe import Counts, Flags, Inputs, Parser, UserError, number, say
+
+import losses
 
 METHODS = {method.name: method for method in (losses.DPO, losses.SimPO, losses.ORPO, losses.KTO)}
 _WEIGHTS = ("desirable_weight", "undesirable_weight")

@@ -6,12 +6,13 @@ Start or resume:  bash run.sh --data pairs.xlsx --adapter output/qwen2.5-7b-lora
 import common.preflight  # noqa: F401  # explains a broken CANN before `import torch` can crash on it
 
 # isort: split
-import methods  # beside this file, as are the losses
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from common import recipe
 from common.training.preference_trainer import PreferenceTrainer
+
+import methods  # beside this file, as are the losses
 
 
 def main() -> None:

@@ -427,7 +427,7 @@ def test_flops_equal_torchs_count_of_the_products(targets, plain, monkeypatch):
     # Attention's products are counted apart. An old torch makes them with `bmm`.
     counts = counter.get_flop_counts()["Global"]
     counted = sum(n for operator, n in counts.items() if "mm" in str(operator) and operator is not torch.ops.aten.bmm)
-    assert flops.model_flops(model, fast, step.counts) == pytest.approx(counted, rel=0.01)
+    assert flops.model_flops(model, fast, {**step.counts, "attended_pairs": 0}) == pytest.approx(counted, rel=0.01)
 
 
 def test_attention_counts_each_pair_that_is_computed_once():
@@ -475,7 +475,7 @@ def test_the_next_setting_keeps_the_checkpoints_of_a_zero_run_or_says_that_it_ca
         chooser = fitter(64, lora=False)
         setup = chooser.resolve(requested(cards=cards, deepspeed="auto", **changes))
         assert setup.deepspeed == "zero2"
-        return Plan(chooser, setup, [], {}).next_to_try()
+        return Plan(chooser, setup, [], {}, setup).next_to_try()
 
     assert re.fullmatch(
         r"--recompute \d+ --micro_batch_tokens \d+ --deepspeed zero2", advice(8, micro_batch_tokens=8192)

@@ -45,7 +45,8 @@ USED_UPSTREAM = {
         ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"), "torch.nn:Module"
     ),
     **dict.fromkeys(
-        ("_actions", "_add_action", "_option_string_actions", "_action_groups", "_group_actions"), "argparse"
+        ("_actions", "_add_action", "_option_string_actions", "_action_groups", "_group_actions", "_ExtendAction"),
+        "argparse",
     ),
     "_worksheet_path": "openpyxl.worksheet._read_only",
     **dict.fromkeys(("_fonts", "_cell_styles", "_number_formats"), "openpyxl.workbook.workbook"),

@@ -96,7 +96,7 @@ def test_the_command_that_the_preview_names_trains_what_it_showed(model_folder, 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my 工单.csv").write_text("Customer wrote,Sent,Draft\nwhere,thanks,late\n")
     flags = ["--columns", "prompt=Customer wrote,chosen=Sent,rejected=Draft", "--system", "It's $HOME"]
-    run_script(ROOT / "tools/preview.py", "--data", "my 工单.csv", "--preferences", "--model", model_folder, *flags)
+    run_script(ROOT / "tools/preview.py", "my 工单.csv", "--preferences", "--model", model_folder, *flags)
     _, launcher, *words = shlex.split(capsys.readouterr().err.partition("To train on it: ")[2].strip("`\n"))
     assert launcher == str(ROOT / "recipes/qwen2.5-7b-dpo/run.sh")
     assert words == ["--data", "my 工单.csv", *flags, "--model", str(model_folder)]

@@ -10,7 +10,7 @@ from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import adapter_config, clients
 from ascend_recipes.base.parser import Parser, number
 from ascend_recipes.data.files import sources
-from ascend_recipes.runs.options import plan_flags, stock_flags
+from ascend_recipes.runs.options import foreign_flags, plan_flags, stock_flags
 from ascend_recipes.runs.options.flags import add_eval_fraction, add_model_flags, add_reading_flags
 
 Adjust = Callable[[Parser], object]
@@ -59,6 +59,7 @@ def parse(
     if it has those. `adjust` gets the finished parser, to add the recipe's own flags. With `can_generate`,
     --metric_for_best_model takes any score.
     """
+    defaults = foreign_flags.with_our_names(defaults)
     parser = _make_parser(description, defaults, adjust)
     flags = _read(parser, argv, flags_of_a_config)
     _fill_lists(flags, parser, defaults)
@@ -108,7 +109,8 @@ def _make_parser(description: str | None, defaults: Mapping[str, Any], adjust: A
     if adjust:
         adjust(parser)
     if unknown := defaults.keys() - {action.dest for action in parser._actions}:
-        raise UserError(f"The recipe sets {min(unknown)}, which is no flag. Correct it in train.py.")
+        lines = [f"The recipe sets {name}, which is no flag{parser.hint_for(f'--{name}')}." for name in sorted(unknown)]
+        raise UserError("\n".join([*lines, "Correct it in train.py."]))
     lists = _flags_that_add_up(parser)
     parser.set_defaults(**{name: value for name, value in defaults.items() if name not in lists})
     return parser

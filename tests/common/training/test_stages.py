@@ -75,3 +75,10 @@ def test_no_stage_changes_the_flags_that_the_script_holds(model_folder, chats, t
     inputs = recipe.read_inputs(flags, recipe.choose_device(flags), NextToken())
     assert inputs.flags is flags
     assert (flags.max_length, inputs.settings.max_length) == ("auto", 2048)
+
+
+def test_a_script_may_use_other_trainers_names_and_hears_of_all_unknown_ones_at_once(chats):
+    flags = recipe_flags.parse(None, {"train_file": str(chats), "warmup_ratio": 0.1}, argv=[])
+    assert (flags.data, flags.warmup_steps) == ([str(chats)], 0.1)
+    with pytest.raises(recipe.UserError, match=r"(?s)sets packing, .*use nothing.*sets sead, .*the closest is --seed"):
+        recipe_flags.parse(None, {"sead": 1, "packing": True}, argv=[])
