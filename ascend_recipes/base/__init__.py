@@ -5,6 +5,7 @@ The package `fetching` gets models from a hub, and needs its clients.
 In reading order:
 
     console       `say`, `UserError`, and ending a script without a traceback
+    progress_bar  a progress bar that also suits a log file; it alone needs tqdm
     known_errors  errors of CANN, torch and the disk, each with its remedy
     commands      how a message names a tool or an install command
     parser        a command-line parser with short errors, and `pick`, which takes a layer's options from the flags

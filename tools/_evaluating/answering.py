@@ -23,13 +23,13 @@ from ascend_recipes.answers.judging.scores import Results
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, say
 from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.progress_bar import ProgressBar
 from ascend_recipes.data.batches.packing import Side
 from ascend_recipes.data.files.rows import BadRow
 from ascend_recipes.data.samples import cache, vocabulary
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.devices import hardware
 from ascend_recipes.models.run_models import Models
-from ascend_recipes.runs.folder.progress_bar import ProgressBar
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from common.tokenization.encoder import Encoder, Tokenization
 from common.tokenization.template import Template

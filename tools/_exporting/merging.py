@@ -12,10 +12,10 @@ from transformers import AutoConfig
 
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import yarn
+from ascend_recipes.base.progress_bar import ProgressBar
 from ascend_recipes.data.samples import row_files
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import precisions
-from ascend_recipes.runs.folder.progress_bar import ProgressBar
 from ascend_recipes.runs.results import finished_run, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.serving import limits, script, stock_files

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
 from ascend_recipes.base.console import UserError
-from ascend_recipes.runs.folder.progress_bar import ProgressBar
+from ascend_recipes.base.progress_bar import ProgressBar
 
 from _exporting.tuned import TunedWeights
 from _exporting.weight_files import HEAD

@@ -14,7 +14,7 @@ from ascend_recipes.answers.generation.answers import Answer
 from ascend_recipes.answers.generation.journal import Journal, Numbered
 from ascend_recipes.base import known_errors
 from ascend_recipes.base.console import UserError, count, first_line, say
-from ascend_recipes.runs.folder.progress_bar import ProgressBar
+from ascend_recipes.base.progress_bar import ProgressBar
 
 _Request = TypeVar("_Request", bound=Numbered)
 _LOCK = "lock"

@@ -14,10 +14,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from filelock import FileLock
-from tqdm import tqdm
 
 from ascend_recipes.base import upstream
 from ascend_recipes.base.console import UserError, first_line, say
+from ascend_recipes.base.progress_bar import ProgressBar
 
 FORMAT_VERSION = 1  # of the listings that are kept in the hubs' caches
 SECONDS_TO_ANSWER = 5.0  # after that, a hub counts as out of reach
@@ -93,11 +93,13 @@ class HuggingFace:
         Each is asked for by name, because `snapshot_download` needs a listing by commit, which a mirror may lack.
         """
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            return list(pool.map(functools.partial(self._client.hf_hub_download, name, revision=revision), files))
+            download = functools.partial(self._client.hf_hub_download, name, revision=revision, tqdm_class=ProgressBar)
+            return list(pool.map(download, files))
 
     def data_files(self, name: str, files: list[str]) -> list[Path]:
         """Download these files of a data set, and return their paths."""
-        return [Path(self._client.hf_hub_download(name, file, repo_type="dataset")) for file in files]
+        download = functools.partial(self._client.hf_hub_download, name, repo_type="dataset", tqdm_class=ProgressBar)
+        return [Path(download(file)) for file in files]
 
     def cached_data(self, name: str) -> Path:
         """Return the folder of the cache that holds a data set's files."""
@@ -130,7 +132,7 @@ class ModelScope:
         from modelscope_hub import HubApi, _download
 
         # The client has no switch for its progress bars, and would draw them into a log file.
-        upstream.replace(_download, "tqdm", functools.partial(tqdm, disable=None))
+        upstream.replace(_download, "tqdm", ProgressBar)
         return HubApi(config)
 
     def _client_for(self, name: str, kind: str) -> Any:

@@ -14,8 +14,8 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
-from tqdm import tqdm
 
+from ascend_recipes.base.progress_bar import ProgressBar
 from ascend_recipes.data.files.rows import BadRow
 from ascend_recipes.data.kinds.encoded import Encoded
 from ascend_recipes.data.kinds.row_kind import RowKind
@@ -66,9 +66,7 @@ def write_samples(path: Path, records_path: Path, encoder: LineEncoder, kind: Ro
         encoded: Iterator[pa.Table] = map(encode, batches)
         if processes > 1:
             encoded = stack.enter_context(workers.encoding(batches, encode, processes, path.parent))
-        progress = stack.enter_context(
-            tqdm(desc="Tokenising", total=len(records), unit=" rows", leave=False, disable=None)
-        )
+        progress = stack.enter_context(ProgressBar(desc="Tokenising", total=len(records), unit=" rows", leave=False))
         for batch, table in zip(batches, encoded, strict=True):
             writer.write_table(table)
             lines += len(table)

@@ -12,7 +12,7 @@ from transformers.trainer_callback import ExportableState
 
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import say
-from ascend_recipes.runs.folder.progress_bar import ProgressBar
+from ascend_recipes.base.progress_bar import ProgressBar
 
 
 class Meter(TrainerCallback, ExportableState):

@@ -6,9 +6,9 @@ import types
 
 from transformers.utils import logging
 
+from ascend_recipes.base import progress_bar
+from ascend_recipes.base.progress_bar import ProgressBar
 from ascend_recipes.devices import hardware
-from ascend_recipes.runs.folder import progress_bar
-from ascend_recipes.runs.folder.progress_bar import ProgressBar
 
 
 def test_a_file_gets_a_plain_line_now_and_then(monkeypatch, capsys):
