@@ -26,6 +26,7 @@ _ODD_SPACES = "no-break spaces, or spaces around the text, which are trained as 
 _EXCERPT = 2_000  # characters of a rejected row that are kept to show
 _NOT_KEPT = "(not kept, since it may hold an ignored column)"
 _OTHERS, _IN_ANOTHER = 30, 300  # the unused columns that are kept to trace a row by, and the characters of each
+_dumps = json.JSONEncoder(ensure_ascii=False, default=str).encode  # `json.dumps` would make an encoder for each row
 
 
 @dataclass
@@ -217,10 +218,6 @@ def _source(row: Row, others: dict[str, Any]) -> str:
         return ""
     texts = {name: cell if isinstance(cell, str) else _dumps(cell) for name, cell in islice(others.items(), _OTHERS)}
     return json.dumps({"sheet": row.sheet, "columns": {name: text[:_IN_ANOTHER] for name, text in texts.items()}})
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _has_odd_spaces(line: str) -> bool:
