@@ -91,7 +91,8 @@ def test_the_merged_demo_answers_alike_in_transformers_5_and_4_and_in_onnxruntim
     older = ["transformers==4.57.6", "tokenizers==0.22.*", "huggingface-hub==0.36.*"]
     older += ["requests", "urllib3", "certifi", "idna", "charset-normalizer"]  # that hub client's
     subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "4", *older], check=True
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", tmp_path / "4", *older],
+        check=True,
     )
     (tmp_path / "4/kernels.py").write_text("raise ImportError")  # ours is too new for that hub client
     for major in ("5", "4"):

@@ -11,6 +11,7 @@ from .chip import CHIP, STOPPED, require
 from .memory import card, describe_as, to_card, to_host
 
 _ANSWERS_ON_HOST = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive"}
+_UNWRITTEN = {"empty", "empty_strided"}  # what they return holds no numbers yet, and may be DeepSpeed's huge bucket
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
@@ -104,7 +105,10 @@ def run(operator, *args, **kwargs):
         if not isinstance(value, torch.Tensor):
             return value
         _require_dtypes([value])
-        _saturate(value.zero_() if STOPPED else value)
+        if STOPPED:
+            value.zero_()
+        if name not in _UNWRITTEN:
+            _saturate(value)
         return pairs[id(value)][1] if id(value) in pairs else to_card(value, device)
 
     args = _mapped(lower, args)
