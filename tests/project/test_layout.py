@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from ascend_recipes.data.kinds import known
 from tests.helpers.support import ROOT
 
 PACKAGES = sorted(
@@ -28,6 +29,10 @@ def test_no_folder_has_more_than_fifteen_modules():
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda path: path.name)
 def test_a_packages_docstring_lists_just_its_modules(package):
+    if package.name == "kinds":  # `known.py` is its list, so that a new kind needs one line and not two
+        listed = {type(kind).__module__.rpartition(".")[2] for kind in known.KINDS.values()}
+        assert listed == modules(package) - {"row_kind", "encoded", "known"}
+        return
     docstring = ast.get_docstring(ast.parse((package / "__init__.py").read_text()))
     assert set(re.findall(r"(?m)^ +(\w+)  +\S", docstring)) == modules(package)
 

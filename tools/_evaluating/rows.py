@@ -18,7 +18,8 @@ from ascend_recipes.data.samples.questions import Questions
 from ascend_recipes.data.samples.row_files import EarlierRun
 from ascend_recipes.data.samples.run_data import usable
 from ascend_recipes.data.samples.samples import Samples
-from ascend_recipes.data.schemas.columns import Columns, normalise
+from ascend_recipes.data.schemas.column_names import normalise
+from ascend_recipes.data.schemas.columns import Columns
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from common.tokenization.encoder import Tokenization
 
