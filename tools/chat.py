@@ -3,11 +3,7 @@
 python tools/chat.py output/qwen2.5-7b-lora [--prompt TEXT]
 """
 
-import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
-
+import _checkout  # noqa: F401  # isort: skip
 import common.preflight  # noqa: F401
 
 # isort: split

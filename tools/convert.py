@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
-
+import _checkout  # noqa: F401  # isort: skip
 import common.host_only  # noqa: F401
 
 # isort: split

@@ -18,8 +18,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
-
+import _checkout  # noqa: F401  # isort: skip
 import common
 from ascend_recipes.base import console, known_errors
 from ascend_recipes.base.commands import tool
@@ -89,10 +88,8 @@ def _examine(full: bool, with_runs: bool) -> Iterator[Finding]:
     if devices[-1].status == "fault":
         yield Finding("full check", "warning", "It did not run.", "Mend the fault above first.")
         return
-    yield from _probe("operators")
-    yield from _probe("training step")
-    yield from _probe("LoRA step")
-    yield from _probe("generation")
+    for name in ("operators", "training step", "LoRA step", "generation"):
+        yield from _probe(name)
     if cards := devices[-1].facts["cards"]:
         launcher = ["-P", _LAUNCHER, "--nnodes", "1", "--nproc_per_node", str(len(cards)), "--master_port", "0"]
         yield from _probe("all-reduce", *launcher)

@@ -3,11 +3,7 @@
 python tools/export_onnx.py output/qwen2.5-7b-lora my-onnx --chip Ascend310P3
 """
 
-import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
-
+import _checkout  # noqa: F401  # isort: skip
 import common.host_only  # noqa: F401
 
 # isort: split

@@ -5,12 +5,10 @@ python tools/make_pairs.py --questions asked.xlsx --output pairs.xlsx --model Qw
 A server's key goes in ENDPOINT_API_KEY. After a kill, the same command goes on.
 """
 
-import sys
 from argparse import Namespace
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
-
+import _checkout  # noqa: F401  # isort: skip
 import common.preflight  # noqa: F401
 
 # isort: split

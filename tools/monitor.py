@@ -8,15 +8,13 @@ import json
 import sys
 import time
 from collections import deque
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+import _checkout  # noqa: F401  # isort: skip
 from ascend_recipes.base import console
 from ascend_recipes.base.parser import Parser, number
 

@@ -4,11 +4,9 @@ python tools/predict.py output/qwen2.5-7b-lora new.xlsx --output answered.xlsx
 NPROC=8 before the command uses eight cards. After a kill, the same command goes on.
 """
 
-import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a checkout
-
+import _checkout  # noqa: F401  # isort: skip
 import common.preflight  # noqa: F401
 
 # isort: split

@@ -94,14 +94,9 @@ def keep_bars_out_of_a_log() -> None:
         logging.disable_progress_bar()
 
 
-def lacks_bf16(device: Device) -> bool:
-    """Whether this is an NPU that can't even hold bf16."""
-    return device.type == "npu" and not torch.get_device_module("npu").is_bf16_supported()
-
-
 def converting_on_the_host(device: Device) -> contextlib.AbstractContextManager:
     """On a chip without bf16, make `from_pretrained` convert each tensor before it sends it to the card."""
-    if not lacks_bf16(device):
+    if device.type != "npu" or torch.get_device_module("npu").is_bf16_supported():
         return contextlib.nullcontext()
     return upstream.replaced(core_model_loading, "_materialize_copy", convert_then_send)
 

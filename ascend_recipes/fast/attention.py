@@ -72,11 +72,6 @@ class SegmentLayout:
         rows = [[0, *accumulate(lengths)] for lengths in (self.query_lengths, self.key_lengths)]
         return torch.tensor(rows, dtype=torch.int32, device=self.key_index.device).unbind()
 
-    def model_inputs(self) -> dict[str, Any]:
-        """Return the keywords that carry this layout through transformers' decoder."""
-        # transformers takes a 4-D mask as final, so an empty one stops it from building a square one over the piece.
-        return {"layout": self, "attention_mask": self.key_index.new_empty(1, 1, 0, 0, dtype=torch.bool)}
-
 
 def use_packed_attention(model: PreTrainedModel) -> None:
     """Let the model take a `SegmentLayout`. Without one, as in generation, its attention is transformers' SDPA."""

@@ -84,7 +84,7 @@ class _JoinedSwiGLU(torch.autograd.Function):
         return of_joined
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, kernel: Callable[..., Tensor] | None = None) -> Tensor:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, kernel: Callable[..., Tensor] | None) -> Tensor:
     """Apply rotary positions to `x` [tokens, heads, size], with a card's `kernel` if there is one."""
     return _Rotary.apply(x, cos, sin, kernel or _rotate)
 

@@ -20,7 +20,7 @@ def use_lean_layers(model: PreTrainedModel) -> None:
     *others, last = model_parts.of(model).layers
     for layer in others:
         patches.replace_forward(layer, _forward)
-    patches.replace_forward(last, _last_forward)
+    patches.replace_forward(last, functools.partial(_forward, is_last=True))
 
 
 def join_projections(model: PreTrainedModel) -> None:
@@ -29,10 +29,6 @@ def join_projections(model: PreTrainedModel) -> None:
         for layer in model_parts.of(model).layers:
             join_weights(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj)
             join_weights(layer.mlp.gate_proj, layer.mlp.up_proj)
-
-
-def _last_forward(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _forward(layer, hidden, *args, is_last=True, **kwargs)
 
 
 def _forward(layer: Any, hidden: Tensor, *args: Any, is_last: bool = False, **kwargs: Any) -> Tensor:

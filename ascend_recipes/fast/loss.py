@@ -32,17 +32,12 @@ def token_logprobs(
     return torch.cat([score(head, rows, wanted, temperature) for rows, wanted in chunks])
 
 
-def chunked_loss(head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
-    """Return the mean cross-entropy of `targets`."""
-    return mean_loss(token_logprobs(head, hidden, targets))
-
-
 def mean_loss(logprobs: Tensor) -> Tensor:
     """Return minus the mean. With no targets it is zero, and still part of the graph."""
     return logprobs.sum() / -max(1, len(logprobs))
 
 
-def logprobs_of_logits(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+def logprobs_of_logits(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """Return the log-probability of each of `targets` [n] under `logits` [n, vocabulary], in fp32."""
     logits = logits.float() if temperature == 1 else logits.float() / temperature
     return -cross_entropy(logits, targets, reduction="none")

@@ -110,7 +110,8 @@ def _score_piece(
         if past:
             key_lengths, key_index = past.paths(key_lengths, key_index)
         layout = SegmentLayout(query_lengths, key_lengths, key_index, read=sources, past=past, calls=calls)
-        masks = layout.model_inputs()
+        # transformers takes a 4-D mask as final, so an empty one stops it from building a square one over the piece.
+        masks = {"layout": layout, "attention_mask": key_index.new_empty(1, 1, 0, 0, dtype=torch.bool)}
     with past.repeating_dropout(input_ids.device, runs_again) if past else contextlib.nullcontext():
         decoded = parts.decoder(input_ids, position_ids=position_ids, use_cache=False, **masks)
         hidden = decoded.last_hidden_state.flatten(0, 1)

@@ -50,12 +50,8 @@ def require_training(device: Device, dropout: float = 0, plain: bool = False) ->
             f"{tool('doctor')} checks the install, and a newer CANN may have the operator. Failing that, train on a "
             "910B or a GPU, and serve the merged model here."
         )
-    overflow = " An overflow is seen." if _is_half(device) else ""
+    overflow = " An overflow is seen." if device.precision == "fp16" else ""
     say(f"The probe passed: the gradient is the host's, and the loss falls.{overflow}")
-
-
-def _is_half(device: Device) -> bool:
-    return device.precision == "fp16"
 
 
 def _fault(device: Device, dropout: float, plain: bool, stage: list[str]) -> str:
@@ -104,7 +100,7 @@ def _fault(device: Device, dropout: float, plain: bool, stage: list[str]) -> str
         if not torch.allclose(torch.ops.aten.native_dropout_backward(ones, mask, 1 / (1 - dropout)), kept, rtol=0.01):
             return "dropped other numbers on the way back"
     stage.append("the test for overflows")
-    if _is_half(device) and (overflows(_SCALE) or not overflows(1e9)):
+    if device.precision == "fp16" and (overflows(_SCALE) or not overflows(1e9)):
         return "gave a wrong answer"
     return ""
 

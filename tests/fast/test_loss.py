@@ -3,7 +3,7 @@ import torch
 
 from ascend_recipes.data.batches.packing import pack
 from ascend_recipes.fast import fast_path
-from ascend_recipes.fast.loss import CHUNK, chunked_loss, token_logprobs
+from ascend_recipes.fast.loss import CHUNK, mean_loss, token_logprobs
 from ascend_recipes.fast.piece_forward import model_inputs
 from tests.helpers import tiny
 from tests.helpers.reference import sequence, with_lora
@@ -37,7 +37,8 @@ def test_equals_cross_entropy_under_any_scale(positions, trained_head):
     head = torch.nn.Linear(16, 100, bias=False).requires_grad_(trained_head)
     hidden, targets = torch.randn(positions, 16, requires_grad=True), torch.randint(100, (positions,))
     inputs = [hidden, *head.parameters()] if trained_head else [hidden]
-    got, want = chunked_loss(head, hidden, targets), torch.nn.functional.cross_entropy(head(hidden), targets)
+    got = mean_loss(token_logprobs(head, hidden, targets))
+    want = torch.nn.functional.cross_entropy(head(hidden), targets)
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(torch.autograd.grad(got * 3.5, inputs), torch.autograd.grad(want * 3.5, inputs))
 

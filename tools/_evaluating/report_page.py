@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from ascend_recipes.base import private
-from ascend_recipes.base.console import printable
+from ascend_recipes.base.console import printable, some
 from ascend_recipes.base.score_names import shown
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
@@ -37,7 +37,7 @@ def write(path: Path, run: FinishedRun, summary: Summary, entries: list[ReportEn
         words=words,
         name=run.name,
         base=Path(run.base).name,
-        data=_file_names(entries),
+        data=some(dict.fromkeys(Path(entry.origin["file"]).name for entry in entries)),
         scores=scores,
         models=summary.models,
         shown=shown,
@@ -56,11 +56,6 @@ def write(path: Path, run: FinishedRun, summary: Summary, entries: list[ReportEn
 
 def _is_wrong(entry: ReportEntry) -> bool:
     return entry.is_right("after") is False or entry.is_right("endpoint") is False
-
-
-def _file_names(entries: list[ReportEntry]) -> str:
-    names = list(dict.fromkeys(Path(entry.origin["file"]).name for entry in entries))
-    return ", ".join(names[:5] + ["..."] * bool(names[5:]))
 
 
 def _mix_ups(confusion: dict[str, Any]) -> list[tuple[int, str, str | None]]:

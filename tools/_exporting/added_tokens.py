@@ -1,12 +1,10 @@
 """Writing a run's new tokens into copies of the base's tokenizer files, whose form stays the maker's."""
 
-import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ascend_recipes.base.console import say, some
 from ascend_recipes.runs.results.finished_run import FinishedRun
+from ascend_recipes.runs.serving import stock_files
 
 _FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -19,24 +17,17 @@ def write(run: FinishedRun, folder: Path) -> None:
         return
     entries = {i: {name: getattr(token, name) for name in _FIELDS} for i, token in sorted(added.items())}
 
-    def into_the_tokenizer(file: dict[str, Any]) -> None:
+    tokenizer_file, config_file = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    if tokenizer := stock_files.read(tokenizer_file):
         # An id is given in order, so any that only tokenizer_config.json lists must come first.
-        listed = {token["id"] for token in file["added_tokens"]}
+        listed = {token["id"] for token in tokenizer["added_tokens"]}
         earlier = {i: {name: getattr(token, name) for name in _FIELDS} for i, token in own.items() if i not in listed}
-        file["added_tokens"] += [{"id": i, **entry} for i, entry in sorted((earlier | entries).items())]
-
-    def into_the_config(file: dict[str, Any]) -> None:
-        if "added_tokens_decoder" in file or not (folder / "tokenizer.json").exists():
-            file.setdefault("added_tokens_decoder", {}).update({str(i): entry for i, entry in entries.items()})
-
-    _edit(folder / "tokenizer.json", into_the_tokenizer)
-    _edit(folder / "tokenizer_config.json", into_the_config)
-    _edit(folder / "added_tokens.json", lambda file: file.update({token.content: i for i, token in added.items()}))
+        tokenizer["added_tokens"] += [{"id": i, **entry} for i, entry in sorted((earlier | entries).items())]
+        stock_files.write(tokenizer_file, tokenizer)
+    config = stock_files.read(config_file)
+    if "added_tokens_decoder" in config or (config_file.exists() and not tokenizer):
+        config.setdefault("added_tokens_decoder", {}).update({str(i): entry for i, entry in entries.items()})
+        stock_files.write(config_file, config)
+    if (ids_file := folder / "added_tokens.json").exists():
+        stock_files.write(ids_file, stock_files.read(ids_file) | {token.content: i for i, token in added.items()})
     say(f"The tokenizer gains {some(token.content for token in added.values())}.")
-
-
-def _edit(path: Path, change: Callable[[dict[str, Any]], None]) -> None:
-    if path.exists():
-        contents = json.loads(path.read_bytes())
-        change(contents)
-        path.write_text(json.dumps(contents, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -86,7 +86,7 @@ def _checked_base(run: FinishedRun) -> Path:
     return run.base_folder(weights=run.is_adapter)
 
 
-def _update_of(run: FinishedRun, base: Weights) -> updates.Update:
+def _update_of(run: FinishedRun, base: Weights) -> updates.SavedAdapter | updates.MergedByPeft:
     config = adapter_config.read(run.weights)
     adapter_config.require_the_original_base(config)
     if updates.is_known(config):

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,14 +19,6 @@ from ascend_recipes.runs.results.finished_run import FinishedRun
 from _exporting.weight_files import EMBEDDING, HEAD, Weights
 
 _NEW_ROWS = ".token_adapter.trainable_tokens_delta"  # which replace the base's, whatever the name says
-
-
-class Update(Protocol):
-    targets: list[str]  # the weights that it changes, by transformers' names
-    rows: int  # of the embedding and the head
-    changes_only_one_matrix: bool  # of those two, or both in different ways. Then they can't stay tied
-
-    def merged(self, target: str, weight: Tensor) -> Tensor: ...
 
 
 def is_known(config: dict[str, Any]) -> bool:
@@ -63,9 +55,10 @@ class SavedAdapter:
                 else:
                     is_turned = part == "embedding_A" or (config.get("fan_in_fan_out") and layer != "lm_head")
                     self._factors[f"{layer}.weight"] = (down.T, up.T) if is_turned else (up, down)
-        self.targets = [*self._factors, *self._new_rows]
-        self.rows = adapters.vocabulary_rows(str(folder), base.rows)
+        self.targets = [*self._factors, *self._new_rows]  # the weights that it changes, by transformers' names
+        self.rows = adapters.vocabulary_rows(str(folder), base.rows)  # of the embedding and the head
         matrices = {HEAD, EMBEDDING, base.find(EMBEDDING)}
+        # If it changes only one of those two, or both in different ways, they can't stay tied.
         self.changes_only_one_matrix = bool(matrices & self._factors.keys()) or HEAD in self._new_rows
 
     def _add_experts(self, name: str, up: Tensor, down: Tensor, rank: int, base: Weights) -> None:
@@ -98,7 +91,7 @@ class SavedAdapter:
 
 
 class MergedByPeft:
-    """Any other adapter that PEFT can merge. The whole model is in memory.
+    """Any other adapter that PEFT can merge, with the attributes of `SavedAdapter`. The whole model is in memory.
 
     `logits` are those of `ids` before the merge, with the adapter and without.
     """

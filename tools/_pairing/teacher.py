@@ -57,7 +57,7 @@ def _with_tokens_as_text(message: Message) -> Message:
 
 
 class Local:
-    """It imports torch only once it is made, so a served teacher needs none."""
+    """A teacher that runs in this process. It imports torch only once it is made, so a served teacher needs none."""
 
     def __init__(self, options: Namespace) -> None:
         from ascend_recipes.base.fetching import model_files

@@ -1,11 +1,8 @@
 """A private copy of the input files, so that every pass reads the same rows whatever happens to the files."""
 
-import contextlib
 import hashlib
 import io
 import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -60,13 +57,6 @@ class InputCopy:
     def changed(self) -> list[Path]:
         """Return the files that are now different, or gone."""
         return [path for path in self.paths if _present_digest(path) != self.digests[path]]
-
-
-@contextlib.contextmanager
-def taken(paths: list[Path], folder: Path) -> Iterator[InputCopy]:
-    """Yield a copy of the files on the disk of `folder`. It has no name there, so not even a kill leaves it behind."""
-    with tempfile.TemporaryFile(dir=folder) as store:
-        yield InputCopy(paths, store)
 
 
 def _present_digest(path: Path) -> str | None:

@@ -1,6 +1,7 @@
 """What `predict.py` does: read the rows, answer those that have no answer yet, and write them all back."""
 
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,7 +21,8 @@ from ascend_recipes.runs.results import finished_run
 from ascend_recipes.runs.results.finished_run import FinishedRun, say_how_to_ship
 from ascend_recipes.runs.results.output_file import OutputFile
 
-from _predicting import input_copy, output
+from _predicting import output
+from _predicting.input_copy import InputCopy
 from _predicting.questions import AskedRows
 from _predicting.table import OutputTable
 
@@ -44,8 +46,9 @@ def predict(options: Namespace) -> None:
         answerer = endpoint or cards.answerer(run, options, Batching(options.batch_size))
         return answerer.answer(requests, max_new_tokens)
 
-    with kept_answers.scratch_beside(out.path) as scratch, input_copy.taken(paths, scratch) as copy:
-        questions = AskedRows(copy, run.read_options(options), run, positions)
+    # The copy of the input has no name on the disk, so not even a kill leaves it behind.
+    with kept_answers.scratch_beside(out.path) as scratch, tempfile.TemporaryFile(dir=scratch) as store:
+        questions = AskedRows(InputCopy(paths, store), run.read_options(options), run, positions)
         output.require_room(questions, out.suffix)
         conditions = _conditions(run, options, endpoint)
         kept = Journal(kept_answers.path_for(scratch, conditions), questions.count, max_new_tokens)

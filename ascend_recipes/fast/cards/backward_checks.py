@@ -103,7 +103,7 @@ def loss_check(vocabulary: int, dtype: torch.dtype) -> Check:
 
     def fast(hidden: Tensor) -> Tensor:
         with _autocast(hidden):
-            return loss.chunked_loss(head_for(hidden), hidden, targets.to(hidden.device)).to(dtype)
+            return loss.mean_loss(loss.token_logprobs(head_for(hidden), hidden, targets.to(hidden.device))).to(dtype)
 
     def plain(hidden: Tensor) -> Tensor:
         return cross_entropy(head_for(hidden)(hidden), targets.to(hidden.device))
