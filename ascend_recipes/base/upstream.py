@@ -31,9 +31,8 @@ def replace(owner: Any, name: str, value: Any) -> None:
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Assign to an attribute that must exist already, for the length of the block."""
-    require(owner, name)
-    earlier = getattr(owner, name)
-    setattr(owner, name, value)
+    earlier = getattr(owner, name, None)
+    replace(owner, name, value)
     try:
         yield
     finally:

@@ -29,7 +29,7 @@ class NotFound(UserError):
     """The server has no such path or model. The message's first line is its reply, and the second a remedy."""
 
 
-def for_status(address: str, status: int, error: Any, location: str = "") -> UserError:
+def for_status(address: str, status: int, error: Any, location: str) -> UserError:
     """Return the error for a reply with this status. `error` is the reply's text, or its JSON's `error`."""
     fields = error if isinstance(error, dict) else {}
     code = fields["code"] if isinstance(fields.get("code"), str) else ""

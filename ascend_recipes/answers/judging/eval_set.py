@@ -38,10 +38,8 @@ class EvalSet:
     Of a pair, the chosen answer is the expected one. A prompt for a reward may have none.
     """
 
-    def __init__(
-        self, samples: Samples, trained_labels: Mapping[str, int] | None = None, may_reason: bool = False
-    ) -> None:
-        """`may_reason` is for a run that learnt from a reward, which was free to reason, and so is its base."""
+    def __init__(self, samples: Samples, trained_labels: Mapping[str, int], may_reason: bool = False) -> None:
+        """Make the rows' questions. With `may_reason`, as after learning from a reward, the base may reason too."""
         self.may_reason = may_reason
         self.closes_reasoning: bool = samples.source.manifest["settings"].get("closes_reasoning", False)
         self.samples, starts = samples, samples.source.starts_row[samples.lines]
@@ -64,7 +62,7 @@ class EvalSet:
                 self.rejected[row] = Answer.of(record["rejected"][0], record.get("tools"))
         expected = [question.expected.text for question in self.questions]
         is_free_text = self.prompts and (are_numbers(expected) or not all(prompt.expected for prompt in self.prompts))
-        task = Task() if is_free_text else Task.of(expected, trained_labels or {})
+        task = Task() if is_free_text else Task.of(expected, trained_labels)
         self.task = replace(task, has_tools=any(one.tools or one.expected.calls for one in self.questions))
 
     def _add_prompt(self, row: int, sample: int) -> None:
@@ -86,7 +84,7 @@ class EvalSet:
                     Question(row, messages[:turn], tools, expected, sample, number, start, end - start)
                 )
 
-    def enough_tokens(self, longest_trained: int = 0) -> int:
+    def enough_tokens(self, longest_trained: int) -> int:
         """Return the default token limit: 1.5 times the 99th percentile of the expected lengths, and at least 64.
 
         An answer that is longer than every label is wrong already, so there it is little more than the longest.

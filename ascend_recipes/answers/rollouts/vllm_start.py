@@ -11,7 +11,7 @@ from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.base.host import LOOPBACK
 from ascend_recipes.runs.serving import access, limits
 
-_MIDDLEWARE_FOLDER = "rollout_server"  # likewise
+_MIDDLEWARE_FOLDER = "rollout_server"  # inside the run's folder
 
 
 def require_a_key_beyond_this_machine(url: str, run_folder: Path) -> None:

@@ -32,11 +32,10 @@ def settings(folder: str) -> dict[str, Any]:
         targets = targets if isinstance(targets, str) else sorted([*targets, *(config.get("target_parameters") or ())])
         shape = {"lora_rank": config["r"], "lora_alpha": config["lora_alpha"], "lora_targets": targets}
         shape["lora_variant"] = "dora" if config.get("use_dora") else "rslora" if config.get("use_rslora") else None
-        if (summary := Path(folder, "summary.json").expanduser()).is_file():
-            run = json.loads(summary.read_bytes())["settings"]
-            shape |= {name: run.get(name) for name in ("quantize", "system", "tools")}
-            shape["columns"] = Remembered(run.get("columns") or {})
         recorded = _recorded_beside(Path(folder).expanduser())
+        if Path(folder, "summary.json").expanduser().is_file():
+            shape |= {name: recorded.get(name) for name in ("quantize", "system", "tools")}
+            shape["columns"] = Remembered(recorded.get("columns") or {})
         return shape | {"model": model} | {name: recorded.get(name) for name in ("yarn_factor", "add_tokens")}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"--adapter {folder} can't be read: {first_line(error)}. {GIVE}") from None

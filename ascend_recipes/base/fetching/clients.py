@@ -180,7 +180,7 @@ Hub = HuggingFace | ModelScope
 HUBS: dict[str, Hub] = {"huggingface": HuggingFace(), "modelscope": ModelScope()}
 
 
-def allowed(choice: str | None = None) -> list[Hub]:
+def allowed(choice: str | None) -> list[Hub]:
     """Return the hubs that a value of `--hub` allows, in the order in which they are asked."""
     return list(HUBS.values()) if choice is None or choice == "auto" else [HUBS[choice]]
 

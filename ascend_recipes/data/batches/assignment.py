@@ -87,7 +87,7 @@ def _sequences_in(one: Piece | Sequence) -> list[Sequence]:
     return one.sequences if isinstance(one, Piece) else [one]
 
 
-def assign_groups(groups: list[list[Sequence]], ranks: int, sharing: bool = True) -> list[list[Sequence]]:
+def assign_groups(groups: list[list[Sequence]], ranks: int, sharing: bool) -> list[list[Sequence]]:
     """Return each rank's sequences, with each group on one rank.
 
     The groups are sorted by their tokens and cut into consecutive runs. Then the busiest rank exchanges with others.

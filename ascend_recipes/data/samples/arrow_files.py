@@ -5,7 +5,6 @@ The finished file holds a line for each sample and for each rejected row, in the
 
 import contextlib
 import functools
-import hashlib
 import json
 from collections.abc import Iterator
 from itertools import islice
@@ -20,7 +19,7 @@ from ascend_recipes.data.files.rows import BadRow
 from ascend_recipes.data.kinds.encoded import Encoded
 from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.reading import Entry
-from ascend_recipes.data.samples import workers
+from ascend_recipes.data.samples import questions, workers
 from ascend_recipes.data.samples.chat_format import LineEncoder
 
 _ROWS_FOR_EACH_PROCESS = 2_000  # fewer are done before another process has started
@@ -90,7 +89,7 @@ def _encode(batch: pa.RecordBatch, encoder: LineEncoder, kind: RowKind) -> pa.Ta
             encoded = Encoded(empty_because=fault.reason)
         entry["reason"] = entry["reason"] or encoded.empty_because
         entry["notes"] = [] if entry["reason"] else list(dict.fromkeys(entry["notes"] + encoded.notes))
-        entry["key"] = int.from_bytes(hashlib.sha256(entry["record"].encode()).digest()[:8], signed=True)
+        entry["key"] = questions.hash_of(entry["record"])
         entry["whole_length"] = encoded.whole_length
         for sample in encoded.samples or [[]]:
             for name in kind.stored_fields:

@@ -39,11 +39,11 @@ def keys_of(record: str) -> Keys:
         beginnings.append(_as_number(digest.digest()))
     system = messages[0]["content"] if messages[0]["role"] == "system" else ""
     digest.update(f"\1{system}".encode())
-    as_typed = beginnings[-1] if typed == asked else _hash("\0".join(typed))
-    return Keys(beginnings, as_typed, _hash(system), _as_number(digest.digest()))
+    as_typed = beginnings[-1] if typed == asked else hash_of("\0".join(typed))
+    return Keys(beginnings, as_typed, hash_of(system), _as_number(digest.digest()))
 
 
-def _hash(text: str) -> int:
+def hash_of(text: str) -> int:
     return _as_number(hashlib.sha256(text.encode()).digest())
 
 

@@ -46,7 +46,7 @@ def groups_to_hold_out(groups: np.ndarray, labels: np.ndarray, is_taken: np.ndar
     return chosen
 
 
-def keys_to_hold_out_in_version_1(keys: np.ndarray, fraction: float, seen: np.ndarray | None = None) -> list[int]:
+def keys_to_hold_out_in_version_1(keys: np.ndarray, fraction: float, seen: np.ndarray | None) -> list[int]:
     """Return the hashes that a run with data of version 1 held out, which it needs in order to resume.
 
     They are the lowest that make up that share. Those that were `seen` are not taken, unless all were.

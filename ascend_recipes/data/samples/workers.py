@@ -39,32 +39,6 @@ class _ParentPipe:
         os._exit(1)
 
 
-@contextlib.contextmanager
-def _running_tasks(
-    pool: ProcessPoolExecutor, pipe: _ParentPipe, task: Callable[[int], None], count: int
-) -> Iterator[list[Future[None]]]:
-    """Start `task(0)` to `task(count - 1)`, give their futures, and end the workers when the block is left.
-
-    A task must leave its result in a file: the pool would wait for ever for a worker that is killed while it sends one.
-    """
-    try:
-        # Workers inherit the mask, so a Ctrl-C reaches only this process, which then ends them.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            futures = [pool.submit(task, number) for number in range(count)]
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        yield futures
-    except (BrokenProcessPool, MemoryError):
-        raise UserError(
-            "A process that was tokenising the data was killed, most likely because the machine ran out of memory. "
-            "Free some memory, or start fewer processes: with `taskset -c 0` before the command, there is only one."
-        ) from None
-    finally:
-        pipe.close()
-        pool.shutdown()
-
-
 def cores() -> int:
     """Return the number of cores that this process may use. In a container, that is often fewer than the host has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -74,9 +48,10 @@ def cores() -> int:
 def encoding(
     batches: list[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.Table], processes: int, folder: Path
 ) -> Iterator[Iterator[pa.Table]]:
-    """Give the tokenised batches in order, as workers finish them. Each comes by way of a file in `folder`.
+    """Give the tokenised batches in order, as workers finish them, and end the workers when the block is left.
 
-    Workers are forked, so they share this process's tokenizer. `Dataset.map` would send each a copy.
+    Workers are forked, so they share this process's tokenizer. `Dataset.map` would send each a copy. A batch comes by
+    way of a file in `folder`: the pool would wait for ever for a worker that is killed while it sends one.
     """
 
     def write(number: int) -> None:
@@ -96,10 +71,25 @@ def encoding(
     pipe = _ParentPipe()
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), pipe.watch)
     try:
-        with _running_tasks(pool, pipe, _run_task, len(batches)) as futures:
-            yield read(futures)
+        yield read(_start_tasks(pool, len(batches)))
+    except (BrokenProcessPool, MemoryError):
+        raise UserError(
+            "A process that was tokenising the data was killed, most likely because the machine ran out of memory. "
+            "Free some memory, or start fewer processes: with `taskset -c 0` before the command, there is only one."
+        ) from None
     finally:
+        pipe.close()
+        pool.shutdown()
         del _task  # or the records would stay mapped, and take up the disk, for the whole run
+
+
+def _start_tasks(pool: ProcessPoolExecutor, count: int) -> list[Future[None]]:
+    # Workers inherit the mask, so a Ctrl-C reaches only this process, which then ends them.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return [pool.submit(_run_task, number) for number in range(count)]
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _run_task(number: int) -> None:

@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import socket
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 
 from ascend_recipes.base.console import UserError, some
 from ascend_recipes.base.fetching import model_files
+from ascend_recipes.runs.folder.checkpoint import checksum_of
 
 # Flags that name files, whose contents are compared instead, and flags that have no effect on the result.
 _MAY_DIFFER = """model hub data eval_data columns encoding adapter reward deepspeed output_dir resume_from_checkpoint
@@ -80,9 +80,7 @@ def weights_in(folder: Path) -> dict[str, str]:
     """Return a checksum of all of a model's weights, as a job to compare."""
     checksum = 0
     for name in sorted(model_files.weight_files(folder)):
-        with (folder / name).open("rb") as file:
-            while chunk := file.read(2**24):
-                checksum = zlib.crc32(chunk, checksum)
+        checksum = checksum_of(folder / name, checksum)
     return {"model weights": f"{_HASHED}{checksum:x}"}
 
 

@@ -8,14 +8,14 @@ from ascend_recipes.data.read_options import DATA_VERSION, ReadOptions
 from ascend_recipes.data.samples import lengths, run_data
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.run_data import Data
-from ascend_recipes.runs.folder import checkpoint
+from ascend_recipes.runs.folder import checkpoint, resuming
 from ascend_recipes.runs.options.recipe_flags import Flags
 
 
 def settings(flags: Flags) -> dict[str, Any]:
     """Return what the checkpoint that this command would continue has recorded, or nothing for a new run."""
-    named = flags.resume_from_checkpoint
-    candidates = [Path(named)] if named and named.lower() != "true" else checkpoint.whole_in(Path(flags.output_dir))
+    named = resuming.named_checkpoint(flags)
+    candidates = [named] if named else checkpoint.whole_in(Path(flags.output_dir))
     marker = checkpoint.read_marker(candidates[-1]) if candidates else {}
     return marker.get("run", {}) | marker.get("further_settings", {})
 

@@ -1,6 +1,5 @@
 """The checkpoint with the best held-out score: naming it, delivering it, and stopping when no better one comes."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,13 @@ from ascend_recipes.base import score_names
 from ascend_recipes.base.console import count, say
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.runs.folder import checkpoint
-from ascend_recipes.runs.folder.curves import Curves
+from ascend_recipes.runs.folder.curves import Curves, points_of
 
 
 class BestModel(TrainerCallback):
     """Keeps `state.best_model_checkpoint` right. With `patience`, it stops after that many evaluations without gain."""
 
-    def __init__(self, folder: Path, patience: int | None = None, score: str = "loss") -> None:
+    def __init__(self, folder: Path, patience: int | None, score: str) -> None:
         self._folder, self._patience, self._score = folder, patience, score
 
     def update(self, state: TrainerState) -> str | None:
@@ -79,7 +78,7 @@ class BestAfterABadEnd(TrainerCallback):
         if getattr(args, "deepspeed", None) and args.save_only_model:  # DeepSpeed loads only its own files
             can_go_back = False
         curves = self._curves.with_history(state.log_history)
-        by_loss = score_names.chosen(getattr(args, "metric_for_best_model", None)) == "loss"
+        by_loss = score_names.chosen(args.metric_for_best_model) == "loss"
         has_ended_badly = curves.divergence() or (by_loss and curves.has_overfitted())
         args.load_best_model_at_end = self._is_requested or bool(can_go_back and has_ended_badly)
 
@@ -97,7 +96,7 @@ def announce_delivery(args: TrainingArguments, state: TrainerState) -> str | Non
     """
     if not (args.load_best_model_at_end and state.best_model_checkpoint):
         return None
-    score = score_names.chosen(getattr(args, "metric_for_best_model", None))
+    score = score_names.chosen(args.metric_for_best_model)
     state.best_model_checkpoint, title = _best_undamaged(args, state, score), score_names.in_a_sentence(score)
     if state.best_model_checkpoint:
         say(f"Delivering the weights of {state.best_model_checkpoint}, which has the best held-out {title}.")
@@ -134,6 +133,5 @@ def is_last_step_evaluated(state: TrainerState) -> bool:
 
 def _costs(state: TrainerState, score: str) -> dict[int, float]:
     """Return the score by step, with the sign that makes lower better, and without that of the untrained weights."""
-    key, sign = f"eval_{score}", 1 if score == "loss" else -1
-    measured = [entry for entry in state.log_history if math.isfinite(entry.get(key, math.nan))]
-    return {entry["step"]: sign * entry[key] for entry in measured if entry["step"]}
+    sign = 1 if score == "loss" else -1
+    return {step: sign * value for step, value in points_of(state.log_history, f"eval_{score}") if step}

@@ -38,7 +38,7 @@ def read_marker(checkpoint: Path) -> dict[str, Any]:
     return marker if intact else {}
 
 
-def write_marker(checkpoint: Path, run: dict[str, Any], further_settings: dict[str, Any] | None = None) -> None:
+def write_marker(checkpoint: Path, run: dict[str, Any], further_settings: dict[str, Any]) -> None:
     """Mark a checkpoint as whole, once all its files are on the disk.
 
     `run` and `further_settings` say which run it belongs to. Release 0.1 fails on a key of `run` that it does not know.
@@ -48,7 +48,7 @@ def write_marker(checkpoint: Path, run: dict[str, Any], further_settings: dict[s
     marker = {
         "format_version": FORMAT_VERSION,
         "run": run,
-        "further_settings": further_settings or {},
+        "further_settings": further_settings,
         "files": files,
         "crc32": _checksums(checkpoint, list(files)),
     }
@@ -77,12 +77,11 @@ def damaged_file(checkpoint: Path, prefix: str = "") -> str:
 
 def _checksums(checkpoint: Path, names: list[str]) -> dict[str, int]:
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        return dict(zip(names, pool.map(_checksum, [checkpoint / name for name in names]), strict=True))
+        return dict(zip(names, pool.map(checksum_of, [checkpoint / name for name in names]), strict=True))
 
 
-def _checksum(path: Path) -> int:
-    """Return the file's CRC-32, which finds accidents and is quicker than a cryptographic hash."""
-    checksum = 0
+def checksum_of(path: Path, checksum: int = 0) -> int:
+    """Return the file's CRC-32, continued from `checksum`. It finds accidents, and is quicker than a secure hash."""
     with path.open("rb") as file:
         while block := file.read(2**22):
             checksum = zlib.crc32(block, checksum)

@@ -15,6 +15,11 @@ _SPREAD_OF_ROWS, _SPREAD_OF_TOKENS = 0.25, 1.0
 _DIVERGED_TIMES, _DIVERGED_NATS = 1.5, 2.0  # a training loss that has risen by both has diverged
 
 
+def points_of(history: list[dict[str, float]], name: str) -> list[tuple[int, float]]:
+    """Return each step and value of one figure in Trainer's log. A value that is not a number is left out."""
+    return [(int(entry["step"]), entry[name]) for entry in history if math.isfinite(entry.get(name, math.nan))]
+
+
 @dataclass(frozen=True)
 class Curves:
     """A run's losses, each as (step, loss) in the order of logging, and how much was held out."""
@@ -32,12 +37,8 @@ class Curves:
         return cls([], [], rows, tokens).with_history(history)
 
     def with_history(self, history: list[dict[str, float]]) -> "Curves":
-        """Return the curves of this log. A skipped step, whose loss is not a number, is left out."""
-
-        def curve(name: str) -> list[tuple[int, float]]:
-            return [(int(entry["step"]), entry[name]) for entry in history if math.isfinite(entry.get(name, math.nan))]
-
-        return replace(self, training=curve("loss"), heldout=curve("eval_loss"))
+        """Return the curves of this log."""
+        return replace(self, training=points_of(history, "loss"), heldout=points_of(history, "eval_loss"))
 
     def divergence(self) -> tuple[float, float] | None:
         """Return the training loss before and after, if each of the last few steps is far above an earlier level."""

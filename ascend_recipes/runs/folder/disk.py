@@ -1,12 +1,14 @@
 """How much of the disk a run takes, and refusing one that would fill it."""
 
+import shutil
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ascend_recipes.base.console import count, size, some
+from ascend_recipes.base.console import UserError, count, size, some
 from ascend_recipes.base.fetching.model_files import ModelSource
-from ascend_recipes.runs.folder import checkpoint, run_folder
+from ascend_recipes.runs.folder import checkpoint
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def estimate(options: SaveOptions, trained: int, is_16_bit: bool, has_deepspeed:
 
 
 def require_room(use: DiskUse, folder: Path | None, model: ModelSource, weights: int) -> None:
-    """Check for what is left to download of a model of that many weights, and for what is left to write to `folder`.
+    """Refuse a run with no room for the rest of its download, of that many weights, or for its files in `folder`.
 
     `folder` is None on a rank that writes nothing there.
     """
@@ -51,4 +53,12 @@ def require_room(use: DiskUse, folder: Path | None, model: ModelSource, weights:
         needs[folder] = use.result + use.checkpoint * still_to_write
         if unused := [path for path in folder.glob("*checkpoint-*") if path not in whole]:
             remedy += f" The run will not use {some(unused)}, which you may delete."
-    run_folder.require_room(needs, remedy)
+    by_disk = Counter[int]()  # the needs of folders on one disk add up
+    for path, byte_count in needs.items():
+        by_disk[path.stat().st_dev] += byte_count
+    for path, byte_count in needs.items():
+        needed = by_disk[path.stat().st_dev]
+        if byte_count and needed > (free := shutil.disk_usage(path).free):
+            raise UserError(
+                f"The run needs about {size(needed)} on the disk of {path}, which has {size(free)} free. {remedy}"
+            )

@@ -26,19 +26,10 @@ from ascend_recipes.runs.folder.run_folder import ELSEWHERE
 _FIXED = """learning_rate lr_scheduler_type warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon seed
     data_seed train_sampling_strategy dataloader_drop_last bf16 fp16 world_size"""
 _FOLLOW_THE_HELDOUT_LOSS = ("reduce_lr_on_plateau", "greedy")  # schedules that each evaluation moves
-# What saved weights must fit.
-_SHAPE = (
-    "lora_rank",
-    "lora_alpha",
-    "lora_targets",
-    "lora_variant",
-    "add_tokens",
-    "model",
-    "model config",
-    "model weights",
-    "model shards",
-)
-_OF_LORA = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_variant")
+_LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_targets", "lora_variant")
+_OF_LORA = (*_LORA_SHAPE, "lora_dropout")
+_MODEL_FILES = ("model config", "model weights", "model shards")
+_SHAPE = (*_LORA_SHAPE, "add_tokens", "model", *_MODEL_FILES)  # what saved weights must fit
 EDITS = "edits in the script"  # the further setting that has what `edits_in` gives
 NEXT_TOKEN = "next_token"  # the objective of a checkpoint that names none
 # What a marker means if it lacks the key.
@@ -125,7 +116,7 @@ class RunIdentity:
             del earlier["model"]
         skipped = (EDITS, *_OF_LORA) if self.lora_changes else (EDITS,)
         changed = [name for name in earlier if name not in skipped and not _is_same(name, earlier[name], now.get(name))]
-        if self.lora_changes and not {"model config", "model weights", "model shards"} & set(changed):
+        if self.lora_changes and not set(_MODEL_FILES) & set(changed):
             is_an_adapter = (checkpoint / "adapter_config.json").exists()
             changed += self.lora_changes(checkpoint) if is_an_adapter else ["lora_rank"]
         refuse_changes(checkpoint, list(dict.fromkeys(changed)))

@@ -65,8 +65,7 @@ class Metrics(TrainerCallback):
 
 def _is_older_than_the_run(adapter: Path, args: TrainingArguments) -> bool:
     """Whether an adapter's file is untouched since the run began, for a checkpoint that has not recorded its hash."""
-    named = resuming.named_checkpoint(args)
-    marker = (named.parent if named else Path(args.output_dir)) / RUN_MARKER
+    marker = resuming.resumed_folder(args) / RUN_MARKER
     return marker.is_file() and (adapter / "adapter_model.safetensors").stat().st_ctime <= marker.stat().st_mtime
 
 

@@ -69,6 +69,12 @@ def named_checkpoint(args: TrainingArguments) -> Path | None:
     return Path(wanted) if wanted and wanted.lower() != "true" else None
 
 
+def resumed_folder(args: TrainingArguments) -> Path:
+    """Return the folder of the run that this one would continue."""
+    named = named_checkpoint(args)
+    return named.parent if named else Path(args.output_dir)
+
+
 def candidate(args: TrainingArguments, identity: RunIdentity, samples: int, whole: list[Path]) -> Path | None:
     """Return the named checkpoint, or else the newest of `whole`, if this command may continue it."""
     folder, wanted = Path(args.output_dir), args.resume_from_checkpoint

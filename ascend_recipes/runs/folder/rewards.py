@@ -1,7 +1,6 @@
 """A run's rewards: `rewards.png`, a change of their code, and a warning if preferred answers lose probability."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import say, some
 from ascend_recipes.data.kinds.row_kind import Plots
+from ascend_recipes.runs.folder.curves import points_of
 
 EARLIER = "earlier_"  # in Trainer's log, marks held-out figures that today's code would score otherwise
 _CODE, _SCORES = "reward code", "score versions"  # keys in Trainer's saved state
@@ -107,7 +107,7 @@ def fall_of_the_preferred(history: list[dict[str, float]]) -> tuple[float, float
     """Return the preferred answers' log-probability at the start and now, if it has clearly fallen."""
 
     def curve(name: str) -> list[float]:
-        return [entry[name] for entry in history if math.isfinite(entry.get(name, math.nan))]
+        return [value for _, value in points_of(history, name)]
 
     trained, reference, held = curve("logps/chosen"), curve("ref_logps/chosen"), curve("eval_logps/chosen")
     comparisons = [(held[0], held[-1], _CLEAR_FALL)] if held else []
@@ -119,11 +119,7 @@ def fall_of_the_preferred(history: list[dict[str, float]]) -> tuple[float, float
 
 
 def plot(
-    path: Path,
-    steps: list[dict[str, float]],
-    evaluations: list[dict[str, Any]],
-    panels: Plots,
-    changes: Sequence[int] = (),
+    path: Path, steps: list[dict[str, float]], evaluations: list[dict[str, Any]], panels: Plots, changes: list[int]
 ) -> None:
     """Draw each metric by step: thin for the training rows, and with dots for the held-out ones.
 
@@ -150,7 +146,7 @@ def plot(
     figure.savefig(path, dpi=120)
 
 
-def _with_gaps(steps: list[dict[str, float]], changes: Sequence[int]) -> list[dict[str, float]]:
+def _with_gaps(steps: list[dict[str, float]], changes: list[int]) -> list[dict[str, float]]:
     """Return the logged steps with an entry of NaN at each change, where matplotlib lifts the pen."""
     entries = steps[:1]
     for earlier, later in pairwise(steps):

@@ -1,4 +1,4 @@
-"""A run's output folder: it is ours, nobody else trains in it, every machine sees it, and its disk has room."""
+"""A run's output folder: it is ours, nobody else trains in it, every machine sees it, and its files are whole."""
 
 import errno
 import fcntl
@@ -8,12 +8,10 @@ import re
 import secrets
 import shutil
 import zipfile
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from ascend_recipes.base import console
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.data.files.sources import RUN_MARKER
 
@@ -100,20 +98,6 @@ def require_shared(folder: Path, args: "TrainingArguments", total: Callable[[int
             f"{folder} is not the same folder on every machine, so no checkpoint would be whole. Put --output_dir on "
             "storage that they share, or pass --save_strategy no."
         )
-
-
-def require_room(needs: dict[Path, int], remedy: str) -> None:
-    """Refuse a run that would fill a disk. `needs` gives bytes for each existing folder; those on one disk add up."""
-    by_disk = Counter[int]()
-    for folder, size in needs.items():
-        by_disk[folder.stat().st_dev] += size
-    for folder in (folder for folder, size in needs.items() if size):
-        needed, free = by_disk[folder.stat().st_dev], shutil.disk_usage(folder).free
-        if needed > free:
-            raise UserError(
-                f"The run needs about {console.size(needed)} on the disk of {folder}, which has "
-                f"{console.size(free)} free. {remedy}"
-            )
 
 
 def require_written(folder: Path) -> None:

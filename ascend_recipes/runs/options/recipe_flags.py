@@ -186,13 +186,10 @@ class _RecipeParser(Parser):
         stock_flags.shorten_help(self)
         return f"{super().format_help()}\nDefaults are in brackets. --help_all lists the other flags of transformers.\n"
 
-    def format_all_help(self) -> str:
-        return super().format_help()
-
 
 class _HelpAll(argparse.Action):
     def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
-        print(parser.format_all_help(), end="")
+        print(Parser.format_help(parser), end="")  # which is not shortened
         parser.exit()
 
 

@@ -176,7 +176,7 @@ def drop_from_marker(folder, *keys):
 
 def test_only_the_candidates_for_resuming_are_read(saved, model_folder, args):
     zero_the_end(saved[2] / "optimizer.pt")
-    with mock.patch.object(checkpoint, "_checksum", wraps=checkpoint._checksum) as read:
+    with mock.patch.object(checkpoint, "checksum_of", wraps=checkpoint.checksum_of) as read:
         assert choose(model_folder, args) == str(saved[1])
     assert [call.args[0].parent for call in read.call_args_list] == [saved[2], saved[1]]
     assert len(list(saved[2].parent.glob("set-aside-checkpoint-3-*"))) == 1
@@ -188,7 +188,7 @@ def test_the_other_ranks_follow_the_first_without_reading(saved, model_folder, a
     with (
         mock.patch.multiple(TrainingArguments, **second_rank),
         mock.patch.object(RunIdentity, "require_same"),
-        mock.patch.object(checkpoint, "_checksum", side_effect=AssertionError),
+        mock.patch.object(checkpoint, "checksum_of", side_effect=AssertionError),
     ):
         assert choose(model_folder, args, lambda _: next(sums)) == str(saved[1])
 

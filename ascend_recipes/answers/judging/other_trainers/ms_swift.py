@@ -3,13 +3,14 @@
 import contextlib
 import importlib.abc
 import importlib.machinery
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from ascend_recipes.answers.judging.other_trainers.calling import call_with_what_it_takes, parameters_of
+from ascend_recipes.answers.judging.other_trainers.calling import call_with_what_it_takes
 
 _REGISTRIES = ("orms", "prms", "rm_plugins", "multi_turns", "envs", "context_managers")
 
@@ -23,7 +24,7 @@ def registered(module: ModuleType) -> dict[str, Any]:
 
 def adapted(reward_class: type) -> Callable[..., Any]:
     """Return a function that takes each answer as a list of one message, and calls one instance as ms-swift does."""
-    args = parameters_of(reward_class).get("args")
+    args = inspect.signature(reward_class).parameters.get("args")
     takes_args = args and args.kind is not args.VAR_POSITIONAL
     instance = reward_class(args=None) if takes_args else reward_class()
 

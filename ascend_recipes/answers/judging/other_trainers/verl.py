@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ascend_recipes.answers.judging.other_trainers.calling import call_with_what_it_takes, parameters_of
+from ascend_recipes.answers.judging.other_trainers.calling import call_with_what_it_takes
 from ascend_recipes.data.schemas.shapes.cells import ground_truth_in
 from ascend_recipes.data.schemas.shapes.values import structure_in
 
@@ -14,7 +14,7 @@ _LogExtra = Callable[[str, list[Any]], None]
 
 def has_its_signature(function: Callable[..., Any]) -> bool:
     """Whether a function was written for verl, as its parameters show."""
-    return bool(parameters_of(function).keys() & {"solution_str", "solution_strs"})
+    return bool(inspect.signature(function).parameters.keys() & {"solution_str", "solution_strs"})
 
 
 def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,7 +22,7 @@ def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def reward(completions: list[Any], log_extra: _LogExtra, **columns: Any) -> Any:
         calls = [_keywords(answer[0]["content"], index, columns) for index, answer in enumerate(completions)]
-        if "solution_strs" in parameters_of(function):
+        if "solution_strs" in inspect.signature(function).parameters:
             batch = {f"{name}s": [call[name] for call in calls] for name in calls[0]}
             return _scores(list(call_with_what_it_takes(function, batch)), log_extra)
         returned = [call_with_what_it_takes(function, call) for call in calls]
