@@ -173,7 +173,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     planned_lora = lora_settings.of(weightless) if lora else {}
     peers.require_same(_job(inputs, _identity(inputs, weightless, args), args, planned_lora))
     plan = plan.agreed_across_ranks(args)
-    choices = OperatorChoices.of_run(_resumed_folder(args), plan.largest_pass.computed)
+    choices = OperatorChoices.of_run(resuming.resumed_folder(args), plan.largest_pass.computed)
     adapter = [weight.shape for weight in weightless.parameters() if weight.requires_grad] if lora else None
     arguments.check_fused_optimizer(args, device, choices, adapter)
 
@@ -227,12 +227,6 @@ def _check_without_starting(inputs: Inputs, weightless: Any, plan: Plan, configs
     resuming.candidate(args, _identity(inputs, weightless, args), len(inputs.data.train), checkpoint.whole_in(folder))
     _require_disk(inputs, weightless, args, folder)
     quantize.require_readable(inputs.weightless, flags.quantize, device.own)
-
-
-def _resumed_folder(args: TrainingArguments) -> Path:
-    """Return the folder of the run that this one would continue."""
-    named = resuming.named_checkpoint(args)
-    return named.parent if named else Path(args.output_dir)
 
 
 @contextlib.contextmanager

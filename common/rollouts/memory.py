@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ascend_recipes.answers.generation.key_cache import SPARE_TOKENS
-from ascend_recipes.answers.rollouts.options import RolloutOptions
-from ascend_recipes.answers.rollouts.sampling import prompts_at_once
+from ascend_recipes.answers.rollouts.sampling import RolloutOptions, prompts_at_once
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.parser import pick
 from ascend_recipes.devices.hardware import Device

@@ -20,8 +20,7 @@ from ascend_recipes.answers.judging import reward_code
 from ascend_recipes.answers.judging.reward_prompts import Prompt
 from ascend_recipes.answers.rollouts import groups, log
 from ascend_recipes.answers.rollouts.groups import Group, Rollout
-from ascend_recipes.answers.rollouts.options import RolloutOptions
-from ascend_recipes.answers.rollouts.sampling import Draw, InProcess, Sampler
+from ascend_recipes.answers.rollouts.sampling import Draw, InProcess, RolloutOptions, Sampler
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.parser import pick
 from ascend_recipes.data.batches.packing import Sample

@@ -119,9 +119,9 @@ def test_too_little_disk_is_refused_before_the_start(model_folder, rows, out, un
 def test_weights_that_are_still_to_come_count_toward_the_disk(model_folder, tmp_path, monkeypatch):
     cached = shutil.copytree(model_folder, tmp_path / "cached")
     monkeypatch.setattr(model_files, "_find", lambda *_, **__: cached)
-    assert model_files.bytes_to_fetch("some/model", 10**9) == 0
+    assert model_files.ModelSource("some/model").bytes_to_fetch(10**9) == 0
     (cached / "model.safetensors").unlink()
-    assert model_files.bytes_to_fetch("some/model", 10**9) == 10**9
+    assert model_files.ModelSource("some/model").bytes_to_fetch(10**9) == 10**9
 
 
 @pytest.mark.parametrize("file", ["adapter_model.safetensors", "optimizer.pt", "rng_state.pth", "complete.json"])

@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ascend_recipes.answers.generation import servers
+from ascend_recipes.answers.generation.endpoint import connect
 from ascend_recipes.answers.judging.eval_set import EvalSet
 from ascend_recipes.answers.judging.scores import Results, Scores
 from ascend_recipes.base import private
@@ -28,7 +28,7 @@ def evaluate(options: Namespace) -> None:
     if not is_an_evaluation:  # an earlier one may be replaced
         result_folder.require_empty(folder)
     functions = run_rewards.load(run, options)
-    endpoint = servers.connect(options)
+    endpoint = connect(options)
     chosen = rows.read(run, against.run if against.kind == "other" else None, options)
     samples = chosen.samples
     eval_set = EvalSet(samples, run.training_rows_fact("labels", {}), may_reason=run.kind.model_answers)

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import yarn
+from ascend_recipes.base.fetching.model_files import read_json
 from ascend_recipes.base.progress_bar import ProgressBar
 from ascend_recipes.data.samples import row_files
 from ascend_recipes.data.samples.vocabulary import stop_ids
@@ -19,7 +20,6 @@ from ascend_recipes.devices import precisions
 from ascend_recipes.runs.results import finished_run, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.serving import limits, script, stock_files
-from ascend_recipes.runs.serving.stock_files import read
 from common.tokenization.encoder import Tokenization
 
 from _exporting import added_tokens, parity, weight_files
@@ -49,7 +49,7 @@ def merge(options: Namespace) -> None:
             row_files.write_questions(draft, questions)
     if options.dtype == "auto" and weights.rounds_to == torch.float32:
         say(f"serve.sh computes in 16 bits, which lose this update. In vLLM, use {run.folder / 'serve.sh'} instead.")
-    for architecture in read(out / "config.json").get("architectures") or ():
+    for architecture in read_json(out / "config.json").get("architectures") or ():
         if warning := limits.warning_about(architecture):
             say(warning)
     say(f"The model is in {out}. To serve it: bash {shlex.quote(str(out / 'serve.sh'))}")
@@ -105,16 +105,16 @@ def _carry_over(run: FinishedRun, weights: TunedWeights, out: Path) -> None:
     for path in (path for pattern in _CARRIED.split() for path in base.glob(pattern) if path.is_file()):
         shutil.copyfile(path, out / path.name)
     if not run.is_adapter:
-        trained_type = read(run.weights / "config.json")["model_type"]
-        if trained_type != read(base / "config.json")["model_type"]:  # only the text model was trained and saved
+        trained_type = read_json(run.weights / "config.json")["model_type"]
+        if trained_type != read_json(base / "config.json")["model_type"]:  # only the text model was trained and saved
             shutil.copyfile(run.weights / "config.json", out / "config.json")
-    config, generation = read(out / "config.json"), out / "generation_config.json"
+    config, generation = read_json(out / "config.json"), out / "generation_config.json"
     added_tokens.write(run, out)
     _change(out / "config.json", _config_changes(config, weights.rounds_to, weights))
     _drop_the_makers_code(out / "config.json")
     if run.yarn_factor:
-        _change(out / "config.json", _yarn_changes(read(out / "config.json"), base, run.yarn_factor))
-    listed = read(generation if generation.exists() else out / "config.json").get("eos_token_id")
+        _change(out / "config.json", _yarn_changes(read_json(out / "config.json"), base, run.yarn_factor))
+    listed = read_json(generation if generation.exists() else out / "config.json").get("eos_token_id")
     if not isinstance(listed, list):
         listed = [] if listed is None else [listed]
     unlisted = sorted(set(stop_ids(run.tokenizer())) - set(listed))
@@ -136,7 +136,7 @@ def _config_changes(config: dict[str, Any], dtype: torch.dtype | None, weights: 
 
 def _drop_the_makers_code(path: Path) -> None:
     """Remove the config's pointer to Python files. We never fetch those, and a server that trusts code would fail."""
-    config = read(path)
+    config = read_json(path)
     if config.pop("auto_map", None):
         stock_files.write(path, config)
         say(f"In {path.name}: auto_map is removed, since the model needs no code of its own.")
@@ -153,7 +153,7 @@ def _yarn_changes(config: dict[str, Any], base: Path, factor: float) -> dict[str
 
 def _change(path: Path, changes: dict[str, Any]) -> None:
     """Update a JSON file, and say what changed. If nothing would change, the file is not written."""
-    old = read(path)
+    old = read_json(path)
     if changes := {key: value for key, value in changes.items() if old.get(key) != value}:
         stock_files.write(path, old | changes)
         told = (f"{k} is updated" if isinstance(v, dict) else f"{k} is now {json.dumps(v)}" for k, v in changes.items())

@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.data.samples.vocabulary import stop_tokens
-from ascend_recipes.runs.serving import decoding
+from ascend_recipes.runs.serving import stock_files
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
 from common.tokenization.template import Template
 
@@ -14,7 +14,7 @@ from _gguf import go_template
 
 def sampling_defaults(folder: Path, chat_settings: ChatSettings) -> dict[str, float]:
     """Return the settings with which to sample: the maker's, or for a classifier a temperature of 0."""
-    published = decoding.as_judged(folder, chat_settings)
+    published = stock_files.as_judged(folder, chat_settings)
     return {name: published[name] for name in ("temperature", "top_k", "top_p") if published.get(name) is not None}
 
 

@@ -11,8 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ascend_recipes.answers.generation import kept_answers, servers
+from ascend_recipes.answers.generation import kept_answers
 from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.answers.generation.endpoint import connect
 from ascend_recipes.answers.generation.journal import Journal
 from ascend_recipes.base.commands import quoted, tool
 from ascend_recipes.base.console import UserError, count, printable, say
@@ -44,7 +45,7 @@ def make(options: Namespace) -> None:
         listing = scratch / "items.jsonl"  # since a PDF is slow to read again, and the files may change meanwhile
         total = _list_items(job, listing, options.limit)
         say(f"This takes {count(total, 'request')} to {teacher.where(options)}: one for each {job.unit}.")
-        endpoint = servers.connect(options, with_confidence=False)
+        endpoint = connect(options, with_confidence=False)
         model = teacher.ServedTeacher(endpoint) if endpoint else teacher.Local(options)
         replies = Journal(kept_answers.path_for(scratch, model.identity()), total, job.max_new_tokens)
         _take_over_version_1(replies, job, listing, model.name)

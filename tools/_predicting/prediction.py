@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ascend_recipes.answers.generation import kept_answers, servers
+from ascend_recipes.answers.generation import kept_answers
 from ascend_recipes.answers.generation.answers import Answer, Request
-from ascend_recipes.answers.generation.endpoint import Endpoint
+from ascend_recipes.answers.generation.endpoint import Endpoint, connect
 from ascend_recipes.answers.generation.journal import Journal
 from ascend_recipes.answers.generation.local import Batching
 from ascend_recipes.base.console import UserError, count, say, some
@@ -38,7 +38,7 @@ def predict(options: Namespace) -> None:
         raise UserError("A prepared folder holds tokens, and not the rows' columns. Give the files themselves.")
     paths = sources.find(options.data, heldout=True, hub=options.hub)
     out = OutputFile(options.output or _output_beside(options.data[0]), output.WRITERS, paths, options.overwrite)
-    endpoint = servers.connect(options)
+    endpoint = connect(options)
     positions = sys.maxsize if endpoint else cards.positions_of(run)
     max_new_tokens = options.max_new_tokens or _enough_tokens(run)
 

@@ -13,5 +13,4 @@ In reading order:
     server_errors  what its failures mean
     journal        answers kept on disk as they arrive
     kept_answers   a tool's answers so far, from which a stopped command goes on
-    servers        the server that a tool's flags name
 """

@@ -7,6 +7,7 @@ or wording: a trial request, which any working server answers, shows what it tak
 import contextlib
 import queue
 import threading
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -222,6 +223,16 @@ class Endpoint:
                 f"{self.model} reasons although it was told not to. That uses up --max_new_tokens, and may be paid "
                 "for. If the server has a switch of its own, give that in --endpoint_body."
             )
+
+
+def connect(options: Namespace, with_confidence: bool = True) -> Endpoint | None:
+    """Return the server of --endpoint, once it has answered a trial request, or None without that flag."""
+    if options.endpoint:
+        model, body = options.endpoint_model, options.endpoint_body
+        return Endpoint(options.endpoint, model, options.batch_size, with_confidence, body)
+    if options.endpoint_body:
+        raise UserError("--endpoint_body is for a server. Name that with --endpoint, or leave the flag out.")
+    return None
 
 
 def _without_a_schema(fields: Fields) -> Fields:

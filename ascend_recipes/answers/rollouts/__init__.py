@@ -2,7 +2,6 @@
 
 In reading order:
 
-    options     how many are drawn and how
     groups      rollouts with their rewards, and the metrics of a step's
     sampling    drawing them from the model in this process
     vllm        or from a vLLM server

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ascend_recipes.answers.rollouts import groups
 from ascend_recipes.answers.rollouts.groups import Group
-from ascend_recipes.answers.rollouts.options import RolloutOptions
+from ascend_recipes.answers.rollouts.sampling import RolloutOptions
 from ascend_recipes.base import private
 from ascend_recipes.base.console import say
 

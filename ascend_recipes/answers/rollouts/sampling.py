@@ -8,12 +8,20 @@ from typing import Any, Protocol
 
 from ascend_recipes.answers.generation.decoding import Completion, Decoder, Sampling
 from ascend_recipes.answers.judging.reward_prompts import Prompt
-from ascend_recipes.answers.rollouts.options import RolloutOptions
 
 # The limits of one batch. Those in pieces shrink with --micro_batch_tokens, which the plan can then advise.
 _MOST_ROWS = 256
 _PIECES_CACHED = 32  # a cached token takes far less memory than a trained one
 _PIECES_READ = 4  # of the prompts, in their first pass
+
+
+@dataclass(frozen=True)
+class RolloutOptions:
+    """How rollouts are drawn. Each field holds the flag of the same name."""
+
+    num_generations: int = 8
+    max_new_tokens: int = 512
+    temperature: float = 1.0
 
 
 @dataclass(frozen=True)

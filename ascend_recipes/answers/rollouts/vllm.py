@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ascend_recipes.answers.generation import chat_api
 from ascend_recipes.answers.generation.decoding import Completion
 from ascend_recipes.answers.generation.server_errors import NotFound
-from ascend_recipes.answers.rollouts.options import RolloutOptions
-from ascend_recipes.answers.rollouts.sampling import Draw
+from ascend_recipes.answers.rollouts.sampling import Draw, RolloutOptions
 from ascend_recipes.base.console import UserError, first_line
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.devices import collectives

@@ -78,7 +78,12 @@ class ModelSource:
         return not earlier.later_shards or sample_of_later_shards(folder) == earlier.later_shards
 
     def bytes_to_fetch(self, weight_bytes: int) -> int:
-        return bytes_to_fetch(self.name, weight_bytes, *self._hub_and_revision())
+        """Estimate how many bytes of a hub model's weights are not in the cache yet."""
+        folder = _find(self.name, False, *self._hub_and_revision())
+        if self.is_local or has_weights(folder):
+            return 0
+        present = [folder / name for name in weight_files(folder) if (folder / name).exists()]
+        return max(0, weight_bytes - sum(path.stat().st_size for path in present))
 
     def describe(self) -> dict[str, Any]:
         """Return what a summary records, so that `TrainedOn` finds these very files, from any working folder."""
@@ -119,15 +124,6 @@ def fetch(model: str, weights: bool = True, hub: str | None = None, revision: st
     return str(folder)
 
 
-def bytes_to_fetch(model: str, weight_bytes: int, hub: str | None = None, revision: str | None = None) -> int:
-    """Estimate how many bytes of a hub model's weights are not in the cache yet."""
-    folder = _find(model, weights=False, hub=hub, revision=revision)
-    if Path(model).expanduser().is_dir() or not _missing_weights(folder):
-        return 0
-    present = [folder / name for name in weight_files(folder) if (folder / name).exists()]
-    return max(0, weight_bytes - sum(path.stat().st_size for path in present))
-
-
 def on_this_machine(model: str) -> Path | None:
     """Return the model's folder if it is one, or if a hub's cache has it with its weights."""
     folder = Path(model).expanduser()
@@ -160,6 +156,11 @@ def sample_of_later_shards(model: Path) -> str:
     return hashlib.sha256("".join(samples).encode()).hexdigest() if samples else ""
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the contents of a JSON file, or {} if it is missing."""
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
 def decisive_config(model: Path) -> dict[str, Any]:
     """Return the settings of a model's config that could be edited without any error, and would change its answers."""
     with loading(str(model)):
@@ -168,7 +169,7 @@ def decisive_config(model: Path) -> dict[str, Any]:
     return {name: config[name] for name in _DECISIVE.split() if config.get(name) is not None}
 
 
-def _find(model: str, weights: bool, hub: str | None, revision: str | None = None) -> Path:
+def _find(model: str, weights: bool, hub: str | None, revision: str | None) -> Path:
     folder = Path(model).expanduser()
     if folder.is_file():
         raise UserError(f"--model {model} is a file. Give the folder that holds config.json and the weights.")
@@ -205,7 +206,7 @@ def _cached(model: str, weights: bool, hub: str | None, revision: str | None = N
             if not (folder / "tokenizer.json").is_file():
                 source.snapshot(model, ["vocab.json", "merges.txt", "tokenizer.model"], cached=True)
             if _has_tokenizer(folder) and (folder / "config.json").is_file():
-                if not _missing_weights(folder):
+                if has_weights(folder):
                     return folder
                 partial = partial or folder
     return None if weights else partial

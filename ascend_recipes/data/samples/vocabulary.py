@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
+
+from ascend_recipes.base.fetching.model_files import read_json
 
 _PLACEHOLDER = "\ufdd0"  # a Unicode noncharacter, so no template holds it
 
@@ -14,7 +15,7 @@ _PLACEHOLDER = "\ufdd0"  # a Unicode noncharacter, so no template holds it
 def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Return the tokens that end generation, according to the model's files in the tokenizer's folder."""
     folder = Path(tokenizer.name_or_path)
-    config, generation = (_json(folder / name) for name in ("config.json", "generation_config.json"))
+    config, generation = (read_json(folder / name) for name in ("config.json", "generation_config.json"))
     listed = generation.get("eos_token_id") or config.get("text_config", config).get("eos_token_id") or []
     added = tokenizer.added_tokens_decoder
     stops = [added[i].content for i in (listed if isinstance(listed, list) else [listed]) if i in added]
@@ -46,7 +47,3 @@ def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     probe = tokenizer.encode("Don't  split 12345,\n\n这句话 or e\u0301!", add_special_tokens=False)
     facts = [sorted(tokenizer.get_vocab().items()), probe, tokenizer.chat_template, stop_tokens(tokenizer)]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-
-
-def _json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.is_file() else {}

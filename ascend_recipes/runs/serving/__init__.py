@@ -4,8 +4,7 @@ In reading order:
 
     chat_settings  the system prompt, tools and reasoning that a run was trained with
     template       the chat template, with those as its defaults
-    decoding       the generation config, as the run was judged
-    stock_files    putting both into a model's own files
+    stock_files    putting that, and the decoding by which the run was judged, into a model's own files
     script         `serve.sh`, for a merged model or an unmerged adapter
     base_check     the part of it that refuses a changed base
     access         who can reach the server

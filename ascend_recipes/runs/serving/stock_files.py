@@ -6,16 +6,19 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.fetching.model_files import makers_template, read_json
 from ascend_recipes.data.samples.chat_format import ChatFormat
-from ascend_recipes.runs.serving import decoding, template
+from ascend_recipes.runs.serving import template
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
+
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
+_MAKERS = "makers_sampling"  # kept beside a classifier's settings, for a run that starts from it and is none
 
 
 def write_for_a_run(folder: Path, chat_format: ChatFormat, summary: dict[str, Any], base: Path) -> None:
-    """Do all of that in a run's own folder, which holds a tokenizer, and an adapter or a whole model."""
+    """Edit the files of a run's own folder, which holds a tokenizer, and an adapter or a whole model."""
     carry_the_run(folder, chat_format, ChatSettings.of(summary))
-    saved, makers = read(folder / "config.json"), read(base / "config.json")
+    saved, makers = read_json(folder / "config.json"), read_json(base / "config.json")
     if saved and saved["model_type"] == makers["model_type"]:
         makers.pop("auto_map", None)  # it names Python files that the folder lacks
         write(folder / "config.json", makers | saved)
@@ -27,16 +30,16 @@ def carry_the_run(folder: Path, chat_format: ChatFormat, chat_settings: ChatSett
 
     They replace those of an earlier run, whose merged model was this one's base.
     """
-    write(folder / decoding.FILE, decoding.as_judged(folder, chat_settings))
+    write(folder / "generation_config.json", as_judged(folder, chat_settings))
     defaults = template.defaults(chat_format, chat_settings)
 
     def with_defaults(source: str) -> str:
-        return defaults + model_files.makers_template(source)
+        return defaults + makers_template(source)
 
     for path in [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")]:
         path.write_bytes(with_defaults(path.read_bytes().decode()).encode())
     for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
-        contents = read(path)
+        contents = read_json(path)
         if isinstance(held := contents.get("chat_template"), str):
             write(path, contents | {"chat_template": with_defaults(held)})
         elif held:  # several, each with a name
@@ -44,12 +47,26 @@ def carry_the_run(folder: Path, chat_format: ChatFormat, chat_settings: ChatSett
             write(path, contents | {"chat_template": named})
 
 
+def as_judged(folder: Path, chat_settings: ChatSettings) -> dict[str, Any]:
+    """Return the folder's generation config, without a penalty for repeats, and without sampling for a classifier."""
+    config = read_json(folder / "generation_config.json")
+    sampling = config.get(_MAKERS, {name: config[name] for name in _SAMPLING if name in config})
+    others = {name: value for name, value in config.items() if name not in (*_SAMPLING, _MAKERS)}
+    if "repetition_penalty" in others:
+        others["repetition_penalty"] = 1.0
+    if not chat_settings.answers_with_a_label:
+        return others | sampling
+    others.pop("_from_model_config", None)  # with it, transformers 4 may rebuild these settings from config.json
+    # transformers goes by the first, and vLLM and llama.cpp by the second.
+    return others | {"do_sample": False, "temperature": 0.0, _MAKERS: sampling}
+
+
 def add_the_keys_of_transformers_4(folder: Path) -> None:
     """Make the files that transformers 5 has saved mean the same to version 4, which many servers have."""
-    config = read(folder / "config.json")
+    config = read_json(folder / "config.json")
     if "rope_parameters" in config:
         write(folder / "config.json", config | _config_keys(folder, config))
-    saved = read(folder / "tokenizer_config.json")
+    saved = read_json(folder / "tokenizer_config.json")
     if "backend" not in saved:  # which only version 5 writes
         return
     if isinstance(saved.get("extra_special_tokens"), list):  # version 4 wants a mapping under that name
@@ -74,12 +91,7 @@ def _config_keys(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Return the contents of a JSON file, or {} if it is missing."""
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
 def write(path: Path, contents: dict[str, Any]) -> None:
     """Write a JSON file, unless it says that already. A maker's file then stays as it is, byte for byte."""
-    if contents != read(path):
+    if contents != read_json(path):
         path.write_text(json.dumps(contents, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
