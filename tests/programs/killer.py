@@ -11,10 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-
 from common.training.trainer import PackedTrainer
-from tests.helpers import warm
 
 
 def arm(rng, in_a_save):
@@ -55,7 +52,6 @@ def arm(rng, in_a_save):
 if __name__ == "__main__":
     kills, sys.argv = int(sys.argv[1]), sys.argv[2:]
     sys.path.insert(0, str(Path(sys.argv[0]).parent))
-    warm.import_for_the_forks()
     for attempt in range(kills + 1):
         if not (child := os.fork()):
             if attempt < kills:

@@ -5,7 +5,6 @@ import json
 import platform
 import re
 import shlex
-import subprocess
 import sys
 import threading
 import tomllib
@@ -18,6 +17,7 @@ from packaging.requirements import Requirement
 
 from ascend_recipes.base import known_errors
 from ascend_recipes.base.commands import requirements_of
+from tests.helpers import uv
 from tests.helpers.ascend import CANN_PAIRS, OLDEST_CANN
 from tests.helpers.support import ROOT, script
 from tests.stand_ins.machines import Machine, pins
@@ -258,17 +258,9 @@ def test_an_images_pair_that_does_not_work_is_passed_over_with_the_reason(torch,
     assert (reason in ended.stderr, pins(ended.stdout)) == (True, ["torch==2.10.0", "torch-npu==2.10.0.post4"])
 
 
-def pips_index():
-    """Return the mirror that pip would ask, since uv reads none of pip's settings."""
-    settings = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
-    named = re.search(r"\.index-url='(.*)'", settings)  # the environment's comes first
-    return named[1] if named else "https://pypi.org/simple"
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("cann", list(CANN_PAIRS))
 def test_an_ordinary_mirror_has_a_wheel_of_all_that_a_kunpeng_needs(cann, tmp_path):
-    """uv takes seconds where pip takes most of a minute, and reads the requirements' markers as a Kunpeng would."""
     commands = Machine.at(tmp_path, cann=f"{cann}.0", **ARM).printed().stdout
     assert "--index-url" not in commands
     words = [word for line in commands.splitlines() if " install " in line for word in shlex.split(line)[4:]]
@@ -278,13 +270,10 @@ def test_an_ordinary_mirror_has_a_wheel_of_all_that_a_kunpeng_needs(cann, tmp_pa
     wanted += [line for line in metadata.requires("deepspeed") if not Requirement(line).marker]  # it has no wheel
 
     python = "3.12" if cann == "8.5" else "3.11"  # there, the newest SciPy no longer takes NumPy 1
-    options = ["--no-config", "--no-cache", "--no-python-downloads", "--system-certs", "--format=pylock.toml"]
-    options += [f"--default-index={pips_index()}", "--only-binary=:all:", f"--python-version={python}"]
-    options += ["--python-platform=aarch64-manylinux_2_28"]  # glibc 2.28, as in EulerOS
-    command = [sys.executable, "-m", "uv", "pip", "compile", *options, "-", ROOT / "requirements.txt"]
-    chosen = tomllib.loads(subprocess.check_output(command, input="\n".join(wanted), text=True))["packages"]
+    options = ["--python-platform=aarch64-manylinux_2_28", f"--python-version={python}"]  # glibc 2.28, as in EulerOS
+    lock = uv.pip("compile", *options, "--format=pylock.toml", "-", ROOT / "requirements.txt", typed="\n".join(wanted))
 
-    wheels = {one["name"]: one["wheels"][0]["url"] for one in chosen}
+    wheels = {one["name"]: one["wheels"][0]["url"] for one in tomllib.loads(lock)["packages"]}
     assert all(url.endswith(("aarch64.whl", "any.whl")) for url in wheels.values())
     assert ("numpy-1.26" in wheels["numpy"]) == cann.startswith("8.")
     assert {"torch", "torch-npu", "transformers", "bitsandbytes", "onnxruntime"} <= wheels.keys()

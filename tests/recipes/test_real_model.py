@@ -15,7 +15,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ascend_recipes.base.fetching import model_files
-from tests.helpers import results
+from tests.helpers import results, uv
 from tests.helpers.proof import check_step
 from tests.helpers.reference import stock_loss, stock_sequences, with_lora
 from tests.helpers.support import ROOT, prepare, read_jsonl, run_script, write_jsonl
@@ -90,10 +90,7 @@ def test_the_merged_demo_answers_alike_in_transformers_5_and_4_and_in_onnxruntim
 
     older = ["transformers==4.57.6", "tokenizers==0.22.*", "huggingface-hub==0.36.*"]
     older += ["requests", "urllib3", "certifi", "idna", "charset-normalizer"]  # that hub client's
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", tmp_path / "4", *older],
-        check=True,
-    )
+    uv.install(tmp_path / "4", older)
     (tmp_path / "4/kernels.py").write_text("raise ImportError")  # ours is too new for that hub client
     for major in ("5", "4"):
         env = {**os.environ, "PYTHONPATH": str(tmp_path / major)}

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.runs.folder import run_folder
 from common.objectives import LossSum, NextToken
-from tests.helpers import ascend, support, tiny
+from tests.helpers import ascend, support, tiny, warm
 from tests.helpers.reference import assert_close
 from tests.helpers.support import RECIPE, ROOT, adapter, losses, read_jsonl, recipe_flags, refusal, train
 from tests.programs import planted
@@ -81,7 +81,7 @@ def test_twenty_kills(model_folder, rows, tmp_path):
     killer, summaries = ROOT / "tests/programs/killer.py", []
     for kills in (0, 20):
         argv = recipe_flags(model_folder, rows, tmp_path / str(kills), *flags)
-        ended = ascend.python(killer, kills, RECIPE / "train.py", *argv, DS_ACCELERATOR="cpu")
+        ended = ascend.python(killer, kills, RECIPE / "train.py", *argv, **warm.variables())
         assert ended.returncode == 0, ended.stderr
         summaries.append(json.loads((tmp_path / f"{kills}/summary.json").read_text()))
     moments = ended.stdout.splitlines()

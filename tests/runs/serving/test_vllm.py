@@ -14,7 +14,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.common.rollouts import runs as reward_runs
-from tests.helpers import results, serving
+from tests.helpers import results, serving, uv
 from tests.helpers.support import ROOT, run_script
 from tests.stand_ins.rollout_server import RolloutServer
 
@@ -34,11 +34,11 @@ ADAPTER, ROLLOUTS = "unmerged", "rollouts"
 
 
 def install_without_kernels(folder):
-    pip = [sys.executable, "-m", "pip", "-q"]
-    subprocess.run([*pip, "download", "--no-deps", "--only-binary=:all:", "-d", folder, VLLM], check=True)
+    download = [sys.executable, "-m", "pip", "-q", "download", "--no-deps", "--only-binary=:all:"]
+    subprocess.run([*download, "-d", folder, VLLM], check=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         wheel.extractall(folder, [name for name in wheel.namelist() if not name.endswith(".so")])
-    subprocess.run([*pip, "install", "--no-deps", "--no-compile", "--target", folder, *IMPORTED.split()], check=True)
+    uv.install(folder, IMPORTED.split())
 
 
 def case_for(trained, folder):
