@@ -1,15 +1,14 @@
-"""The mechanisms that recipes and tools share. Importing the package itself imports nothing heavy.
+"""What recipes share. `docs/code.md` lists the names that they may rely on, and tours the library beneath.
 
-To understand a run, read a recipe's `train.py`, then the first two of these. `docs/code.md` tours the packages beneath.
+The environment: `env.sh` finds CANN and starts the ranks, through `launch`. A script first imports `preflight`, which
+checks torch-npu, or `host_only` if it needs no card.
 
-    recipe      the stages of a run, in order
-    objectives  what a run minimises
-    inputs      the stages that read the data
-    ds_config   DeepSpeed's configs
-    preflight   imported first by a script that uses a card
-    host_only   imported first by a script that needs none
-    launch      torchrun, as `run.sh` starts it by way of `env.sh`
-    cli         the `ascend-recipes` command
+Tokens: the package `tokenization` applies the model's chat template, and says which tokens are trained.
+
+DeepSpeed: `ds_config` reads and completes its configs, and starts it over HCCL.
+
+A run: `recipe` has the stages, `inputs` those that read the data, and `objectives` the losses. The packages `training`
+and `rollouts` have the trainers. `cli` is the `ascend-recipes` command.
 """
 
 from pathlib import Path

@@ -40,7 +40,7 @@ from ascend_recipes.models import adapters, lora_settings, new_tokens, preparing
 from ascend_recipes.runs.folder import agreement, began_with, best_model, checkpoint, disk, opening, outputs, resuming
 from ascend_recipes.runs.folder.agreement import Peers
 from ascend_recipes.runs.folder.disk import SaveOptions
-from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
+from ascend_recipes.runs.folder.identity import OBJECTIVE_CLASS, RunIdentity, Tuning
 from ascend_recipes.runs.options import recipe_flags
 from ascend_recipes.runs.options.plan_flags import PlanOptions
 from ascend_recipes.runs.options.recipe_flags import Flags
@@ -193,6 +193,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
 def _identity(inputs: Inputs, weightless: Any, args: Any) -> RunIdentity:
     """Return what a checkpoint must have in common with this run, if it is to be resumed."""
     toward = inputs.objective.settings() | (inputs.rewards.identity() if inputs.rewards else {})
+    toward[OBJECTIVE_CLASS] = type(inputs.objective).__name__
     tuning = pick(Tuning, inputs.settings, objective=inputs.objective.name, objective_settings=toward)
     identity = RunIdentity.of(inputs.source, tuning, args, inputs.data)
     if isinstance(weightless, PeftModel):

@@ -23,7 +23,6 @@ from ascend_recipes.data import reading
 from ascend_recipes.data.batches.packing import IGNORE, Sample, Sequence, Side
 from ascend_recipes.data.batches.tree import Tree
 from ascend_recipes.data.files import sources
-from ascend_recipes.data.kinds.preferences import PREFERRED
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.reading import Entry
 from ascend_recipes.data.samples import label_doubts, lengths
@@ -58,8 +57,8 @@ def preview(options: Namespace) -> None:
     _print_histogram(samples.column("length"))
     if not samples.kind.model_answers:  # or they are yet to be written
         _print_savings(samples, options.step_size)
-    if PREFERRED in samples.kind.stored_fields:
-        _print_answer_lengths(samples)
+    if field := samples.kind.ranking_field:
+        _print_answer_lengths(samples.targets_split_by(field))
     _print_labels_and_split(samples, options.eval_fraction)
     notes = samples.source.table["notes"].combine_chunks().flatten().unique().to_pylist()
     if hint := samples.kind.hint(notes, [entry.reason for entry in rejected]):
@@ -130,9 +129,8 @@ def _side_of(sequence: Sequence, sample: Sample) -> str:
     return preferred if sequence.extras["side"] == Side.PREFERRED else other
 
 
-def _print_answer_lengths(samples: Samples) -> None:
+def _print_answer_lengths(tokens: np.ndarray) -> None:
     """Print how far length alone tells the preferred answers, since a model readily learns that in place of quality."""
-    tokens = samples.targets_split_by(PREFERRED)
     if (longer := Ranking(tokens, tokens)).is_defined:
         preferred, others = (side[side > 0].mean() for side in tokens.T)
         print(

@@ -8,8 +8,5 @@ Its packages, in the order in which a row passes through them:
 - `samples`: from records to token ids on the disk, split into training and held-out ones.
 - `batches`: from samples to steps, ranks and pieces.
 
-Two modules join the first three:
-
-    reading       from files to records, with an account of the rows that can't be used
-    read_options  the flags that decide how
+Two modules join the first three: `reading`, `read_options`.
 """

@@ -10,7 +10,6 @@ from ascend_recipes.answers.generation.answers import Answer, Request, Tools
 from ascend_recipes.answers.judging.reward_prompts import Prompt
 from ascend_recipes.answers.judging.task import LABELS, Task
 from ascend_recipes.data.batches.packing import IGNORE, Sample, Side
-from ascend_recipes.data.kinds.preferences import PREFERRED
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.labels import are_numbers
 from ascend_recipes.data.samples.samples import Samples
@@ -45,7 +44,8 @@ class EvalSet:
         self.samples, starts = samples, samples.source.starts_row[samples.lines]
         self.row_of_sample = np.cumsum(starts) - 1  # a long text is several samples
         self.keys = samples.rows().split_keys()
-        self.answer_tokens = samples.targets_split_by(PREFERRED) if PREFERRED in samples.kind.stored_fields else None
+        field = samples.kind.ranking_field
+        self.answer_tokens = samples.targets_split_by(field) if field else None
         self.tokens = np.bincount(self.row_of_sample, [_preferred_targets(sample) for sample in samples])
         self.questions, self.texts = list[Question](), dict[int, str]()
         self.prompts = list[Prompt]()  # one for each question, if the rows were read for a reward
@@ -58,8 +58,8 @@ class EvalSet:
                 self._add_prompt(row, sample)
             elif preferred := samples.kind.to_imitate(record):  # an answer that was rated as bad is not one to expect
                 self._add_questions(row, sample, preferred["messages"], record.get("tools"))
-            if "rejected" in record:
-                self.rejected[row] = Answer.of(record["rejected"][0], record.get("tools"))
+            if worse := samples.kind.to_avoid(record):
+                self.rejected[row] = Answer.of(worse, record.get("tools"))
         expected = [question.expected.text for question in self.questions]
         is_free_text = self.prompts and (are_numbers(expected) or not all(prompt.expected for prompt in self.prompts))
         task = Task() if is_free_text else Task.of(expected, trained_labels)

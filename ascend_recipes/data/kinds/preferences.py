@@ -17,7 +17,7 @@ from ascend_recipes.data.schemas.preference_rows import (
     PreferenceColumns,
     conversations,
 )
-from ascend_recipes.data.schemas.records import Record, trained_turns
+from ascend_recipes.data.schemas.records import Message, Record, trained_turns
 
 PREFERRED = "preferred"  # the stored field: whether a sequence is of a chosen or a good answer
 
@@ -30,6 +30,7 @@ class PreferenceRows(RowKind):
     cleaner = PreferenceCleaner
     one_answer_is_right = False
     stored_fields: ClassVar[Mapping[str, str]] = {PREFERRED: "bool"}
+    ranking_field = PREFERRED
     plots: ClassVar[Plots] = {
         "Reward": ("rewards/chosen", "rewards/rejected"),
         "Margin": ("rewards/margins", "kl"),
@@ -63,6 +64,9 @@ class PreferenceRows(RowKind):
 
     def to_imitate(self, record: Record) -> Record | None:
         return conversations(record).get(True)
+
+    def to_avoid(self, record: Record) -> Message | None:
+        return record["rejected"][0] if "rejected" in record else None
 
     def strata(self, stored: Stored) -> list[int]:
         return [int(sides[0]) for sides in stored[PREFERRED]]

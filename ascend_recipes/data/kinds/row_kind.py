@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from ascend_recipes.data.kinds.encoded import Encoded, RecordEncoder
 from ascend_recipes.data.schemas.columns import Columns
-from ascend_recipes.data.schemas.records import Cleaner, Record
+from ascend_recipes.data.schemas.records import Cleaner, Message, Record
 
 Plots = Mapping[str, tuple[str, ...]]  # the names of the logged metrics that are drawn under each title
 Stored = Mapping[str, list[list[Any]]]  # by stored field, for each sample, the value of each of its sequences
@@ -31,6 +31,8 @@ class RowKind:
 
     # The Arrow type, by name, of each value that `encode` puts into a `Span`'s `stored`.
     stored_fields: ClassVar[Mapping[str, str]] = {}
+    # The one of those, if any, that is true for a better answer and false for a worse. Evaluation then ranks the two.
+    ranking_field: ClassVar[str | None] = None
 
     plots: ClassVar[Plots] = {}  # of `rewards.png`
     own_score: ClassVar[str] = "loss"  # the held-out score that its trainer measures by itself
@@ -52,6 +54,10 @@ class RowKind:
     def to_imitate(self, record: Record) -> Record | None:
         """Return the conversation or text whose answers the trained model should give, if the record has one."""
         return record
+
+    def to_avoid(self, record: Record) -> Message | None:
+        """Return the answer that the record sets against the one to imitate, if it has one."""
+        return None
 
     def strata(self, stored: Stored) -> list[int] | None:
         """Return a number for each sample, if the held-out rows should have each number in its share."""

@@ -51,7 +51,7 @@ class PromptCleaner(Cleaner):
     """Turns rows into prompts. An answer is read as a supervised recipe reads it, and only the last one counts."""
 
     columns: PromptColumns
-    _text_is_a_question = True
+    text_is_a_question = True
 
     def _clean(self, row: Any) -> tuple[Record, list[str]]:
         record, notes = super()._clean(row)

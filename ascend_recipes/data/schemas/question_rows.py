@@ -46,7 +46,7 @@ class PredictionColumns(QuestionColumns):
 class QuestionCleaner(Cleaner):
     """Turns rows into questions."""
 
-    _text_is_a_question = True
+    text_is_a_question = True
 
     def _record(self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any], notes: list[str]) -> Record:
         return self._question(row, layout, cells)

@@ -42,7 +42,7 @@ class Doubt(UserError):
 class Cleaner:
     """Turns rows into records. `system` and `tools` are given to the conversations that have none of their own."""
 
-    _text_is_a_question = False  # and no document
+    text_is_a_question = False  # and no document
 
     def __init__(self, columns: Columns, system: str | None = None, tools: list[dict[str, Any]] | None = None) -> None:
         self.columns, self.system, self.tools = columns, system, tools
@@ -86,7 +86,7 @@ class Cleaner:
 
     def _refuse_what_is_no_text(self, row: dict[str, Any], layout: RowLayout) -> None:
         """Raise `BadRow` for a row that brings a picture in any column, or has an object for its question."""
-        is_a_document = "text" in layout.choices and not self._text_is_a_question
+        is_a_document = "text" in layout.choices and not self.text_is_a_question
         for name in layout.others:
             if name in layout.of_pictures:
                 has_one = pictures.is_filled(row[name])

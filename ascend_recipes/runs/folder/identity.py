@@ -31,6 +31,7 @@ _OF_LORA = (*_LORA_SHAPE, "lora_dropout")
 _MODEL_FILES = ("model config", "model weights", "model shards")
 _SHAPE = (*_LORA_SHAPE, "add_tokens", "model", *_MODEL_FILES)  # what saved weights must fit
 EDITS = "edits in the script"  # the further setting that has what `edits_in` gives
+OBJECTIVE_CLASS = "class of objective"  # a further setting, since a subclass may inherit its name
 NEXT_TOKEN = "next_token"  # the objective of a checkpoint that names none
 # What a marker means if it lacks the key.
 _WHERE_UNSTATED = {"quantize": "none", "adapter": "", "ZeRO stage": 0, "objective": NEXT_TOKEN, "yarn_factor": None}
@@ -114,6 +115,8 @@ class RunIdentity:
             earlier.pop("model shards", None)
         if earlier.get("model weights"):  # they and the config tell the model, whatever its folder is called
             del earlier["model"]
+        if earlier["objective"] != now["objective"]:  # which says it already
+            earlier.pop(OBJECTIVE_CLASS, None)
         skipped = (EDITS, *_OF_LORA) if self.lora_changes else (EDITS,)
         changed = [name for name in earlier if name not in skipped and not _is_same(name, earlier[name], now.get(name))]
         if self.lora_changes and not set(_MODEL_FILES) & set(changed):

@@ -31,6 +31,9 @@ TWINS = {twin: ours for ours, twins in _SAME_AS.items() for twin in twins.split(
 _IN_PLACE_OF = {
     "--data, with the file itself": "dataset dataset_name dataset_dir",
     "--eval_data, with the file itself": "eval_dataset val_dataset",
+    "--learning_rate": "lr",
+    "--num_train_epochs": "epochs num_epochs",
+    "--per_device_train_batch_size": "batch_size",
     "--columns text=NAME": "dataset_text_field",
     "--yarn_factor X": "rope_scaling",
     "--lora_variant rslora": "use_rslora",

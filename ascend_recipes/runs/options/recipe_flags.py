@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ Adjust = Callable[[Parser], object]
 # Given the name of a DeepSpeed config, the batch size and the number of cards, returns the flags that the config sets.
 FlagsOfAConfig = Callable[[str, int, int], dict[str, Any]]
 
+_DATA_FLAGS = ("data", "eval_data")
 # The values of the flags that a recipe without LoRA or without quantisation does not take.
 _NOT_TAKEN = {
     "lora_rank": None,
@@ -126,7 +128,13 @@ def _fill_lists(flags: argparse.Namespace, parser: Parser, defaults: Mapping[str
     for name in _flags_that_add_up(parser):
         if getattr(flags, name) is None and (default := defaults.get(name)):
             values = default if isinstance(default, list | tuple) else [default]
-            setattr(flags, name, [str(value) if isinstance(value, Path) else value for value in values])
+            setattr(flags, name, [_data_of_the_script(value) if name in _DATA_FLAGS else value for value in values])
+
+
+def _data_of_the_script(name: str | Path) -> str:
+    """Return a path that the script names. One that is not in the current folder may lie beside the script."""
+    beside = Path(sys.argv[0]).parent / name
+    return str(beside if beside.exists() and not Path(name).exists() else name)
 
 
 def _read(parser: Parser, argv: Sequence[str] | None, flags_of_a_config: FlagsOfAConfig | None) -> argparse.Namespace:

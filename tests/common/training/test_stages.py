@@ -1,6 +1,7 @@
 """`common.recipe`, and the recipes that are written with it."""
 
 import ast
+import shutil
 from pathlib import Path
 
 import pytest
@@ -82,3 +83,20 @@ def test_a_script_may_use_other_trainers_names_and_hears_of_all_unknown_ones_at_
     assert (flags.data, flags.warmup_steps) == ([str(chats)], 0.1)
     with pytest.raises(recipe.UserError, match=r"(?s)sets packing, .*use nothing.*sets sead, .*the closest is --seed"):
         recipe_flags.parse(None, {"sead": 1, "packing": True}, argv=[])
+
+
+def test_data_that_a_script_names_may_lie_beside_it(chats, tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    monkeypatch.setattr("sys.argv", [str(chats.with_name("train.py"))])
+    assert recipe_flags.parse(None, {"data": chats.name}).data == [str(chats)]
+    Path(chats.name).write_text(chats.read_text())
+    assert recipe_flags.parse(None, {"data": chats.name}).data == [chats.name]
+
+
+def test_another_loss_that_inherits_its_name_does_not_continue_a_run(model_folder, chats, tmp_path):
+    support.train(model_folder, chats, tmp_path / "out", "--max_steps", 1)
+    script = shutil.copytree(RECIPE, tmp_path / "mine") / "train.py"
+    script.write_text(script.read_text().replace("NextToken())", 'type("Mine", (NextToken,), {})())'))
+    said = support.refusal(script, *support.recipe_flags(model_folder, chats, tmp_path / "out", "--max_steps", 2))
+    assert "of a run with another class of objective." in said

@@ -1,9 +1,6 @@
-"""Word, PDF and HTML files as Markdown. Their libraries are the extra `documents`.
+"""Word, PDF and HTML files as Markdown. Their libraries are the extra "documents".
 
 The package `markup` reads Word and HTML, and the package `pdf` reads PDF.
 
-In reading order:
-
-    formats  which of them a file is, and its text page by page
-    text     joining lines, and writing tables
+In reading order: `formats`, `text`.
 """

@@ -1,17 +1,7 @@
 """The rows of a table, whether it is a CSV file or a workbook's sheet.
 
-In reading order:
-
-    splitting        the cells of CSV and TSV
-    csv_guards       the apostrophe that keeps a CSV cell from being run, and how it comes off again
-    marks            what a sheet shows or hides beside its texts
-    header_rows      joining the rows of a header that has several
-    headers          which of the first rows is the header
-    unknown_headers  the error if none has known columns
-    table_rows       which of the rows below it are data
-    totals           telling a total from data
-    cell_values      what a row of data holds in each column
-    omissions        the notices about what was left out
+In reading order: `splitting`, `csv_guards`, `marks`, `header_rows`, `headers`, `unknown_headers`, `table_rows`,
+`totals`, `cell_values`, `omissions`.
 """
 
 from ascend_recipes.data.files.tables.headers import HEADER_WITHIN, find_delimiter, find_header
