@@ -16,7 +16,7 @@ TOOL := PYTHON=$(BIN)/python NPROC=1 NNODES=1 bash -c 'source common/env.sh && l
 export RUN OUT DATA RECIPE
 # As flags, they come only from the command line: a variable of the shell with such a name must not choose a run's data.
 given = $(filter command,$(origin $(1)))
-ifneq ($(and $(call given,RECIPE),$(filter-out train,$(MAKECMDGOALS))),)
+ifneq ($(and $(call given,RECIPE),$(filter 0,$(MAKELEVEL)),$(filter-out train,$(MAKECMDGOALS))),)
 $(error Only `make train` takes RECIPE, as in: make train RECIPE=mine)
 endif
 DATA_FLAG = $(if $(call given,DATA),--data "$$DATA")

@@ -18,7 +18,6 @@ from ascend_recipes.data.samples import lengths
 from ascend_recipes.runs.folder import agreement, began_with, disk, opening, outputs
 from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
 from ascend_recipes.runs.options import recipe_flags
-from ascend_recipes.runs.serving import stock_files
 from common.tokenization.encoder import Tokenization
 
 import fused
@@ -85,7 +84,7 @@ def main() -> None:
     facts = loop.facts(ranks, fast_paths)
     if args.should_save:
         adapter.save(Path(args.output_dir), folder)
-        outputs.save_model_files(args, source, tokenizer, stock_files.read(Path(folder, "generation_config.json")))
+        outputs.save_model_files(args, source, tokenizer, model_files.read_json(Path(folder, "generation_config.json")))
         outputs.write_summary(args, training.state, training.meter, data, source, chat_format, vars(flags), facts)
         outputs.say_where(args.output_dir)
     ranks.finish()

@@ -28,7 +28,9 @@ def test_every_recipe_goes_through_the_same_stages(script):
     stages = sorted((node.lineno, node.attr) for node in nodes if ast.unparse(node.value) == "recipe")
     method = script.parent.name.rpartition("-")[2]
     reading = {"dpo": "read_preferences", "grpo": "read_prompts"}.get(method, "read_inputs")
-    assert [name for _, name in stages] == [reading if name == "read_inputs" else name for name in STAGES]
+    assert [name for _, name in stages if name != "UserError"] == [
+        reading if name == "read_inputs" else name for name in STAGES
+    ]
 
 
 @pytest.mark.parametrize("edit", [("    model = get_peft_model(", "    # ("), ("(inputs, lora)", "(inputs)")])
