@@ -129,9 +129,11 @@ def test_those_checks_find_a_broken_merge():
 @pytest.mark.parametrize(("page", "heading"), [("README.md", "## Speed"), ("README.zh-CN.md", "## 速度")])
 def test_the_readmes_speeds_are_those_of_the_benchmarks(page, heading):
     against_peers = text_of("docs/benchmarks.md").partition("## Predicting")[0]
+    on_a_gpu = text_of("docs/benchmarks.md").partition("## On a GPU")[2].partition("\n## ")[0]
+    against_peers += on_a_gpu.partition("| Long system prompt")[2]
     measured = [f"{float(ratio):.1f}" for ratio in re.findall(r"\*\*(\d+\.\d+)\*\*", against_peers)]
     section = text_of(page).partition(heading)[2].partition("\n## ")[0]
-    assert re.findall(r"\d+\.\d+", section) == measured != []
+    assert re.findall(r"(?<!Qwen)\d+\.\d+", section) == measured != []
 
 
 def test_both_languages_list_the_same_errors_and_the_doctor_knows_each():

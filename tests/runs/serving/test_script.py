@@ -75,7 +75,7 @@ def test_the_merges_precision_is_kept(merged_in, served_in, runs, tmp_path):
 def test_parsers_fit_the_template_and_the_vocabulary(source, reasons, tool_parser, reasoning_parser, tmp_path):
     tiny.model().config.save_pretrained(tmp_path / "out")
     served = script.ServedModel(
-        "a", tiny.tokenizer(source), ChatSettings(has_reasoning=reasons, mostly_reasons=reasons), 1
+        "a", Tokenization(tiny.tokenizer(source)), ChatSettings(has_reasoning=reasons, mostly_reasons=reasons), 1
     )
     script.write_for_a_model(tmp_path / "out", served, is_bf16=True)
     given = dict(pairwise(serving.command(tmp_path / "out")))
