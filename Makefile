@@ -134,7 +134,7 @@ report: ## Try everything on this machine's cards, and write one file to send us
 monitor: $(READY) ## Watch the cards' memory, utilisation and temperature
 	@$(BIN)/python tools/monitor.py $(ARGS)
 
-test: $(TEST_READY) ## Run the tests that need no download, in about five minutes
+test: $(TEST_READY) ## Run the tests that need no download, in about eight minutes on two cores
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow"
 
 test-slow: $(TEST_READY) $(MINDSPORE_READY) ## Run the other tests, the demo and MindSpore's among them

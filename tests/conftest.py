@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import tempfile
+from unittest import mock
 
+import jinja2
 import pytest
 from filelock import FileLock
 
@@ -41,6 +43,13 @@ def _spare_the_garbage_collector():
     yield
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_pefts_model_card_once():
+    """Each save of an adapter would compile that template anew, which takes longer than a tiny model's step."""
+    with mock.patch("jinja2.Template", functools.cache(jinja2.Template)):
+        yield
 
 
 def pytest_unconfigure():

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from ascend_recipes.base import chips, upstream
 from ascend_recipes.base.commands import SET_UP, tool
 from ascend_recipes.base.console import UserError, count, first_line, say
 from ascend_recipes.base.host import has_nvidia_card
+from ascend_recipes.base.progress_bar import ProgressBar
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.devices import npu_attention, precisions
 
@@ -89,9 +89,12 @@ def configure_process(device_type: str) -> None:
 
 
 def keep_bars_out_of_a_log() -> None:
-    """Switch transformers' progress bars off, unless standard error is a terminal."""
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
+    """Have transformers show its progress with our bar, which writes plain lines into a file."""
+
+    def make_bar(stock: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return (ProgressBar if logging.is_progress_bar_enabled() else stock)(*args, **options)
+
+    logging.set_tqdm_hook(make_bar)
 
 
 def converting_on_the_host(device: Device) -> contextlib.AbstractContextManager:

@@ -1,6 +1,7 @@
 """A terminal gets a bar, and a log file gets plain lines."""
 
 import io
+import re
 import sys
 import types
 
@@ -33,8 +34,8 @@ def test_a_terminal_keeps_its_bar(monkeypatch):
     assert "\rTraining: 100%|" in terminal.getvalue()
 
 
-def test_transformers_draws_no_bar_into_a_file(capsys):
+def test_transformers_writes_a_plain_line_into_a_file(capsys):
     logging.enable_progress_bar()
     hardware.configure_process("cpu")
     assert list(logging.tqdm(range(2), desc="Loading weights")) == [0, 1]
-    assert capsys.readouterr().err == ""
+    assert re.fullmatch(r"Loading weights: 100% 2/2 \[.*\]\n", capsys.readouterr().err)

@@ -12,6 +12,7 @@ import torch
 
 from ascend_recipes.answers.generation.decoding import Decoder
 from ascend_recipes.devices import hardware
+from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import fast_path
 from ascend_recipes.fast.cards import attention_check, cuda
@@ -115,7 +116,7 @@ def test_choosing_a_gpu_switches_cudnns_attention_off(monkeypatch):
 
 def test_a_model_that_is_not_packed_is_offered_no_packed_attention():
     model = tiny.model("qwen3_5_text", **tiny.LINEAR_ATTENTION)
-    assert fast_path._install_operators(model, Device("cuda", "", "bf16"), {}) == ()
+    assert fast_path._install_operators(model, Device("cuda", "", "bf16"), OperatorChoices(), {}) == ()
 
 
 def test_the_call_fits_the_kernels_schema_and_documented_behaviour():

@@ -306,7 +306,7 @@ def test_a_resumed_kto_run_keeps_the_weights_that_it_began_with(model_folder, tm
     ],
 )
 def test_a_fall_of_the_chosen_answers(history, fall):
-    assert rewards.fall_of_the_preferred(history) == fall
+    assert rewards.fall_of_the_preferred([{"step": step, **entry} for step, entry in enumerate(history)]) == fall
 
 
 def test_a_collapsing_run_says_so_once(model_folder, tmp_path, capsys):

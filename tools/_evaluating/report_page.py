@@ -18,6 +18,9 @@ from _evaluating.wording import Words
 
 _ON_THE_PAGE = 200  # answers
 _MIX_UPS = 10
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
 
 
 def write(path: Path, run: FinishedRun, summary: Summary, entries: list[ReportEntry], words: Words) -> None:
@@ -32,8 +35,7 @@ def write(path: Path, run: FinishedRun, summary: Summary, entries: list[ReportEn
 
     pictures = [path for path in (run.folder / "loss.png", run.folder / "rewards.png") if path.is_file()]
     pictures = pictures[-1:] if run.kind.model_answers else pictures  # its loss says nothing
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
+    page = _TEMPLATES.get_template("report.html.jinja").render(
         words=words,
         name=run.name,
         base=Path(run.base).name,
