@@ -13,6 +13,10 @@ from ascend_recipes.base import upstream
 from ascend_recipes.base.console import UserError
 
 
+class _PickledNumber(float):
+    """Takes the place of the class as which release 0.1 pickled a config's numbers, each with its spelling."""
+
+
 @functools.cache
 def restrict_deepspeed() -> None:
     """Let DeepSpeed read only tensors, plain values and a few classes from a checkpoint.
@@ -25,7 +29,7 @@ def restrict_deepspeed() -> None:
     from deepspeed.utils.tensor_fragment import fragment_address
 
     allowed: list[Any] = [LossScaler, DynamicLossScaler, ZeroStageEnum, fragment_address]
-    allowed.append((float, "common.json_rows.Number"))  # release 0.1 pickled the config's numbers so
+    allowed.append((_PickledNumber, "common.json_rows.Number"))
     unrestricted = DeepSpeedEngine.load_checkpoint
 
     def load_checkpoint(engine: Any, load_dir: str, *args: Any, **options: Any) -> Any:
