@@ -83,7 +83,7 @@ class RewardTrainer(PackedTrainer):
                 self.save_checkpoint_now()
             raise UserError(f"{failure}\nThe steps so far are saved: the same command goes on from there.") from None
 
-    def _loads(self) -> Callable[[list[Sample]], Any]:
+    def _collator(self) -> Callable[[list[Sample]], Any]:
         return _as_prompts
 
     def _step_from(self, loaded: list[Prompt]) -> Step:

@@ -61,7 +61,7 @@ class PreferenceTrainer(PackedTrainer):
         if output_dir and _internal_call and self.args.should_save and self.objective.needs_reference:  # a checkpoint
             reference.save(Path(output_dir), self._parts)
 
-    def _loads(self) -> Callable[[list[Sample]], Any]:
+    def _collator(self) -> Callable[[list[Sample]], Any]:
         return functools.partial(_with_the_mismatched_apart, self.builder)
 
     def _step_from(self, loaded: tuple[Step, list[Sample]]) -> Step:

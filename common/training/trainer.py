@@ -115,7 +115,7 @@ class PackedTrainer(SafeTrainer):
         return StepLoader(
             samples,
             batch_sampler=sampler,
-            collate_fn=functools.partial(_as_an_item, self._loads()),
+            collate_fn=functools.partial(_as_an_item, self._collator()),
             generator=torch.Generator(),  # or starting an epoch would use up a number meant for dropout
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
@@ -124,8 +124,8 @@ class PackedTrainer(SafeTrainer):
             pin_memory=self.args.dataloader_pin_memory,
         )
 
-    def _loads(self) -> Callable[[list[Sample]], Any]:
-        """Return what the loader makes of a step's samples. It may run in another process, ahead of the model."""
+    def _collator(self) -> Callable[[list[Sample]], Any]:
+        """Return the function that the loader applies to a step's samples, perhaps in another process."""
         return self.builder
 
     def _step_from(self, loaded: Any) -> Step:
@@ -256,8 +256,8 @@ class PackedTrainer(SafeTrainer):
         super().log(logs, start_time)
 
 
-def _as_an_item(loads: Callable[[list[Sample]], Any], samples: list[Sample]) -> dict[str, Any]:
-    return {"step": loads(samples)}  # Trainer looks into each item of its loader as into a dict
+def _as_an_item(collate: Callable[[list[Sample]], Any], samples: list[Sample]) -> dict[str, Any]:
+    return {"step": collate(samples)}  # Trainer looks into each item of its loader as into a dict
 
 
 def _computed_already(loss: torch.Tensor, model: Any, inputs: dict[str, Any]) -> torch.Tensor:

@@ -29,9 +29,10 @@ class Samples:
         line, table = int(self.lines[index]), self.source.table
         sequences = zip(table["input_ids"][line].as_py(), table["trained"][line].as_py(), strict=True)
         sample = [_sequence(ids, edges) for ids, edges in sequences]
-        for number, sequence in enumerate(sample if self.kind.stored_fields else ()):
-            stored = {name: table[name][line][number].as_py() for name in self.kind.stored_fields}
-            sample[number] = replace(sequence, extras=self.kind.extras(stored))
+        if self.kind.stored_fields:
+            for number, sequence in enumerate(sample):
+                stored = {name: table[name][line][number].as_py() for name in self.kind.stored_fields}
+                sample[number] = replace(sequence, extras=self.kind.extras(stored))
         if self.kind.model_answers:  # whatever judges those answers reads the row
             entry = next(self.source.entries(self.lines[[index]]))
             sample = [replace(sequence, extras={**sequence.extras, "entry": entry}) for sequence in sample]
@@ -134,7 +135,7 @@ class Samples:
 
     def hold_out_as_in_version_1(self, fraction: float, trained: np.ndarray) -> tuple["Samples", "Samples"]:
         """Return the split of a run with data of version 1, which parted supervised rows by question and answer."""
-        is_by_row = self.kind.one_answer_is_right and not self.kind.model_answers
+        is_by_row = self.kind.one_answer_is_right and not self.kind.model_answers  # as only supervised rows are
         keys = self.column("key") if is_by_row else self.source.questions.as_typed[self._row_numbers]
         of_rows, seen = keys[self.source.starts_row[self.lines]], trained if self.kind.model_answers else None
         return self._parted(np.isin(keys, splitting.keys_to_hold_out_in_version_1(of_rows, fraction, seen)))
