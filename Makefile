@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview evaluate predict chat merge export-onnx export-gguf doctor report monitor test test-slow test-lowest-torch lint bench bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long npu-operators
+.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview sweep compare evaluate predict chat merge export-onnx export-gguf doctor report monitor test test-slow test-lowest-torch lint bench bench-quality bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long npu-operators
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -16,8 +16,8 @@ TOOL := PYTHON=$(BIN)/python NPROC=1 NNODES=1 bash -c 'source common/env.sh && l
 export RUN OUT DATA RECIPE
 # As flags, they come only from the command line: a variable of the shell with such a name must not choose a run's data.
 given = $(filter command,$(origin $(1)))
-ifneq ($(and $(call given,RECIPE),$(filter 0,$(MAKELEVEL)),$(filter-out train,$(MAKECMDGOALS))),)
-$(error Only `make train` takes RECIPE, as in: make train RECIPE=mine)
+ifneq ($(and $(call given,RECIPE),$(filter 0,$(MAKELEVEL)),$(filter-out train sweep,$(MAKECMDGOALS))),)
+$(error Only `make train` and `make sweep` take RECIPE, as in: make train RECIPE=mine)
 endif
 DATA_FLAG = $(if $(call given,DATA),--data "$$DATA")
 AS_FLAGS = $(DATA_FLAG) $(if $(call given,OUT),--output_dir "$$OUT") $(ARGS)
@@ -59,8 +59,7 @@ docker: ## Build the image, and open a shell in it with the cards: make docker C
 demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU cores
 	@$(BIN)/python scripts/clear_demo.py output/demo $(DEMO_MODEL) $(DEMO_DATA) $(AS_FLAGS)
 	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh --model $(DEMO_MODEL) \
-	  --data $(DEMO_DATA) --output_dir output/demo \
-	  --num_train_epochs 6 --learning_rate 1e-3 --eval_fraction 0.1 --eval_strategy epoch --save_strategy epoch $(AS_FLAGS)
+	  --data $(DEMO_DATA) --output_dir output/demo --eval_fraction 0.1 $(AS_FLAGS)
 
 # A copy of the MindSpore recipe chooses its own environment.
 train: $(READY) ## Run your own copy of a recipe: make train RECIPE=mine DATA=chats.xlsx
@@ -102,6 +101,12 @@ pairs: $(READY) ## Questions and answers from documents: make pairs DATA=handboo
 preview: $(READY) ## See what will be trained, token by token: make preview DATA=chats.xlsx
 	@[ -n "$$DATA" ] || { echo "Error: name the file, as in: make preview DATA=chats.xlsx" >&2; exit 1; }
 	@$(BIN)/python tools/preview.py "$$DATA" $(ARGS)
+
+sweep: $(READY) ## Try a few learning rates, and keep the best run: make sweep DATA=chats.xlsx OUT=output/best
+	@$(BIN)/python tools/sweep.py "$(if $(call given,RECIPE),$$RECIPE,recipes/qwen2.5-7b-lora)" --output_dir output/sweep $(AS_FLAGS)
+
+compare: $(READY) ## List runs side by side: make compare ARGS="output/first output/second"
+	@$(TOOL) tools/compare.py $(or $(ARGS),output/*)
 
 evaluate: $(READY) ## Did it help? make evaluate RUN=output/demo
 	@$(TOOL) tools/evaluate.py "$$RUN" $(DATA_FLAG) $(ARGS)
@@ -160,6 +165,9 @@ lint: $(LINT_READY) ## Run ruff, import-linter, mypy and shellcheck
 
 bench: $(TEST_READY) ## Time training beside ms-swift, LLaMA-Factory and TRL, in about 40 minutes
 	$(BIN)/python -m tests.benchmarks.training $(WORKLOADS) $(ARGS)
+
+bench-quality: $(TEST_READY) ## Judge the command with no flags beside a sweep and ms-swift's defaults, in some hours
+	$(BIN)/python -m tests.benchmarks.quality $(ARGS)
 
 bench-dpo: $(TEST_READY) ## Time DPO beside ms-swift and TRL, with the reference's pass
 	$(BIN)/python -m tests.benchmarks.preferences $(ARGS)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ascend_recipes.answers.judging import reward_functions
+from ascend_recipes.answers.judging import generated_scores, reward_functions
 from ascend_recipes.answers.judging.generated_scores import GeneratedScores
 from ascend_recipes.answers.judging.rewards import Rewards
 from ascend_recipes.base import score_names
@@ -25,7 +25,7 @@ from ascend_recipes.data.kinds.preferences import PREFERENCES
 from ascend_recipes.data.kinds.prompts import PROMPTS
 from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.read_options import ReadOptions
-from ascend_recipes.data.samples import lengths
+from ascend_recipes.data.samples import lengths, vocabulary
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.schemas.preference_rows import Counts
@@ -33,7 +33,9 @@ from ascend_recipes.devices.hardware import Device
 from ascend_recipes.memory.plan import Plan
 from ascend_recipes.models import new_tokens, preparing
 from ascend_recipes.models.new_tokens import NewTokens
-from ascend_recipes.runs.folder import began_with
+from ascend_recipes.runs.folder import began_with, best_model
+from ascend_recipes.runs.options import automatic, plan_flags
+from ascend_recipes.runs.options.automatic import Chosen, ModelFacts
 from ascend_recipes.runs.options.recipe_flags import Flags
 from common.objectives import Objective, Preference
 from common.tokenization.encoder import Tokenization
@@ -51,7 +53,8 @@ class Inputs:
     data: Data
     weightless: PreTrainedModel  # on the meta device
     worked_out: Mapping[str, Any] = field(default_factory=dict)  # by flag, what the data or the model has decided
-    generated_scores: GeneratedScores | None = None  # if --metric_for_best_model names one
+    chosen: Mapping[str, Chosen] = field(default_factory=dict)  # by flag, the settings that have chosen themselves
+    generated_scores: GeneratedScores | None = None  # if the checkpoints are ranked by one
     new_tokens: NewTokens = field(default_factory=NewTokens)  # of --add_tokens, which `tokenizer` has
     rewards: Rewards | None = None  # of `read_prompts`
     generated_tokens: int = 0  # the most that a run adds to a prompt
@@ -60,7 +63,7 @@ class Inputs:
     @property
     def settings(self) -> Flags:
         """The flags with what was worked out, such as the number for `--max_length auto`. Later stages read these."""
-        return self.flags.replace(**self.worked_out)
+        return self.flags.replace(**{name: one.value for name, one in self.chosen.items()} | dict(self.worked_out))
 
     @property
     def chat_format(self) -> Tokenization:
@@ -78,12 +81,14 @@ class Inputs:
         return replace(self, worked_out={**self.worked_out, **values})
 
 
-def read_inputs(flags: Flags, device: Device, objective: Objective, kind: str = "answers") -> Inputs:
+def read_inputs(
+    flags: Flags, device: Device, objective: Objective, kind: str = "answers", trains_the_head: bool = False
+) -> Inputs:
     """Read and tokenise the data, and check the model against it. Only the config and the tokenizer are fetched.
 
-    `kind` names what the rows are read as.
+    `kind` names what the rows are read as. With `trains_the_head`, a base model learns its template's end of turn.
     """
-    return _read(flags, device, known.named(kind), lambda data: objective)
+    return _read(flags, device, known.named(kind), lambda data: objective, trains_the_head=trains_the_head)
 
 
 def read_preferences(flags: Flags, device: Device, choose: Callable[[Counts], Preference]) -> Inputs:
@@ -148,7 +153,12 @@ def _check_heldout_preferences(data: Data, score: str) -> None:
 
 
 def _read(
-    flags: Flags, device: Device, kind: RowKind, objective_for: Callable[[Data], Objective], generated: int = 0
+    flags: Flags,
+    device: Device,
+    kind: RowKind,
+    objective_for: Callable[[Data], Objective],
+    generated: int = 0,
+    trains_the_head: bool = False,
 ) -> Inputs:
     """Return the inputs for rows of one kind. The run adds up to `generated` tokens to each."""
     source = ModelSource(flags.model, flags.hub, model_files.TrainedOn.of_an_adapter(flags.adapter))
@@ -161,11 +171,13 @@ def _read(
             f"--max_new_tokens leaves no room for a prompt, since this model reads {positions:,}. Lower it."
         )
     options = replace(pick(ReadOptions, flags), kind=kind)
-    prepare = functools.partial(began_with.prepare_data, flags, options, Tokenization(tokenizer))
+    for_chats = _stopping_on_the_end_of_turn(flags, tokenizer) if trains_the_head else tokenizer
+    prepare = functools.partial(began_with.prepare_data, flags, options, Tokenization(for_chats))
     try:
         data = prepare(positions - generated)
     except lengths.RowsTooLong as refusal:
         raise UserError(f"{refusal}{lengths.how_to_read_more(folder, refusal.longest + generated)}") from None
+    tokenizer = for_chats if data.has_chats else tokenizer
     added.say_if_unused(data.train)
     objective = objective_for(data)
     weightless = added.give_rows(preparing.without_weights(folder, own_tokenizer, data.longest, flags.yarn_factor))
@@ -181,12 +193,41 @@ def _read(
     return _with_data(inputs.with_flags(max_length=length), data)
 
 
+def _stopping_on_the_end_of_turn(flags: Flags, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Return a base model's tokenizer as its chat model has it. Data that was prepared earlier keeps its ending."""
+    recorded = began_with.settings(flags)
+    is_settled = sources.prepared_folder(flags.data) or (recorded and "data_version" not in recorded)
+    if is_settled or not tokenizer.chat_template:
+        return tokenizer
+    try:
+        end_of_turn = Tokenization(tokenizer).template(closes_reasoning=True).end_of_turn
+    except UserError:  # which reading a chat will raise again. Plain text needs no template
+        return tokenizer
+    is_known = end_of_turn in vocabulary.stop_tokens(tokenizer)
+    return tokenizer if is_known else vocabulary.also_stopping_on(end_of_turn, tokenizer)
+
+
 def _with_data(inputs: Inputs, data: Data) -> Inputs:
     """Return the inputs with this data, and with the scores that are generated from its held-out rows."""
-    score, generated = score_names.chosen(inputs.flags.metric_for_best_model), None
+    flags, generated = inputs.flags, None
+    by_default = generated_scores.automatic_score(flags, data, began_with.settings(flags))
+    score = by_default.value if by_default else score_names.chosen(flags.metric_for_best_model)
     if score not in ("loss", data.train.kind.own_score):
-        generated = GeneratedScores(score, data, inputs.chat_format, is_tuned=bool(inputs.flags.adapter))
-    return replace(inputs, data=data, generated_scores=generated)
+        generated = GeneratedScores(score, data, inputs.chat_format, bool(flags.adapter), flags.free_answers)
+    chosen = {"metric_for_best_model": by_default} if by_default and generated else {}
+    return replace(inputs, data=data, generated_scores=generated, chosen=chosen)
+
+
+def with_automatic_settings(inputs: Inputs) -> Inputs:
+    """Return the inputs with a value for each flag that is `auto`, and say what was chosen."""
+    flags, config = inputs.settings, inputs.weightless.config.get_text_config()
+    weights = preparing.count_parameters(inputs.weightless)[1]
+    model = ModelFacts(config.hidden_size, weights, config.model_type, inputs.device.precision)
+    cards = flags.cards or plan_flags.cards(flags.plan)
+    chosen = automatic.choose(flags, model, inputs.data, cards, began_with.settings_and_length(flags))
+    chosen |= dict(inputs.chosen) | best_model.automatic_delivery(flags, inputs.data.heldout)
+    automatic.announce(chosen)
+    return replace(inputs, chosen=chosen)
 
 
 def fit(inputs: Inputs, plan_for: Callable[[Inputs], Plan]) -> tuple[Inputs, Plan]:

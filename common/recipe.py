@@ -3,7 +3,7 @@
     flags  = parse_flags(__doc__, **defaults)
     device = choose_device(flags)
     inputs = read_inputs(flags, device, objective)   reads the data, and builds the model without its weights
-    run    = start(inputs, lora)                     plans the memory, starts the ranks, opens the output folder
+    run    = start(inputs, lora)                     chooses what is `auto`, plans, starts the ranks, opens the folder
     with loading(run) as base: ...                   fetches the weights; the recipe calls `from_pretrained`
     ready  = prepare_model(base, model)              recomputation, `--adapter` and the fast path
     train(ready, PackedTrainer(**ready.trainer_options))
@@ -48,7 +48,15 @@ from ascend_recipes.runs.serving import limits, script
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
 from ascend_recipes.runs.serving.script import ServedModel
 from common.ds_config import ZeroConfigs
-from common.inputs import Inputs, count_preferences, fit, read_inputs, read_preferences, read_prompts
+from common.inputs import (
+    Inputs,
+    count_preferences,
+    fit,
+    read_inputs,
+    read_preferences,
+    read_prompts,
+    with_automatic_settings,
+)
 from common.training import arguments, edits, report, safe_trainer, trial
 from common.training.trainer import PackedTrainer
 
@@ -111,7 +119,9 @@ def parse_flags(description: str | None, adjust: recipe_flags.Adjust | None = No
     With a `lora_rank`, the recipe takes LoRA's flags and `--adapter`. `adjust` gets the parser, to add flags to it.
     """
     of_a_config = _zero_configs().as_flags
-    return recipe_flags.parse(description, defaults, adjust, can_generate=True, flags_of_a_config=of_a_config)
+    return recipe_flags.parse(
+        description, defaults, adjust, can_generate=True, flags_of_a_config=of_a_config, stopped_run=began_with.settings
+    )
 
 
 def _zero_configs() -> ZeroConfigs:
@@ -135,9 +145,10 @@ def choose_device(flags: Flags) -> Device:
 
 
 def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., MemoryFormula] = MemoryFormula) -> Run:
-    """Plan the memory, start the ranks and open the output folder. Under `--plan`, the program ends here.
+    """Choose the settings that are `auto`, plan the memory, start the ranks and open the output folder.
 
-    Without `lora`, every weight is trained. `memory` has the formulas for a model whose layers are not the usual ones.
+    Under `--plan`, the program ends here. Without `lora`, every weight is trained. `memory` has the formulas for a
+    model whose layers are not the usual ones.
     """
     flags, device, source = inputs.settings, inputs.device, inputs.source
     weightless = inputs.weightless
@@ -156,6 +167,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
         )
 
     inputs, plan = fit(inputs, plan_for)
+    inputs = with_automatic_settings(inputs)
     flags, data = inputs.settings, inputs.data
     if lora and getattr(lora, "trainable_token_indices", None):
         planning.require_whole_weights(plan, "--add_tokens")
@@ -168,7 +180,9 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     # Under ZeRO-3, `from_pretrained` spreads the weights only if these arguments exist already.
     safe_trainer.require_private_methods()
     settings = arguments.checked_settings(flags, device, data) | {"deepspeed": plan.setup.deepspeed}
-    args = arguments.start_ranks(settings, device, configs, delivers_best=bool(flags.patience))
+    args = arguments.start_ranks(
+        settings, device, configs, delivers_best=bool(flags.patience or flags.load_best_model_at_end)
+    )
     peers = Peers(args.process_index, args.world_size, functools.partial(collectives.total, device=args.device))
     planned_lora = lora_settings.of(weightless) if lora else {}
     peers.require_same(_job(inputs, _identity(inputs, weightless, args), args, planned_lora))
@@ -264,6 +278,7 @@ def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable = fast
             new_tokens.save_only_the_new_rows(model)
         if inputs.settings.adapter:
             adapters.load(model, inputs.settings.adapter)
+        preparing.add_stop_tokens(model, inputs.tokenizer)
         preparing.say_trainable(model)
         fast = preparing.make_ready(model, inputs.longest, setup.plain, inputs.device, enable, run.choices)
     if run.args.should_save:
@@ -276,7 +291,9 @@ def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable = fast
         "run_callbacks": [
             outputs.Metrics(inputs.data, inputs.settings.adapter),
             *run.output.callbacks,
-            best_model.BestAfterABadEnd(inputs.data.heldout),
+            best_model.BestAfterABadEnd(
+                inputs.data.heldout, keeps_the_last=inputs.flags.load_best_model_at_end is False
+            ),
         ],
         "fast": fast,
         "micro_batch_tokens": setup.micro_batch_tokens,
@@ -329,7 +346,7 @@ def _write_the_files_beside_the_weights(
             folder.resolve().name, chat_format, chat, weights, inputs.device.name, settings["yarn_factor"]
         )
         script.write_for_an_adapter(folder, served, source)
-    outputs.write_summary(args, trainer.state, trainer.meter, data, source, chat_format, settings, facts)
+    outputs.write_summary(args, trainer.state, trainer.meter, data, source, chat_format, settings, facts, inputs.chosen)
 
 
 def show_an_answer(model: PeftModel, inputs: Inputs, most_tokens: int) -> None:

@@ -26,9 +26,9 @@ def main() -> None:
     tool_flags.add_device(parser)
     options = parser.read()
 
-    import _conversation  # only now, so that --help and a mistyped flag don't wait for torch
+    from _inspecting import conversation  # only now, so that --help and a mistyped flag don't wait for torch
 
-    _conversation.talk(options)
+    conversation.talk(options)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def main() -> None:
     add("--overwrite", action="store_true", help="replace OUT if it exists")
     add("--max_new_tokens", type=whole, metavar="N", help="of an answer (half as many again as the longest trained)")
     add("--batch_size", type=whole, default=32, help="answers at once, on each card (%(default)s)")
+    tool_flags.add_free_answers(parser)
     tool_flags.add_endpoint(parser, "load no model, and ask this OpenAI-style server")
     tool_flags.add_device(parser)
     flags.add_reading_flags(parser, skips_rows=False)

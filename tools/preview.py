@@ -29,9 +29,9 @@ def main() -> None:
     clients.add_flag(parser)
     options = parser.read()
 
-    import _preview  # only now, so that --help and a mistyped flag don't wait for torch
+    from _inspecting import previewing  # only now, so that --help and a mistyped flag don't wait for torch
 
-    _preview.preview(options)
+    previewing.preview(options)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,24 @@ def recipe(name: str, *words: str) -> str:
     return "`" + " ".join(["bash", _as_typed(HOME / "recipes" / name / "run.sh"), *words]) + "`"
 
 
+def this_recipe_again(flag: str, value: object) -> str:
+    """Return the command that started the running recipe, as `tool` does, with another value for one flag."""
+    script, words = Path(sys.argv[0]).resolve(), []
+    given = iter(sys.argv[1:])
+    for word in given:
+        if word == flag:
+            next(given, None)
+        elif not word.startswith(f"{flag}="):
+            words.append(quoted(word))
+    names = ["NPROC"] if os.environ.get("NNODES", "1") == "1" else ["NPROC", "NNODES", "NODE_RANK", "MASTER_ADDR"]
+    start = [f"{name}={quoted(os.environ[name])}" for name in names if name in os.environ]
+    if script.with_name("run.sh").is_file():
+        start += ["bash", _as_typed(script.with_name("run.sh"))]
+    else:
+        start += [_as_typed(Path(sys.executable)), _as_typed(script)]
+    return "`" + " ".join([*start, *words, flag, quoted(value)]) + "`"
+
+
 def quoted(word: object) -> str:
     """Return a word as a shell must get it. Unlike `shlex.quote`, it leaves Chinese names bare."""
     return str(word) if re.fullmatch(r"[\w@%+=:,./-]+", str(word)) else shlex.quote(str(word))

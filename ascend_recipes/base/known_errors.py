@@ -11,6 +11,7 @@ SOURCE_CANN = (
     "CANN is not installed, or its set_env.sh was not sourced. Start through run.sh, which looks for it, or run "
     "`source /usr/local/Ascend/cann/set_env.sh` (before CANN 8.5: ascend-toolkit/set_env.sh)."
 )
+TOO_HIGH_A_RATE = "The learning rate is probably too high"  # by which a sweep knows a run that has diverged
 _NOT_LOADED = "Failed to load the backend extension: torch_npu"  # what torch says of any failure to import it
 _OUT_OF_MEMORY = r"(NPU|CUDA) out of memory|\bEL0004\b|\b207001\b"
 _AVOID_SDPA = (

@@ -186,4 +186,6 @@ def _unusable_nvidia_card(cause: str) -> UserError:
 def _precision(requested: str, name: str, has_bf16: bool) -> str:
     if requested == "bf16" and not has_bf16:
         raise UserError(f"This {name} has no bf16. Use --dtype fp16 or --dtype fp32.")
+    if requested == "fp16" and has_bf16:
+        say(f"This {name} has bf16, which does not overflow as fp16 may. To use it, leave out the flag for fp16.")
     return ("bf16" if has_bf16 else "fp16") if requested == "auto" else requested

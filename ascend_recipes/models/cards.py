@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ import psutil
 import torch
 
 from ascend_recipes.answers.generation.answers import Answer, Answerer, Request
-from ascend_recipes.answers.generation.local import Batching, LocalModel
+from ascend_recipes.answers.generation.local import Batching
+from ascend_recipes.answers.holding.held_model import AnswerTokens, HeldModel
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.models.run_models import Models
@@ -40,19 +41,27 @@ def positions_of(run: FinishedRun) -> int:
     return getattr(run.config().get_text_config(), "max_position_embeddings", sys.maxsize)
 
 
-def answerer(run: FinishedRun, options: Namespace, batching: Batching) -> Answerer:
-    """Return the run's model, in this process or on as many cards as are wanted."""
+def answerer(
+    run: FinishedRun, options: Namespace, batching: Batching, held_to: Callable[[], AnswerTokens] | None = None
+) -> Answerer:
+    """Return the run's model, in this process or on as many cards as are wanted.
+
+    `held_to` makes what its answers are held to. It is sent to each card's process.
+    """
     if (cards := wanted()) == 1:
-        return load(run, options, batching)
+        return load(run, options, batching, held_to)
     if run.is_adapter:
         run.base_folder()  # fetched once, and not by every card
-    return SeveralCards(cards, run, options, batching, positions_of(run))
+    return SeveralCards(cards, run, options, batching, positions_of(run), held_to)
 
 
-def load(run: FinishedRun, options: Namespace, batching: Batching) -> LocalModel:
+def load(
+    run: FinishedRun, options: Namespace, batching: Batching, held_to: Callable[[], AnswerTokens] | None = None
+) -> Answerer:
     models = Models(run, options)
     models.use(tuned=True)
-    return models.answerer(batching)
+    free = models.answerer(batching)
+    return HeldModel(free, held_to(), run.may_reason) if held_to else free
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,7 @@ class SeveralCards:
     options: Namespace
     batching: Batching
     positions: int
+    held_to: Callable[[], AnswerTokens] | None
 
     def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
         batches = self.batching.batches(requests, max_new_tokens, self.positions)
@@ -114,9 +124,9 @@ def _end_with_the_parent() -> None:
 
 
 @functools.cache
-def _model() -> LocalModel:
+def _model() -> Answerer:
     """Load the model for the first batch, and not in `_start`, whose errors would not reach the parent."""
-    return load(_owner.run, _owner.options, _owner.batching)
+    return load(_owner.run, _owner.options, _owner.batching, _owner.held_to)
 
 
 def _answer(batch: list[Request], max_new_tokens: int) -> list[tuple[int, Answer]]:

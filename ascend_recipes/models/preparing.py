@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import model_checks, model_files, yarn
+from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import hardware, quantize
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
@@ -118,6 +119,11 @@ def count_parameters(model: PreTrainedModel | PeftModel) -> tuple[int, int]:
         return model.get_nb_trainable_parameters()
     sizes = [(getattr(weight, "ds_numel", weight.numel()), weight.requires_grad) for weight in model.parameters()]
     return sum(size for size, is_trained in sizes if is_trained), sum(size for size, _ in sizes)
+
+
+def add_stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Have the model's generation config list the tokens that answers end with, so that each checkpoint's does."""
+    model.generation_config.eos_token_id = stop_ids(tokenizer)
 
 
 def say_trainable(model: PreTrainedModel | PeftModel) -> None:

@@ -55,7 +55,7 @@ class Encoder:
         """The token that ends a trained answer: the template's end of turn, or a base model's end of text.
 
         A base model has never seen the end of turn, and LoRA can't teach it, since the head is frozen. It does know its
-        own end of text, and every server already stops there.
+        own end of text, and every server already stops there. Full tuning makes the end of turn a stop token first.
         """
         return self.template.end_of_turn if self.template.end_of_turn in self._stops else self._stops[0]
 

@@ -51,6 +51,7 @@ def checked_settings(flags: Namespace, device: Device, data: Data, cards: int | 
         "fp16": device.precision == "fp16",
         "activation_checkpointing": False,  # `recompute.enable` chooses the layers
         "gradient_checkpointing": None,
+        "load_best_model_at_end": False,  # `start_ranks` sets it
         "optim": _optimizer(flags.optim, device),
         "eval_strategy": flags.eval_strategy if data.heldout else "no",
         "metric_for_best_model": flags.metric_for_best_model or ("loss" if needs_best or flags.patience else None),
@@ -132,8 +133,9 @@ def _check_evaluation(flags: Namespace, needs_best: bool, has_heldout: bool) -> 
         raise UserError("The flags ask for evaluation, but no row is held out. Give --eval_fraction or --eval_data.")
     if has_heldout and False in switches:
         raise UserError("--do_eval and --eval_on_start can't be false while rows are held out. Use --eval_fraction 0.")
-    if needs_best and flags.eval_strategy == "no":
-        raise UserError("With --eval_strategy no, there is no best checkpoint to keep. Use steps or epoch.")
+    for name in ("eval_strategy", "save_strategy"):
+        if needs_best and getattr(flags, name) == "no":
+            raise UserError(f"With --{name} no, there is no best checkpoint to keep. Use steps or epoch.")
 
 
 def _check_dropping(samples: int, step_size: int) -> None:

@@ -20,16 +20,17 @@ def main() -> None:
         model="Qwen/Qwen2-7B",
         max_length="auto",
         deepspeed="auto",  # the lightest config that fits
-        num_train_epochs=3,
-        learning_rate=2e-5,
+        num_train_epochs="auto",  # by the size of the data
+        learning_rate="auto",  # by the model's width and the length of the run
         lr_scheduler_type="cosine",
-        warmup_steps=0.03,  # of the run
+        warmup_steps="auto",
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,
         save_total_limit=1,  # and the best; each is over 100 GiB
     )
     device = recipe.choose_device(flags)
-    inputs = recipe.read_inputs(flags, device, NextToken())  # the loss: the mean over a step's trained tokens
+    # The loss is the mean over a step's trained tokens. With its head trained, a base model can learn to end a turn.
+    inputs = recipe.read_inputs(flags, device, NextToken(), trains_the_head=True)
 
     # A run that won't fit the card or the disk fails here, before the weights are fetched. --plan stops here.
     run = recipe.start(inputs)

@@ -35,7 +35,7 @@ def main() -> None:
         add_tokens=None,
         quantize="none",  # nf4 makes it QLoRA
         num_train_epochs=1,
-        learning_rate=2e-5,
+        learning_rate="auto",  # a tenth of the supervised rate
         lr_scheduler_type="constant",
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,  # prompts, each with its group of answers

@@ -30,7 +30,7 @@ def main() -> None:
         add_tokens=None,
         quantize="none",  # nf4 makes it QLoRA
         num_train_epochs=1,
-        learning_rate=2e-5,  # a fifth of the supervised rate: these losses are easy to overdo
+        learning_rate="auto",  # a tenth of the supervised rate: these losses are easy to overdo
         lr_scheduler_type="cosine",
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,

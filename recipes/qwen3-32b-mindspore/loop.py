@@ -53,7 +53,14 @@ class Loop:
     """
 
     def __init__(
-        self, model: Qwen3, args: Namespace, data: Data, cluster: Cluster, output: OpenFolder, base: str
+        self,
+        model: Qwen3,
+        args: Namespace,
+        data: Data,
+        cluster: Cluster,
+        output: OpenFolder,
+        base: str,
+        keeps_the_last: bool,
     ) -> None:
         self._model, self._args, self._data, self._cluster, self._base = model, args, data, cluster, base
         self._sampler = StepSampler(len(data.train), samples_in_a_step(args, cluster.ranks), shuffling_seed(args))
@@ -70,7 +77,7 @@ class Loop:
             DefaultFlowCallback(),
             outputs.Metrics(data),
             *output.callbacks,
-            best_model.BestAfterABadEnd(data.heldout),
+            best_model.BestAfterABadEnd(data.heldout, keeps_the_last),
             self.meter,
             Progress(),
             _TensorBoard(),

@@ -8,6 +8,7 @@ from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.parser import Parser
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.data.samples.run_data import Data
+from ascend_recipes.runs.options.automatic import AUTO
 from ascend_recipes.runs.options.flags import piece_size
 from ascend_recipes.runs.options.recipe_flags import Flags
 
@@ -50,7 +51,8 @@ def checked(flags: Flags) -> Flags:
         steps = getattr(flags, f"{kind}_steps")
         if not steps or (steps > 1 and steps % 1):
             raise UserError(f"--{kind}_steps {steps:g} makes no sense. Give a whole number, or a share of the run.")
-    if not (flags.warmup_steps >= 0 and 0 <= flags.adam_beta1 < 1 and 0 <= flags.adam_beta2 < 1):
+    is_a_warm_up = flags.warmup_steps == AUTO or flags.warmup_steps >= 0
+    if not (is_a_warm_up and 0 <= flags.adam_beta1 < 1 and 0 <= flags.adam_beta2 < 1):
         raise UserError("--warmup_steps can't be negative, and --adam_beta1 and --adam_beta2 lie from 0 to below 1.")
     if flags.load_best_model_at_end and "no" in (flags.save_strategy, flags.eval_strategy):
         raise UserError("--load_best_model_at_end needs evaluations and checkpoints. Leave out the strategy `no`.")

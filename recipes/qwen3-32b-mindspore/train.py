@@ -15,9 +15,9 @@ from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.base.parser import pick
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import lengths
-from ascend_recipes.runs.folder import agreement, began_with, disk, opening, outputs
+from ascend_recipes.runs.folder import agreement, began_with, best_model, disk, opening, outputs
 from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
-from ascend_recipes.runs.options import recipe_flags
+from ascend_recipes.runs.options import automatic, recipe_flags
 from common.tokenization.encoder import Tokenization
 
 import fused
@@ -29,13 +29,14 @@ from adapter import Adapter, LoraOptions
 DEFAULTS = {
     "model": "Qwen/Qwen3-32B",
     "max_length": "auto",
-    "lora_rank": 8,
+    "lora_rank": 16,
     "lora_alpha": 32,
     "lora_dropout": 0.05,
-    "lora_targets": ["q_proj", "v_proj"],
+    "lora_targets": "all-linear",  # q, k, v, o, gate, up and down
     "quantize": "none",  # MindSpore has no 4-bit training
-    "num_train_epochs": 3,
-    "learning_rate": 1e-4,
+    "num_train_epochs": "auto",  # by the size of the data
+    "learning_rate": "auto",  # by the model's width and the length of the run
+    "warmup_steps": "auto",
     "lr_scheduler_type": "cosine",
     "per_device_train_batch_size": 1,
     "gradient_accumulation_steps": 8,
@@ -43,7 +44,9 @@ DEFAULTS = {
 
 
 def main() -> None:
-    flags = options.checked(recipe_flags.parse(__doc__, DEFAULTS, adjust=options.restrict))
+    flags = options.checked(
+        recipe_flags.parse(__doc__, DEFAULTS, adjust=options.restrict, stopped_run=began_with.settings)
+    )
 
     # Whatever can be wrong with the data or the flags fails here, before 66 GB of weights are fetched.
     source = ModelSource(flags.model, flags.hub, model_files.TrainedOn.of_an_adapter(flags.adapter))
@@ -56,6 +59,12 @@ def main() -> None:
     frozen = model.weight_count(config)
     ranks.require_room(frozen)
     adapter = Adapter(model.projections(config), config.num_hidden_layers, pick(LoraOptions, flags))
+    of_the_model = automatic.ModelFacts(config.hidden_size, frozen, config.model_type, ranks.precision)
+    chosen = automatic.choose(flags, of_the_model, data, ranks.ranks, began_with.settings_and_length(flags))
+    chosen |= best_model.automatic_delivery(flags, data.heldout)
+    automatic.announce(chosen)
+    keeps_the_last = flags.load_best_model_at_end is False
+    flags = flags.replace(**{name: one.value for name, one in chosen.items()})
     args = options.training_arguments(flags, ranks, data)
 
     identity = RunIdentity.of(source, pick(Tuning, flags), args, data)
@@ -79,13 +88,15 @@ def main() -> None:
     say(f"Trainable parameters: {adapter.weights.size:,}, beside {frozen:,} frozen ones.")
     say(f"Fast path: {', '.join(fast_paths)}. Every layer is recomputed.")
 
-    training = loop.Loop(qwen3, args, data, ranks, output, folder)
+    training = loop.Loop(qwen3, args, data, ranks, output, folder, keeps_the_last)
     training.train()
     facts = loop.facts(ranks, fast_paths)
     if args.should_save:
         adapter.save(Path(args.output_dir), folder)
         outputs.save_model_files(args, source, tokenizer, model_files.read_json(Path(folder, "generation_config.json")))
-        outputs.write_summary(args, training.state, training.meter, data, source, chat_format, vars(flags), facts)
+        outputs.write_summary(
+            args, training.state, training.meter, data, source, chat_format, vars(flags), facts, chosen
+        )
         outputs.say_where(args.output_dir)
     ranks.finish()
 

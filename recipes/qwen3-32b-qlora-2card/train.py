@@ -19,15 +19,16 @@ def main() -> None:
         __doc__,
         model="Qwen/Qwen3-32B",
         max_length="auto",
-        lora_rank=8,
+        lora_rank=16,
         lora_alpha=32,
         lora_dropout=0.05,
-        lora_targets=["q_proj", "v_proj"],
+        lora_targets="all-linear",  # q, k, v, o, gate, up and down
         lora_variant="plain",  # or rslora, or dora
         add_tokens=None,
         quantize="nf4",  # unquantised: --quantize none --deepspeed zero3
-        num_train_epochs=3,
-        learning_rate=1e-4,
+        num_train_epochs="auto",  # by the size of the data
+        learning_rate="auto",  # by the model's width and the length of the run
+        warmup_steps="auto",
         lr_scheduler_type="cosine",
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,

@@ -30,8 +30,9 @@ def main() -> None:
         lora_variant="plain",  # or rslora, or dora
         add_tokens=None,
         quantize="none",  # nf4 makes it QLoRA
-        num_train_epochs=3,
-        learning_rate=1e-4,
+        num_train_epochs="auto",  # by the size of the data
+        learning_rate="auto",  # by the model's width and the length of the run
+        warmup_steps="auto",
         lr_scheduler_type="cosine",
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,

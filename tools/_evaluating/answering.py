@@ -15,18 +15,22 @@ from typing import Any
 import numpy as np
 
 from ascend_recipes.answers.generation import journal
-from ascend_recipes.answers.generation.answers import Answer, Request
+from ascend_recipes.answers.generation.answers import Answer, Answerer, Request
 from ascend_recipes.answers.generation.endpoint import Endpoint
 from ascend_recipes.answers.generation.local import Batching
+from ascend_recipes.answers.holding.held_model import AnswerTokens, HeldModel
+from ascend_recipes.answers.holding.held_server import HeldServer
+from ascend_recipes.answers.holding.label_search import Detail
 from ascend_recipes.answers.judging.eval_set import EvalSet, of_side
 from ascend_recipes.answers.judging.scores import Results
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, say
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.progress_bar import ProgressBar
+from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.batches.packing import Side
 from ascend_recipes.data.files.rows import BadRow
-from ascend_recipes.data.samples import cache, vocabulary
+from ascend_recipes.data.samples import vocabulary
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.devices import hardware
 from ascend_recipes.models.run_models import Models
@@ -35,32 +39,42 @@ from common.tokenization.encoder import Encoder, Tokenization
 from common.tokenization.template import Template
 from common.training.steps import TreeSteps
 
+from _evaluating import answer_cache
 from _evaluating.before import Before
+from _evaluating.prompting import TaskPrompt
 from _evaluating.summary import FORMAT_VERSION
-
-_MOST_KEPT = 100  # files of answers in the cache
 
 
 class Answering:
-    """Has the models answer one set of rows."""
+    """Has the models answer one set of rows, each held to the same `answer_set`. "Before" gets the `prompt`, if any."""
 
     def __init__(
-        self, run: FinishedRun, before: Before, eval_set: EvalSet, options: Namespace, max_new_tokens: int
+        self,
+        run: FinishedRun,
+        before: Before,
+        eval_set: EvalSet,
+        options: Namespace,
+        max_new_tokens: int,
+        answer_set: AnswerSet,
+        prompt: TaskPrompt | None,
     ) -> None:
         self._run, self._before, self._eval_set = run, before, eval_set
         self._options, self.max_new_tokens = options, max_new_tokens
+        self.answer_set, self.prompt = answer_set, prompt
         self._asked = {
             "format_version": FORMAT_VERSION,
             "rows": Data(eval_set.samples, eval_set.samples, []).fingerprint(),
             "max_new_tokens": max_new_tokens,
             **({"may_reason": True} if eval_set.may_reason else {}),
             **({"closes_reasoning": True} if eval_set.closes_reasoning else {}),  # which changes prompts and losses
+            **({"held_to": journal.name_for(dataclasses.asdict(answer_set))} if answer_set else {}),
         }
+        self._told = {"prompted": journal.name_for(dataclasses.asdict(prompt))} if prompt else {}
 
     def conditions(self) -> dict[str, Any]:
         """Return what the local answers depend on. Saved ones are used again only if all of it is unchanged."""
         flags = {name: getattr(self._options, name) for name in ("quantize", "dtype", "model")}
-        conditions = self._asked | {"weights": _weights_of(self._run)} | flags
+        conditions = self._asked | self._told | {"weights": _weights_of(self._run)} | flags
         if self._before.kind != "base":  # which release 0.1 took for granted
             conditions["against"] = _weights_of(self._before.run) if self._before.run else self._before.kind
         return conditions
@@ -80,12 +94,13 @@ class Answering:
         """Return a server's results. Its answers are kept until `forget_served`, for the next try after a failure."""
         kept = journal.Journal(self._journal_of(endpoint), len(self._eval_set.questions), self.max_new_tokens)
         tokenizer = self._run.tokenizer()
-        of_version_1 = _in_the_cache(self.conditions() | {"url": endpoint.url, "served": endpoint.model})
+        of_version_1 = answer_cache.path_for(self.conditions() | {"url": endpoint.url, "served": endpoint.model})
         if of_version_1.exists():
             kept.take_over_version_1(of_version_1, self._eval_set.requests(Tokenization(tokenizer)))
         if earlier := kept.from_earlier:
             say(f"Going on from the {count(earlier, 'answer')} that the server gave in an unfinished evaluation.")
-        answers = endpoint.answer(kept.missing(self._eval_set.requests(Tokenization(tokenizer))), self.max_new_tokens)
+        server: Answerer = HeldServer(endpoint, self.answer_set) if self.answer_set else endpoint
+        answers = server.answer(kept.missing(self._eval_set.requests(Tokenization(tokenizer))), self.max_new_tokens)
         try:
             for number, answer in self._with_progress(answers, "Endpoint", earlier):
                 kept.keep(number, answer)
@@ -102,7 +117,9 @@ class Answering:
 
     def _journal_of(self, endpoint: Endpoint) -> Path:
         conditions = {"weights": _weights_of(self._run), "rows": self._asked["rows"], "server": endpoint.identity()}
-        return _in_the_cache(conditions, journal.FORMAT_VERSION)
+        if self.answer_set:
+            conditions["held_to"] = self._asked["held_to"]
+        return answer_cache.path_for(conditions, journal.FORMAT_VERSION)
 
     @functools.cached_property
     def _device(self) -> hardware.Device:
@@ -116,24 +133,40 @@ class Answering:
         weights = self._run.base_weights
         how = {"precision": models.precision, "device": self._device.type, "plain": self._options.plain}
         how |= {"quantization": self._run.summary.get("quantization"), "transformers": version("transformers")}
-        path = _in_the_cache(self._asked | how | {"base": self._run.base, "files": self._run.summary.get("base_model")})
+        path = answer_cache.path_for(
+            self._asked | self._told | how | {"base": self._run.base, "files": self._run.summary.get("base_model")}
+        )
         may_be_kept = weights and not self._run.is_base_named
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             if may_be_kept:
                 kept = results_from(json.loads(path.read_bytes()))
                 say("The base model's answers are those of an earlier evaluation on these rows.")
                 return kept
-        if models.base_tokenizer is models.tokenizer:
+        if self.prompt:
+            results = self._prompted(models, self.prompt, tuned=False)
+        elif models.base_tokenizer is models.tokenizer:
             results = self._results(models, "Before", tuned=False)
         else:
             say("The run added tokens. The base is asked in its own, so the two losses can't be compared.")
             models.use(tuned=False)
-            results = Results([], self._answers(models, self._in_the_bases_tokens(models), "Before"), models.precision)
+            answerer = self._answerer(models, self._eval_set.closes_reasoning, self._run.may_reason)
+            results = Results(
+                [], self._answers(answerer, self._in_the_bases_tokens(models), "Before"), models.precision
+            )
         with contextlib.suppress(OSError):  # they only save time
             if may_be_kept:
                 with private.open_for_writing(path) as out:
                     json.dump(dataclasses.asdict(results), out)
         return results
+
+    def _prompted(self, models: Models, prompt: TaskPrompt, tuned: bool) -> Results:
+        """Return the answers of a model that is told the task, with thinking off. Its prompts allow no loss."""
+        models.use(tuned)
+        encoder = Encoder(models.tokenizer_in_use, sys.maxsize)
+        requests = prompt.requests(self._eval_set.requests(Tokenization(self._run.tokenizer())), encoder)
+        answerer = self._answerer(models, closes_reasoning=True, may_reason=False, detail=Detail.BEST)
+        answers = [dataclasses.replace(answer, ids=[]) for answer in self._answers(answerer, requests, "Before")]
+        return Results([], answers, models.precision)
 
     def _in_the_bases_tokens(self, models: Models) -> Iterator[Request]:
         encoder = Encoder(models.base_tokenizer, sys.maxsize, closes_reasoning=self._eval_set.closes_reasoning)
@@ -147,12 +180,15 @@ class Answering:
     def _of_another_run(self, other: FinishedRun) -> Results:
         """Return another run's results. If its prompts or tokens differ, so would its loss, which is then left out."""
         models = self._models(other)
+        if self.prompt:
+            return self._prompted(models, self.prompt, tuned=True)
         if self._is_asked_alike(other):
             return self._results(models, "Before", tuned=True)
         if not self._eval_set.questions:
             raise UserError(f"These rows are plain text, and {other.name} has other tokens: losses can't be compared.")
         models.use(tuned=True)
-        answers = self._answers(models, self._as_asked_of(other), "Before")
+        answerer = self._answerer(models, other.closes_reasoning, other.may_reason)
+        answers = self._answers(answerer, self._as_asked_of(other), "Before")
         without_its_tokens = [dataclasses.replace(answer, ids=[]) for answer in answers]
         return Results([], without_its_tokens, models.precision)
 
@@ -186,12 +222,40 @@ class Answering:
     def _results(self, models: Models, title: str, tuned: bool) -> Results:
         models.use(tuned)
         eval_set, others = self._eval_set, []
+        may_reason = self._run.may_reason or any(question.expected.reasoning for question in eval_set.questions)
+        answerer = self._answerer(models, eval_set.closes_reasoning, may_reason)
+        requests = eval_set.requests(Tokenization(models.tokenizer), tuned)
+        if isinstance(answerer, HeldModel) and not may_reason and self._trains_only_labels(answerer.tokens):
+            return self._labels_with_their_losses(answerer, requests, title, models.precision)
         # A reward asks for no wording, so the loss of the expected answer says nothing.
         losses = [] if eval_set.prompts else self._losses(models, Side.PREFERRED, f"{title}: loss")
         if eval_set.answer_tokens is not None:
             others = self._losses(models, Side.DISPREFERRED, f"{title}: loss of the worse answers")
-        answers = self._answers(models, eval_set.requests(Tokenization(models.tokenizer), tuned), title)
-        return Results(losses, answers, models.precision, others)
+        return Results(losses, self._answers(answerer, requests, title), models.precision, others)
+
+    def _trains_only_labels(self, tokens: AnswerTokens) -> bool:
+        """Whether the loss of each row is just that of its labels, which scoring the labels gives for nothing."""
+        eval_set, of_label = self._eval_set, tokens.of_label
+        if eval_set.texts or eval_set.prompts or eval_set.answer_tokens is not None:
+            return False
+        for question in eval_set.questions:
+            targets = eval_set.samples[question.sample][question.sequence].labels
+            if tuple(targets[question.start : question.start + question.length]) != of_label.get(
+                question.expected.text
+            ):
+                return False
+        return True
+
+    def _labels_with_their_losses(
+        self, answerer: HeldModel, requests: Iterable[Request], title: str, precision: str
+    ) -> Results:
+        questions = self._eval_set.questions
+        expected = {number: question.expected.text for number, question in enumerate(questions)}
+        answers, losses = dict[int, Answer](), [0.0] * len(self._eval_set.keys)
+        for number, answer, logprobs in self._with_progress(answerer.score_labels(requests, expected), title):
+            answers[number] = answer
+            losses[questions[number].row] -= logprobs[expected[number]]
+        return Results(losses, [answers[number] for number in range(len(questions))], precision)
 
     def _losses(self, models: Models, side: Side, title: str) -> list[float]:
         """Return the summed loss of each row's answers of that side."""
@@ -201,12 +265,20 @@ class Answering:
             sums.append(sum(models.loss(one.inputs) * one.supervised for one in passes))
         return np.bincount(self._eval_set.row_of_sample, sums).tolist()
 
-    def _answers(self, models: Models, requests: Iterable[Request], title: str) -> list[Answer]:
-        answers = models.answerer(Batching(self._options.batch_size)).answer(requests, self.max_new_tokens)
-        by_number = dict(self._with_progress(answers, title))
+    def _answerer(
+        self, models: Models, closes_reasoning: bool, may_reason: bool, detail: Detail = Detail.CONFIDENCE
+    ) -> Answerer:
+        free = models.answerer(Batching(self._options.batch_size))
+        if not self.answer_set:
+            return free
+        tokens = AnswerTokens(self.answer_set, Tokenization(models.tokenizer_in_use), closes_reasoning)
+        return HeldModel(dataclasses.replace(free, tokenizer=models.tokenizer_in_use), tokens, may_reason, detail)
+
+    def _answers(self, answerer: Answerer, requests: Iterable[Request], title: str) -> list[Answer]:
+        by_number = dict(self._with_progress(answerer.answer(requests, self.max_new_tokens), title))
         return [by_number[number] for number in range(len(by_number))]
 
-    def _with_progress(self, answers: Iterator[Any], title: str, done: int = 0) -> Iterable[tuple[int, Answer]]:
+    def _with_progress(self, answers: Iterator[Any], title: str, done: int = 0) -> Iterable[Any]:
         total = len(self._eval_set.questions)
         return ProgressBar(answers, f"{title}: answers", total, initial=done, unit="answer", disable=not total)
 
@@ -219,13 +291,3 @@ def results_from(fields: dict[str, Any]) -> Results:
 
 def _weights_of(run: FinishedRun) -> str:
     return model_files.sample_of_weights(run.weights, "*model*.safetensors")
-
-
-def _in_the_cache(conditions: dict[str, Any], format_version: int = 1) -> Path:
-    """Return the file for answers that were given under these conditions, and remove the oldest of the others."""
-    folder = cache.root().with_name("ascend-recipes-answers")
-    with contextlib.suppress(OSError):
-        private.make_folder(folder)
-        for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime)[:-_MOST_KEPT]:
-            path.unlink()
-    return folder / journal.name_for(conditions, format_version)

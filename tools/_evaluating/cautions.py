@@ -9,9 +9,11 @@ from ascend_recipes.answers.judging.rewards import Rewards
 from ascend_recipes.answers.judging.scores import Scores
 from ascend_recipes.answers.judging.task import LABELS
 from ascend_recipes.base.console import some
+from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _evaluating.before import Before
+from _evaluating.prompting import TaskPrompt
 from _evaluating.rows import Rows
 
 Caution = tuple[str, dict[str, Any]]  # a sentence's key in `wording`, and what fills it
@@ -29,6 +31,29 @@ def on_the_rows(run: FinishedRun, rows: Rows) -> Iterator[Caution]:
     is_as_in_training = rows.are_heldout or bool(set(rows.files) & set(run.settings.get("eval_data") or ()))
     if is_as_in_training and run.chosen_checkpoint:
         yield "chosen on these", {"checkpoint": run.chosen_checkpoint}
+    if is_as_in_training and run.summary.get("sweep"):
+        yield "swept on these", {}
+
+
+def on_the_training(run: FinishedRun, held_to: AnswerSet) -> Iterator[Caution]:
+    if run.summary.get("undertrained") and run.weights == run.folder:
+        yield "undertrained", {}
+    if run.answer_set and held_to.why_free:
+        yield "not held here", {}
+
+
+def on_the_prompt(prompt: TaskPrompt) -> Iterator[Caution]:
+    if not prompt.examples:
+        yield "no examples", {}
+    if prompt.labels_left_out:
+        yield "labels left out", {"labels": prompt.labels_left_out}
+
+
+def on_the_judge(figures: dict[str, Any], rows: Rows) -> Iterator[Caution]:
+    if figures["unreadable"]:
+        yield "unreadable verdicts", {"rows": figures["unreadable"]}
+    if rows.are_rewordings:
+        yield "own teacher", {"name": figures["model"]}
 
 
 def on_the_reward(run: FinishedRun, rewards: Rewards) -> Iterator[Caution]:

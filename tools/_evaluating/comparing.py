@@ -11,15 +11,16 @@ from ascend_recipes.answers.judging.scores import Scores
 from ascend_recipes.base.score_names import OF_PREFERENCES, REWARD, TITLES
 
 UNCLEAR = "too few rows to tell"
+ONLY_GUESSING = "not above guessing"  # the verdict on a model that would otherwise be called better
 VERDICTS = ("better", "worse", UNCLEAR, "no change")
 _FEWEST_CHANGED = 6  # rows. Five that all move one way are still chance one time in sixteen, whatever a bootstrap says
 _RESAMPLES_FOR_F1 = 2_000
 
 
-def compare(first: Scores, second: Scores) -> dict[str, dict[str, Any]]:
+def compare(first: Scores, second: Scores, names: Iterable[str] = TITLES) -> dict[str, dict[str, Any]]:
     """Return each score's change, second minus first, with a 95% interval from drawing the same rows for both."""
     changes = {}
-    for name in (name for name in TITLES if name in first.tallies and name in second.tallies):
+    for name in (name for name in names if name in first.tallies and name in second.tallies):
         (old, counts), (new, new_counts) = first.tallies[name], second.tallies[name]
         is_paired = (counts > 0) & (counts == new_counts)  # a reward may judge one model's answer, and not the other's
         if not is_paired.any():
@@ -38,6 +39,14 @@ def compare(first: Scores, second: Scores) -> dict[str, dict[str, Any]]:
     if first.ranking and second.ranking:
         changes[OF_PREFERENCES] = _change_of_ranking(first.ranking, second.ranking, first.row_groups)
     return changes
+
+
+def against_an_even_chance(points: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
+    """Return how far the mean of some points, each from 0 to 1, is from a half. Those of a group are drawn together."""
+    counts = np.bincount(groups)
+    rows = counts[counts > 0] / 2, np.bincount(groups, points)[counts > 0], counts[counts > 0]
+    change = _change(rows, _difference, 1)
+    return change | {"interval": _with_width(change["interval"], len(rows[0]), lowest=-0.5, highest=0.5)}
 
 
 def _change_of_ranking(before: Ranking, after: Ranking, groups: np.ndarray) -> dict[str, Any]:
@@ -85,15 +94,15 @@ def _wilson(share: float, cases: int) -> list[float]:
     return [float(edge) for edge in binomtest(round(cases * share), int(cases)).proportion_ci(method="wilson")]
 
 
-def _with_width(interval: list[float] | None, cases: int, lowest: int = 0) -> list[float] | None:
-    """Return a bootstrap's interval for a figure from `lowest` to 1, or Wilson's in its place if all rows agree.
+def _with_width(interval: list[float] | None, cases: int, lowest: float = 0, highest: float = 1) -> list[float] | None:
+    """Return a bootstrap's interval for a figure from `lowest` to `highest`, or Wilson's if all rows agree.
 
     Wilson's says what share of rows may differ although none here does. Those may lie at either end of the range.
     """
     if not (interval and np.isclose(interval[0], interval[1])):
         return interval
     value, unseen = interval[0], _wilson(0, cases)[1]
-    return [value - unseen * (value - lowest), value + unseen * (1 - value)]
+    return [value - unseen * (value - lowest), value + unseen * (highest - value)]
 
 
 def sort_by_verdict(changes: dict[str, dict[str, Any]], judged_by: Iterable[str]) -> dict[str, list[str]]:

@@ -26,6 +26,7 @@ class ReportEntry:
     earlier: list[tuple[str, str]] = field(default_factory=list)  # the role and text of each message before it
     answers: dict[str, Answer] = field(default_factory=dict)  # the expected one too
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    judged: str = ""  # the judge's outcome for the tuned model
 
     def is_right(self, model: str = "after") -> bool | None:
         return is_right(self.metrics.get(model, {}))
@@ -37,8 +38,10 @@ class ReportEntry:
         return sum((new[name] - old[name]) / (100 if name == "chrf" else 1) for name in both)
 
 
-def collect(eval_set: EvalSet, scores: dict[str, Scores], origins: list[dict[str, Any]]) -> list[ReportEntry]:
-    """Return an entry for each answer and each plain text, in the order of the data."""
+def collect(
+    eval_set: EvalSet, scores: dict[str, Scores], origins: list[dict[str, Any]], outcomes: list[str]
+) -> list[ReportEntry]:
+    """Return an entry for each answer and each plain text, in the order of the data. `outcomes` are the judge's."""
 
     def losses(row: int) -> dict[str, float]:
         sums = {name: one.results.losses for name, one in scores.items()}
@@ -54,7 +57,8 @@ def collect(eval_set: EvalSet, scores: dict[str, Scores], origins: list[dict[str
             for name, one in scores.items():
                 metrics[name] |= {OF_PREFERENCES: float(one.ranking.wins[row])} if one.ranking else {}
         answers |= {name: one.results.answers[number] for name, one in scores.items()}
-        found.append((row, ReportEntry(origins[row], turns[-1][1], losses(row), turns[:-1], answers, metrics)))
+        judged = outcomes[number] if outcomes else ""
+        found.append((row, ReportEntry(origins[row], turns[-1][1], losses(row), turns[:-1], answers, metrics, judged)))
     return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
 
@@ -66,7 +70,8 @@ def write_table(path: Path, summary: Summary, entries: list[ReportEntry]) -> Non
     metrics = [name for name in TITLES if name not in of_no_single_row and after[name] is not None]
     given = ["expected", "rejected"] if has_pairs else ["expected"]
     first = ["line", "question", *given, *models, "right", "confidence", "file", "sheet"]
-    last = [f"loss_{model}" for model in models if model != "endpoint"]
+    last = ["judge"] if summary.figures["judge"] else []
+    last += [f"loss_{model}" for model in models if model != "endpoint"]
     last += [f"{name}_{model}" for name in metrics for model in models]
     others: dict[str, str] = {}  # the source's own columns, and what they are called here
     for name in dict.fromkeys(name for entry in entries for name in entry.origin["columns"]):
@@ -85,6 +90,8 @@ def _line(entry: ReportEntry, others: dict[str, str]) -> dict[str, Any]:
     line = {"line": origin["line"]} | {name: cells.for_excel(str(text)) for name, text in texts.items()}
     line["right"] = {True: 1, False: 0, None: ""}[entry.is_right()]
     line["confidence"] = f"{after.confidence:.4g}" if after and after.confidence is not None else ""
+    if entry.judged:
+        line["judge"] = entry.judged
     line |= {f"loss_{model}": round(loss, 5) for model, loss in entry.losses.items()}
     for model, given in entry.metrics.items():
         line |= {f"{name}_{model}": f"{value:.4g}" for name, value in given.items()}

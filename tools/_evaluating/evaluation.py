@@ -2,21 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ascend_recipes.answers.generation.endpoint import connect
+from ascend_recipes.answers.generation import journal
+from ascend_recipes.answers.generation.endpoint import Endpoint, connect
 from ascend_recipes.answers.judging.eval_set import EvalSet
 from ascend_recipes.answers.judging.scores import Results, Scores
 from ascend_recipes.base import private
 from ascend_recipes.base.commands import quoted, tool
 from ascend_recipes.base.console import UserError, say
+from ascend_recipes.data.answer_sets.answer_set import AnswerSet
+from ascend_recipes.data.samples import lengths
 from ascend_recipes.runs.results import finished_run, result_folder
 
-from _evaluating import before, entries, report_page, rows, run_rewards, summary, wording
+from _evaluating import answer_cache, before, entries, judge, report_page, rows, run_rewards, summary, wording
 from _evaluating.answering import Answering, results_from
+from _evaluating.prompting import TaskPrompt
 
 
 def evaluate(options: Namespace) -> None:
@@ -38,9 +43,11 @@ def evaluate(options: Namespace) -> None:
     if against.kind == "base" and not eval_set.questions and len(run.base_tokenizer()) < len(run.tokenizer()):
         say("These rows are plain text, and the run added tokens, so the base's loss can't be compared.")
         against = before.Before("none")
+    against = before.told_the_task(against, run, eval_set.task, options.against)
+    judging_server = judge.connect(options, eval_set, against)
 
-    # The server probably holds the card, so the local answers are not made again.
-    saved_conditions, saved = _earlier(folder) if endpoint else ({}, {})
+    # A server probably holds the card, so the local answers are not made again.
+    saved_conditions, saved = _earlier(folder) if endpoint or judging_server else ({}, {})
     answering = _answering(run, against, eval_set, options, saved_conditions)
 
     with result_folder.draft(folder, 2**20 + 1000 * len(eval_set.questions)) as draft:
@@ -55,9 +62,11 @@ def evaluate(options: Namespace) -> None:
         _write_json(draft / "answers.json", {"conditions": answering.conditions(), "results": kept})
 
         scores = {name: Scores(eval_set, one, rewards) for name, one in (results | served).items()}
-        judged = summary.Summary(run, against, eval_set, scores, chosen, answering.max_new_tokens, rewards)
+        judgement, failure = _judgement(judging_server, eval_set, scores)
+        asking = summary.Asking(answering.max_new_tokens, answering.answer_set, answering.prompt)
+        judged = summary.Summary(run, against, eval_set, scores, chosen, asking, rewards, judgement)
         _write_json(draft / "scores.json", judged.in_words(wording.ENGLISH), indent=2)
-        side_by_side = entries.collect(eval_set, scores, chosen.origins)
+        side_by_side = entries.collect(eval_set, scores, chosen.origins, judgement.outcomes if judgement else [])
         entries.write_table(draft / "rows.csv", judged, side_by_side)
         words = wording.for_language(options.language, samples)
         report_page.write(draft / "report.html", run, judged, side_by_side, words)
@@ -65,10 +74,29 @@ def evaluate(options: Namespace) -> None:
         answering.forget_served(endpoint)
     summary.show(judged)
     say(f"\nOpen {folder / 'report.html'}. rows.csv and scores.json are beside it.")
+    if failure:
+        raise UserError(
+            f"{failure}\nThe evaluation lacks only the judge's verdict. The same command asks for just that."
+        )
     if eval_set.questions:
         say(f"To answer new rows: {tool('predict', quoted(options.run), 'FILE --output answered.xlsx')}")
     else:
         say(f"To try it: {tool('chat', quoted(options.run), '--raw')}")
+
+
+def _judgement(
+    server: Endpoint | None, eval_set: EvalSet, scores: dict[str, Scores]
+) -> tuple[judge.Judgement | None, UserError | None]:
+    """Return the judge's verdicts, or else its failure, which must not cost the answers that were just made."""
+    if not server:
+        return None, None
+    kept_in = answer_cache.path_for(
+        {"judge": server.identity(), "rows": eval_set.keys.tolist()}, journal.FORMAT_VERSION
+    )
+    try:
+        return judge.compare(server, eval_set, scores["before"], scores["after"], kept_in), None
+    except UserError as failure:
+        return None, failure
 
 
 def _answering(
@@ -79,12 +107,25 @@ def _answering(
     earlier: dict[str, Any],
 ) -> Answering:
     """Without --max_new_tokens, keep an earlier evaluation's limit if that lets its answers be used again."""
-    limit = options.max_new_tokens or earlier.get("max_new_tokens", 0)
-    answering = Answering(run, against, eval_set, options, limit)
+    expected = [question.expected.text for question in eval_set.questions if not question.expected.problem]
+    is_free = options.free_answers or not eval_set.questions or eval_set.task.has_tools
+    answer_set = AnswerSet() if is_free else run.answer_set.fitted_to(expected)
+    if sentence := answer_set.sentence():
+        say(sentence)
+    usual = run.settings.get("max_new_tokens") or eval_set.enough_tokens(run.training_rows_fact("longest_answer", 0))
+    prompt = _task_prompt(run, eval_set, options.max_new_tokens or usual) if against.is_prompted else None
+    with_limit = functools.partial(Answering, run, against, eval_set, options, answer_set=answer_set, prompt=prompt)
+    answering = with_limit(options.max_new_tokens or earlier.get("max_new_tokens", 0))
     if options.max_new_tokens or answering.conditions() == earlier:
         return answering
-    limit = run.settings.get("max_new_tokens") or eval_set.enough_tokens(run.training_rows_fact("longest_answer", 0))
-    return Answering(run, against, eval_set, options, limit)
+    return with_limit(usual)
+
+
+def _task_prompt(run: finished_run.FinishedRun, eval_set: EvalSet, max_new_tokens: int) -> TaskPrompt:
+    """Return the prompt for "before", in the language of the rows, and short enough for the longest of them."""
+    positions = lengths.limit_of(str(run.config_folder()), run.yarn_factor)
+    room = positions - max(question.start for question in eval_set.questions) - max_new_tokens
+    return TaskPrompt.of(run, eval_set.task, wording.for_language("auto", eval_set.samples), room)
 
 
 def _earlier(folder: Path) -> tuple[dict[str, Any], dict[str, Results]]:

@@ -13,6 +13,7 @@ from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _evaluating import preferences
 from _evaluating.entries import ReportEntry
+from _evaluating.judge import LOSS
 from _evaluating.summary import Summary
 from _evaluating.wording import Words
 
@@ -57,7 +58,7 @@ def write(path: Path, run: FinishedRun, summary: Summary, entries: list[ReportEn
 
 
 def _is_wrong(entry: ReportEntry) -> bool:
-    return entry.is_right("after") is False or entry.is_right("endpoint") is False
+    return entry.judged == LOSS or entry.is_right("after") is False or entry.is_right("endpoint") is False
 
 
 def _mix_ups(confusion: dict[str, Any]) -> list[tuple[int, str, str | None]]:

@@ -1,6 +1,7 @@
 """What an evaluation found: the contents of `scores.json`, and the table that is printed."""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,32 @@ from ascend_recipes.answers.judging.classes import Classified
 from ascend_recipes.answers.judging.eval_set import EvalSet
 from ascend_recipes.answers.judging.metrics import is_right
 from ascend_recipes.answers.judging.rewards import Rewards
-from ascend_recipes.answers.judging.scores import Scores
+from ascend_recipes.answers.judging.scores import Results, Scores
 from ascend_recipes.answers.judging.task import LABELS, TEXT
 from ascend_recipes.base.console import count, printable
 from ascend_recipes.base.score_names import OF_PREFERENCES, REWARD, TITLES, shown
+from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _evaluating import cautions, comparing, preferences
 from _evaluating.before import Before
+from _evaluating.judge import Judgement
+from _evaluating.prompting import TaskPrompt
 from _evaluating.rows import Rows
-from _evaluating.wording import ENGLISH, Words
+from _evaluating.wording import ENGLISH, JUDGE, Words
 
 FORMAT_VERSION = 1  # of scores.json and answers.json
 _CONFIDENCES = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _WEAKEST_SHOWN = 5  # classes or fields, on the console
+
+
+@dataclass(frozen=True)
+class Asking:
+    """How the models were asked."""
+
+    max_new_tokens: int
+    answer_set: AnswerSet
+    prompt: TaskPrompt | None  # of "before"
 
 
 class Summary:
@@ -36,17 +49,21 @@ class Summary:
         eval_set: EvalSet,
         scores: dict[str, Scores],
         rows: Rows,
-        max_new_tokens: int,
+        asking: Asking,
         rewards: Rewards | None,
+        judgement: Judgement | None,
     ) -> None:
         after, telling = scores["after"], (REWARD, OF_PREFERENCES, *eval_set.task.telling_scores)
         self.models, self._has_questions = list(scores), bool(eval_set.questions)
         commonest = _commonest(eval_set)
         self._cautions = [
             *cautions.on_before(before, scores),
+            *(cautions.on_the_prompt(asking.prompt) if asking.prompt else ()),
+            *cautions.on_the_training(run, asking.answer_set),
             *cautions.on_the_rows(run, rows),
+            *(cautions.on_the_judge(judgement.figures, rows) if judgement else ()),
             *(cautions.on_the_reward(run, rewards) if rewards else ()),
-            *cautions.on_the_answers(eval_set, scores, max_new_tokens),
+            *cautions.on_the_answers(eval_set, scores, asking.max_new_tokens),
             *(cautions.on_the_labels(eval_set, after, commonest) if commonest else ()),
         ]
         differences = comparing.compare(scores["before"], after) if "before" in scores else {}
@@ -59,9 +76,12 @@ class Summary:
             "rows_left_out": rows.left_out,
             "rows_were_trained": rows.were_trained,
             "answers": len(eval_set.questions),
-            "max_new_tokens": max_new_tokens,
+            "max_new_tokens": asking.max_new_tokens,
+            "held_to": asking.answer_set.name,
             "task": eval_set.task.kind,
-            "against": {"kind": before.kind, "name": before.name},
+            "against": _describe(before, asking.prompt),
+            "against_guessing": None if rewards else _against_guessing(eval_set, after),
+            "judge": judgement.figures if judgement else None,
             "judged_by": [name for name in telling if after.means[name] is not None],
             "before": None,
             **{name: one.means | one.details() for name, one in scores.items()},
@@ -80,9 +100,17 @@ class Summary:
     def in_words(self, words: Words) -> dict[str, Any]:
         """Return the figures, with the verdicts, their explanations and the cautions."""
         figures = self.figures
-        judged = figures | self._verdict(figures["differences"], words)
-        moved = {name for name, change in figures["differences"].items() if change["verdict"] in ("better", "worse")}
-        only_the_loss_moved = self._has_questions and moved & set(figures["judged_by"]) - {"perplexity"} == {"loss"}
+        changes = figures["differences"]
+        if figures["judge"] and not figures["rows_were_trained"]:
+            changes = changes | {JUDGE: figures["judge"]}
+        judged = figures | self._verdict(changes, words)
+        if judged["verdict"] == "better" and (guessing := figures["against_guessing"]) and guessing != "better":
+            judged["verdict"] = comparing.ONLY_GUESSING
+        moved = {name for name, change in changes.items() if change["verdict"] in ("better", "worse")}
+        only_the_loss_moved = moved & {*figures["judged_by"], JUDGE} - {"perplexity"} == {"loss"}
+        only_the_loss_moved &= self._has_questions and judged["verdict"] != comparing.ONLY_GUESSING
+        judged["about_before"] = _about_before(figures["against"], words) if changes else ""
+        judged["about_the_judge"] = _about_the_judge(figures["judge"], words) if figures["judge"] else []
         judged["qualifier"] = words("only in loss") if only_the_loss_moved else ""
         judged["cautions"] = [
             words(key, **values | {"model": words(values.get("model", "after"))}) for key, values in self._cautions
@@ -93,10 +121,42 @@ class Summary:
 
     def _verdict(self, changes: dict[str, dict[str, Any]], words: Words) -> dict[str, Any]:
         # Beside a reward, the other scores only describe: it may rightly prefer answers that are unlike the expected.
-        judged_by = [REWARD] if REWARD in changes else self.figures["judged_by"]
+        judged_by = [REWARD] if REWARD in changes else [*self.figures["judged_by"], JUDGE]
         if not (by_verdict := comparing.sort_by_verdict(changes, judged_by)):
             return {"verdict": None, "explanation": ""}
         return {"verdict": comparing.overall(by_verdict), "explanation": words.explain(by_verdict)}
+
+
+def _describe(before: Before, prompt: TaskPrompt | None) -> dict[str, Any]:
+    if prompt:
+        return {"kind": "prompted", "name": before.name, "examples": prompt.example_count}
+    return {"kind": before.kind, "name": before.name}
+
+
+def _about_before(against: dict[str, Any], words: Words) -> str:
+    return words(f"before is {against['kind']}", name=against["name"], examples=against.get("examples", 0))
+
+
+def _about_the_judge(figures: dict[str, Any], words: Words) -> list[str]:
+    lines = [words("wins", **figures)]
+    if figures["interval"]:
+        lines.append(
+            words("win rate", share=figures["win_rate"], low=figures["interval"][0], high=figures["interval"][1])
+        )
+    if figures["orders_agree"] is not None:
+        lines.append(words("orders agree", share=figures["orders_agree"]))
+    return [*lines, words("lengths for the judge", **figures["characters"])]
+
+
+def _against_guessing(eval_set: EvalSet, after: Scores) -> str | None:
+    """Return the verdict against always giving the commonest answer, for labels and JSON."""
+    if eval_set.task.kind == TEXT or after.ranking:
+        return None
+    ((commonest, _),) = Counter(question.expected.text for question in eval_set.questions).most_common(1)
+    guessing = Scores(eval_set, Results(answers=[Answer(commonest)] * len(eval_set.questions)))
+    of_being_right = ("accuracy", "macro_f1", "all_fields", "field_accuracy")
+    changes = comparing.compare(guessing, after, of_being_right)
+    return comparing.overall(comparing.sort_by_verdict(changes, of_being_right))
 
 
 def _commonest(eval_set: EvalSet) -> dict[str, Any] | None:
@@ -147,9 +207,9 @@ def show(summary: Summary) -> None:
             finding = change["verdict"] or shown(name, change["difference"], "+")
             line += f"  {finding} ({interval})" if interval else f"  {finding}"
         print(line)
-    lines = ["", *preferences.sentences(scores, ENGLISH), *_details(scores)]
+    lines = ["", *preferences.sentences(scores, ENGLISH), *scores["about_the_judge"], *_details(scores)]
     if scores["differences"]:
-        lines.append(ENGLISH(f"before is {scores['against']['kind']}", name=scores["against"]["name"]))
+        lines.append(scores["about_before"])
     if scores["rows_were_trained"]:
         lines.append(f"{ENGLISH('no verdict')}.")
     elif scores["verdict"]:

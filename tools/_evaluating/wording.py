@@ -9,9 +9,11 @@ from typing import Any
 from ascend_recipes.base import score_names
 from ascend_recipes.data.samples.samples import Samples
 
+JUDGE = "judge"  # beside the scores, in a verdict
 _ROWS_READ = 200  # to tell the language
 _LETTERS_IN_A_CHARACTER = 3  # a Chinese character says about as much
 
+_ENGLISH_TITLES = score_names.TITLES | {JUDGE: "The judge's choice"}
 _CHINESE_TITLES = {
     "loss": "损失",
     "perplexity": "困惑度",
@@ -28,6 +30,7 @@ _CHINESE_TITLES = {
     "all_fields": "整条全对",
     "preference_accuracy": "偏好准确率",
     "reward": "奖励",
+    JUDGE: "裁判模型的评判",
 }
 _SENTENCES = {
     # What each score means.
@@ -75,6 +78,24 @@ _SENTENCES = {
     "base: mixed": ("The tuned model is better in some ways, and worse in others", "微调后有的方面变好，有的方面变差"),
     "base: no change": ("Tuning changed nothing", "微调没有带来变化"),
     "base: too few rows to tell": ("Too few rows to tell whether tuning helped", "样本太少，无法判断微调是否有效"),
+    "prompted: better": (
+        "The tuned model is better than prompting, and than guessing",
+        "微调后的模型优于只写提示词，也优于一律猜最常见的答案",
+    ),
+    "prompted: worse": ("The tuned model is worse than prompting", "微调后的模型不如只写提示词"),
+    "prompted: mixed": (
+        "The tuned model is better than prompting in some ways, and worse in others",
+        "微调后的模型与只写提示词互有高低",
+    ),
+    "prompted: no change": ("The tuned model does the same as prompting", "微调后的模型与只写提示词没有差别"),
+    "prompted: too few rows to tell": (
+        "Too few rows to tell whether tuning beats prompting",
+        "样本太少，无法判断微调是否优于只写提示词",
+    ),
+    "not above guessing": (
+        "The tuned model is not clearly better than always giving the commonest answer",
+        "微调后的模型并不明显优于一律给出最常见的答案",
+    ),
     "run: better": ("This run is better than {name}", "本次训练的结果优于 {name}"),
     "run: worse": ("This run is worse than {name}", "本次训练的结果不如 {name}"),
     "run: mixed": ("This run is better than {name} in some ways, and worse in others", "本次训练与 {name} 互有高低"),
@@ -87,6 +108,10 @@ _SENTENCES = {
     "not compared": ("The tuned model's scores", "微调后模型的得分"),
     "only in loss": (" in loss, but not clearly in its answers", "（仅就损失而言，回答本身看不出明显差别）"),
     "before is base": ("Before is the base model, {name}.", "“之前”指基座模型 {name}。"),
+    "before is prompted": (
+        "Before is {name}, without this training, but told the task. Training rows shown to it: {examples}.",
+        "“之前”指未经本次训练的 {name}，提示词里向它说明了任务，并附上了 {examples} 条训练样本。",
+    ),
     "before is start": (
         "Before is {name}, the adapter that this run started from.",
         "“之前”指本次训练的起点，即适配器 {name}。",
@@ -101,7 +126,77 @@ _SENTENCES = {
         "The scores compare with one expected answer, so a good answer in other words scores low: read some below.",
         "各项得分只对照一个标准答案，意思对但措辞不同的回答得分会偏低，建议抽看下面的具体回答。",
     ),
+    "held to labels": (
+        "Each model could answer only with one of the labels, as in predict.",
+        "与 predict 一样，每个模型都只能从已有的标签中作答。",
+    ),
+    "held to schema": (
+        "Each model could answer only with JSON of the trained shape, as in predict.",
+        "与 predict 一样，每个模型都只能按训练数据的 JSON 结构作答。",
+    ),
+    # What the start model is told.
+    "task of labels": (
+        "Classify the user's message. Answer with exactly one of these labels, and nothing else:\n{labels}",
+        "请给用户的消息分类。只回答下列标签中的一个，不要输出其他内容：\n{labels}",
+    ),
+    "task of json": (
+        "Answer the user's message with JSON, and nothing else.",
+        "请只用 JSON 回答用户的消息，不要输出其他内容。",
+    ),
+    "task of keys": (" Use no keys but these: {keys}", "只能使用这些字段：{keys}"),
+    # The judge.
+    "wins": (
+        "Judged by {model}, the tuned model's answer wins {wins:,} times, ties {ties:,} and loses {losses:,}.",
+        "由 {model} 评判，微调后的回答胜 {wins:,} 次、平 {ties:,} 次、负 {losses:,} 次。",
+    ),
+    "win rate": (
+        "With a tie as half a win, that is {share:.0%} (likely {low:.0%} to {high:.0%}). Equal models would get 50%.",
+        "平局按半次胜利计，胜率为 {share:.0%}（大约在 {low:.0%} 到 {high:.0%} 之间）。两个模型不相上下时应为 50%。",
+    ),
+    "orders agree": (
+        "Each pair was shown in both orders. The verdicts agreed for {share:.0%}, and the others count as ties.",
+        "每对回答都按两种先后顺序各评一次，其中 {share:.0%} 两次结论一致，其余按平局计。",
+    ),
+    "lengths for the judge": (
+        "The answers have {before:,.0f} characters on average before, and {after:,.0f} after. Judges favour long ones.",
+        "回答的平均长度，之前为 {before:,.0f} 个字符，之后为 {after:,.0f} 个。裁判模型往往偏爱较长的回答。",
+    ),
+    "judged: win": ("The judge prefers it", "裁判认为更好"),
+    "judged: tie": ("The judge prefers neither", "裁判认为不分高下"),
+    "judged: loss": ("The judge prefers the other", "裁判认为更差"),
+    "judged: unreadable": ("No verdict", "裁判未给出结论"),
     # Cautions.
+    "unreadable verdicts": (
+        "Pairs that are not counted, since the judge's verdict could not be read: {rows:,}.",
+        "有 {rows:,} 对回答的评判结果无法解析，没有计入。",
+    ),
+    "own teacher": (
+        "If {name} also wrote these rows, it favours answers in its own style. Another judge is then fairer.",
+        "如果这些样本也是 {name} 生成的，它会偏向与自己风格相近的回答，换一个裁判模型更公平。",
+    ),
+    "undertrained": (
+        "The held-out loss was still falling fast when training ended. More epochs will probably do better.",
+        "训练结束时验证损失仍在快速下降，多训练几轮很可能效果更好。",
+    ),
+    "not held here": (
+        "Some expected answers here lie outside the run's labels or JSON, so the models answered freely. predict holds "
+        "its answers unless you give --free_answers.",
+        "这批样本中有些标准答案不在训练时的标签或 JSON 范围内，因此评估时没有限制模型的回答。"
+        "predict 默认仍会限制，除非加上 --free_answers。",
+    ),
+    "no examples": (
+        "Before was shown no training row, since this folder keeps none or they are too long. With some, it might do "
+        "better.",
+        "“之前”的模型没有看到训练样本（该目录里没有保存，或样本太长）。如果给它几条，它的得分可能更高。",
+    ),
+    "labels left out": (
+        "Labels that did not fit into the prompt of before, although it could still choose them: {labels:,}.",
+        "有 {labels:,} 个标签放不进“之前”的提示词，但模型仍然可以选择它们。",
+    ),
+    "swept on these": (
+        "The learning rate was chosen by a sweep on these same rows. On new rows, the model may do a little worse.",
+        "学习率是凭这批样本上的得分挑选出来的，换成新样本后得分可能略低。",
+    ),
     "trained on these": (
         "The scores are of questions that were or may have been trained on, so they show what was memorised, and not "
         "how new questions will be answered. For a verdict, give new rows as --data.",
@@ -292,13 +387,14 @@ class Words:
         return (chinese if self.language == "zh" else english).format(**values)
 
     def title(self, score: str) -> str:
-        return (_CHINESE_TITLES if self.language == "zh" else score_names.TITLES)[score]
+        return (_CHINESE_TITLES if self.language == "zh" else _ENGLISH_TITLES)[score]
 
     def explain(self, by_verdict: dict[str, list[str]]) -> str:
         """Name the scores that have each verdict."""
         if self.language == "zh":
             return "".join(f"{self(kind)}：{'、'.join(map(self.title, names))}。" for kind, names in by_verdict.items())
-        listed = {kind: ", ".join(map(score_names.in_a_sentence, names)) for kind, names in by_verdict.items()}
+        titles = {name: title[0].lower() + title[1:] for name, title in _ENGLISH_TITLES.items()}
+        listed = {kind: ", ".join(titles[name] for name in names) for kind, names in by_verdict.items()}
         return " ".join(f"{kind.capitalize()}: {names}." for kind, names in listed.items())
 
 

@@ -19,7 +19,7 @@ from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import precisions
 from ascend_recipes.runs.results import finished_run, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
-from ascend_recipes.runs.serving import limits, script, stock_files
+from ascend_recipes.runs.serving import answer_files, limits, script, stock_files
 from common.tokenization.encoder import Tokenization
 
 from _exporting import added_tokens, parity, weight_files
@@ -39,6 +39,7 @@ def merge(options: Namespace) -> None:
     with result_folder.draft(out, _bytes_of(weights)) as draft:
         _write_and_check(run, weights, draft)
         stock_files.carry_the_run(draft, Tokenization(tokenizer), run.chat_settings)
+        answer_files.write(draft, run.answer_set)
         chip = run.summary.get("device_name", "")
         served = script.ServedModel(
             out.name, Tokenization(tokenizer), run.chat_settings, weights.count, chip, run.yarn_factor

@@ -22,6 +22,7 @@ from ascend_recipes.memory.fitting import GIB
 from ascend_recipes.models import loading, preparing, run_models
 from ascend_recipes.runs.folder.checkpoint import MARKER
 from ascend_recipes.runs.results import finished_run, result_folder
+from ascend_recipes.runs.serving import answer_files
 
 from _exporting import parity, updates
 from _exporting.tuned import TunedWeights
@@ -58,8 +59,9 @@ def export(options: Namespace) -> None:
     count = sum(weight.numel() for _, weight in weightless.named_parameters(remove_duplicate=False))
     _check_room(chip, 2 * count + 4 * cache, count * dtype.itemsize)
 
+    is_merged = (source / finished_run.MERGED_SUMMARY).is_file()
     with result_folder.draft(out, int(1.2 * count * dtype.itemsize)) as draft:
-        if dtype == torch.float16 and (run or (source / finished_run.MERGED_SUMMARY).is_file()):
+        if dtype == torch.float16 and (run or is_merged):
             _require_the_update_in_fp16(run or finished_run.open_result(options.run, options), draft)
         folder = adapter.base_folder() if adapter else model_files.fetch(name, hub=options.hub)
         model = loading.from_folder(folder, dtype)
@@ -78,6 +80,8 @@ def export(options: Namespace) -> None:
             raise UserError(f"onnxruntime's logits differ from PyTorch's by {found}, so nothing was kept. Use fp32.")
         print(f"onnxruntime agrees with PyTorch: the logits' relative gap is {found}.", flush=True)
         atc_script.write(draft, chip, config, max_length, options.dtype)
+        if run or is_merged:
+            answer_files.write(draft, (run or finished_run.open_result(options.run, options)).answer_set)
     say(f"The graph is {out / 'model.onnx'}, in opset {onnx_graph.OPSET}.")
     _compile(out)
 

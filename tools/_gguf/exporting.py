@@ -10,7 +10,7 @@ import gguf
 from ascend_recipes.base.console import say, size
 from ascend_recipes.runs.results import finished_run, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
-from ascend_recipes.runs.serving import template
+from ascend_recipes.runs.serving import answer_files, template
 from common.tokenization.encoder import Tokenization
 
 from _exporting import parity
@@ -44,6 +44,7 @@ def export(options: Namespace) -> None:
         _describe_sampling(writer, sampling)
         tensors.write(writer, draft / "model.gguf", planned, dtype)
         (draft / "Modelfile").write_text(for_ollama, encoding="utf-8", newline="\n")
+        answer_files.write(draft, run.answer_set)
     _say_how_to_run(out, chat_settings.context_length(config))
 
 

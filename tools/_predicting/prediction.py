@@ -1,5 +1,6 @@
 """What `predict.py` does: read the rows, answer those that have no answer yet, and write them all back."""
 
+import functools
 import sys
 import tempfile
 from argparse import Namespace
@@ -8,18 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from ascend_recipes.answers.generation import kept_answers
-from ascend_recipes.answers.generation.answers import Answer, Request
+from ascend_recipes.answers.generation.answers import Answer, Answerer, Request
 from ascend_recipes.answers.generation.endpoint import Endpoint, connect
 from ascend_recipes.answers.generation.journal import Journal
 from ascend_recipes.answers.generation.local import Batching
+from ascend_recipes.answers.holding.held_model import AnswerTokens
+from ascend_recipes.answers.holding.held_server import HeldServer
 from ascend_recipes.base.console import UserError, count, say, some
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.ranks import Ranks
+from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.files import sources
 from ascend_recipes.models import cards
 from ascend_recipes.runs.results import finished_run
 from ascend_recipes.runs.results.finished_run import FinishedRun, say_how_to_ship
 from ascend_recipes.runs.results.output_file import OutputFile
+from common.tokenization.encoder import Tokenization
 
 from _predicting import output
 from _predicting.input_copy import InputCopy
@@ -41,16 +46,20 @@ def predict(options: Namespace) -> None:
     endpoint = connect(options)
     positions = sys.maxsize if endpoint else cards.positions_of(run)
     max_new_tokens = options.max_new_tokens or _enough_tokens(run)
+    answer_set = AnswerSet() if options.free_answers else run.answer_set
+    if sentence := answer_set.sentence():
+        say(sentence)
 
     def answer(requests: Iterable[Request]) -> Iterator[tuple[int, Answer]]:
-        answerer = endpoint or cards.answerer(run, options, Batching(options.batch_size))
-        return answerer.answer(requests, max_new_tokens)
+        return _answerer(run, options, endpoint, answer_set).answer(requests, max_new_tokens)
 
     # The copy of the input has no name on the disk, so not even a kill leaves it behind.
     with kept_answers.scratch_beside(out.path) as scratch, tempfile.TemporaryFile(dir=scratch) as store:
         questions = AskedRows(InputCopy(paths, store), run.read_options(options), run, positions)
         output.require_room(questions, out.suffix)
         conditions = _conditions(run, options, endpoint)
+        if answer_set:
+            conditions["held to"] = [answer_set.labels, answer_set.schema]
         kept = Journal(kept_answers.path_for(scratch, conditions), questions.count, max_new_tokens)
         _take_over_version_1(kept, conditions, questions, max_new_tokens)
         requests = questions.requests(lambda number, why: kept.keep(number, Answer.none(why)))
@@ -62,6 +71,13 @@ def predict(options: Namespace) -> None:
         kept_answers.release(kept, out.path, is_served=bool(endpoint))
     out.require_delivered_as_asked(written)
     say_how_to_ship(run, options.run)
+
+
+def _answerer(run: FinishedRun, options: Namespace, endpoint: Endpoint | None, answer_set: AnswerSet) -> Answerer:
+    if endpoint:
+        return HeldServer(endpoint, answer_set) if answer_set else endpoint
+    held_to = functools.partial(AnswerTokens, answer_set, Tokenization(run.tokenizer()), run.closes_reasoning)
+    return cards.answerer(run, options, Batching(options.batch_size), held_to if answer_set else None)
 
 
 def _output_beside(data: str) -> Path:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascend_recipes.answers.generation.answers import Answer
-from ascend_recipes.answers.judging.task import fields_of, parse_json
+from ascend_recipes.answers.judging.task import fields_of
+from ascend_recipes.data.answer_sets.json_schema import parse_json
 from ascend_recipes.data.files import json_rows
 from ascend_recipes.data.files.rows import BadRow, Role
 from ascend_recipes.data.files.writing import cells
@@ -38,14 +39,18 @@ class OutputTable:
         self.own_columns = list(dict.fromkeys(name for sheet in self.sheets for name in sheet.columns))
         self.notes: list[str] = []  # what the writer has to tell the user
         self.reasons, fields = Counter[str](), Counter[str]()
-        self.has_confidences = False
+        self.has_confidences = has_runners_up = False
         for answer in answers:
             self.has_confidences |= answer.confidence is not None
+            has_runners_up |= bool(answer.runner_up)
             fields.update(_fields(answer).keys())
             self.reasons.update(filter(None, [_reason(answer)]))
         commonest = {name for name, _ in fields.most_common(MOST_FIELDS)}
         self.added: dict[str, str] = {}  # and what each is called, since the input may have that name
-        self._add("prediction", "confidence", *(f"prediction.{name}" for name in fields if name in commonest))
+        self._add("prediction", "confidence")
+        if has_runners_up:
+            self._add("runner_up")
+        self._add(*(f"prediction.{name}" for name in fields if name in commonest))
         if self.reasons:
             self._add("reason")
         if len(self.sheets) > 1:
@@ -83,7 +88,8 @@ class OutputTable:
 def _cells_of_answer(answer: Answer) -> dict[str, Any]:
     fields = {f"prediction.{name}": value for name, value in _fields(answer).items()}
     confidence = None if answer.confidence is None or not str(answer) else float(f"{answer.confidence:.6g}")
-    return fields | {"prediction": str(answer), "confidence": confidence, "reason": _reason(answer)}
+    own = {"prediction": str(answer), "confidence": confidence, "runner_up": answer.runner_up}
+    return fields | own | {"reason": _reason(answer)}
 
 
 def _fields(answer: Answer) -> dict[str, Any]:

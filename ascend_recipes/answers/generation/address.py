@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from ascend_recipes.base.console import UserError
 
 EXAMPLE = "such as http://127.0.0.1:8000/v1"
+JUDGE = "--judge"  # the one flag whose server has a key of its own, since one command may also have an --endpoint
 
 
 def address_of(typed: str, flag: str = "--endpoint") -> str:
@@ -23,20 +24,25 @@ def address_of(typed: str, flag: str = "--endpoint") -> str:
         raise UserError(f"{flag} {typed} is no web address. Give one {EXAMPLE}.")
     host_and_port, _, path = rest.partition("/")
     if "@" in host_and_port or "?" in rest:
-        raise UserError(f"{flag} holds a password or a query. Leave that out, and put a key in ENDPOINT_API_KEY.")
+        raise UserError(f"{flag} holds a password or a query. Leave that out, and put a key in {key_variable(flag)}.")
     parts = re.fullmatch(r"(?:\[([\da-fA-F:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", host_and_port)
     if not parts or int(parts[3] or 0) > 65_535:
         raise UserError(f"{flag} {typed} has no host, or a port that is no number. Give an address {EXAMPLE}.")
     if not scheme:
-        scheme = "https" if api_key() and not is_this_machine(parts[1] or parts[2]) else "http"
+        scheme = "https" if api_key(flag) and not is_this_machine(parts[1] or parts[2]) else "http"
     return f"{scheme.lower()}://{host_and_port}/{path or 'v1'}"
 
 
-def api_key() -> str:
-    """Return the key in ENDPOINT_API_KEY, or an empty text."""
-    key = os.environ.get("ENDPOINT_API_KEY", "").strip()
+def key_variable(flag: str) -> str:
+    """Return the name of the variable that holds the key of that flag's server."""
+    return "JUDGE_API_KEY" if flag == JUDGE else "ENDPOINT_API_KEY"
+
+
+def api_key(flag: str = "--endpoint") -> str:
+    """Return the key of that flag's server, or an empty text."""
+    key = os.environ.get(key_variable(flag), "").strip()
     if not (key.isascii() and key.isprintable()):  # the library's own refusal would show it
-        raise UserError("ENDPOINT_API_KEY holds a line break, or a letter that no key has. Copy the key again.")
+        raise UserError(f"{key_variable(flag)} holds a line break, or a letter that no key has. Copy the key again.")
     return key
 
 

@@ -51,9 +51,11 @@ class Answer:
     calls: list[dict[str, Any]] = field(default_factory=list)  # each with `name` and `arguments`
     reasoning: str = ""
     stopped: bool = True
-    confidence: float | None = None  # the model's probability of all of it, the end included, given its reasoning
+    # The model's probability of all of it, given its reasoning. For a held label, its share of all labels' probability.
+    confidence: float | None = None
     problem: str = ""  # why there is no answer
     ids: list[int] = field(default_factory=list, compare=False)  # as a model in this process wrote it, with its end
+    runner_up: str = ""  # of a held label, the second likeliest
 
     @classmethod
     def none(cls, problem: str) -> "Answer":

@@ -28,12 +28,12 @@ class Client:
     """Sends requests to one server, from any thread. `flag` is the one that gave its address."""
 
     def __init__(self, typed: str, flag: str = "--endpoint") -> None:
-        self.url = address_of(typed, flag)
+        self.url, self._flag = address_of(typed, flag), flag
         self._we_chose_https = "://" not in typed and self.url.startswith("https")
         self._proxy = proxy_for(self.url)
         self._has_announced_a_wait = False
         try:
-            connection = _Connection(self._proxy)
+            connection = _Connection(self._proxy, api_key(flag))
             self._api = openai.OpenAI(
                 base_url=self.url, api_key="unused", http_client=connection, on_retry=self._announce_a_wait
             )
@@ -74,7 +74,7 @@ class Client:
             return self._api.post(path, cast_to=httpx2.Response, content=content, options=options).text
         except openai.APIStatusError as error:
             location = error.response.headers["Location"] if error.response.has_redirect_location else ""
-            raise server_errors.for_status(address, error.status_code, error.body, location) from None
+            raise server_errors.for_status(address, error.status_code, error.body, location, self._flag) from None
         except openai.APIConnectionError as error:
             raise self._unreachable(address, error.__cause__ or error, seconds) from None
 
@@ -101,9 +101,9 @@ class Client:
 class _Connection(openai.DefaultHttpxClient):
     """Sends only our key, and only to the address that the user gave. It follows no redirect."""
 
-    def __init__(self, proxy: str | None) -> None:
+    def __init__(self, proxy: str | None, key: str) -> None:
         super().__init__(proxy=proxy, trust_env=False, verify=ssl.create_default_context(), follow_redirects=False)
-        self._key, self._has_answered = api_key(), False
+        self._key, self._has_answered = key, False
 
     def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         for name in set(request.headers) - _HEADERS:  # the package adds what OPENAI_... variables hold, for any server

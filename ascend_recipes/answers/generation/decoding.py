@@ -9,8 +9,9 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -52,6 +53,16 @@ class Completion:
         return self.ids if self.stop_id is None else [*self.ids, self.stop_id]
 
 
+class Guide(Protocol):
+    """Restricts the tokens of one answer, and follows it as it is written."""
+
+    def accepts(self, token: int) -> bool:
+        """Go on by this token if it may come next, and return whether it may."""
+
+    def take_the_best(self, logprobs: np.ndarray) -> int:
+        """Go on by the likeliest token that may come next, and return it."""
+
+
 class Decoder:
     """Writes answers with one model.
 
@@ -72,11 +83,12 @@ class Decoder:
         sampling: Sampling = GREEDY,
         seeds: list[int] | None = None,
         on_token: Callable[[int], None] | None = None,
+        guides: list[Guide] | None = None,
     ) -> list[Completion]:
         """Return each prompt's answer. `on_token` gets the tokens of a lone prompt's answer as they come."""
         room = max(1, min(max_new_tokens, self.positions - max(map(len, prompts))))
-        writer = _Writer(len(prompts), self._stops, sampling, seeds, on_token)
-        with _evaluating(self._model):
+        writer = _Writer(len(prompts), self._stops, sampling, seeds, on_token, guides)
+        with self.evaluating():
             if self._is_stock:
                 self._decode_with_generate(prompts, room, writer)
             else:
@@ -86,9 +98,35 @@ class Decoder:
     @torch.no_grad()
     def wait_for_the_others(self) -> None:
         """Run empty passes for as long as another rank needs this one's share of the weights."""
-        with _evaluating(self._model):
+        with self.evaluating():
             while self._in_step and collectives.total(0, self._model.device):
                 self._model(input_ids=self._tensor([self._stops[:1]]), use_cache=False)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Switch dropout off within the block."""
+        was_training = self._model.training
+        self._model.eval()
+        try:
+            yield
+        finally:
+            self._model.train(was_training)
+
+    def can_branch(self, longest: int) -> bool:
+        """Whether sequences of up to that length may lie in one row of a cache, kept apart by a mask."""
+        return not self._is_stock and self._allows_gaps(longest)
+
+    def new_cache(self) -> DynamicCache:
+        return new_cache(self._model.config, self._model.device)
+
+    @torch.no_grad()
+    def logits(self, cache: DynamicCache | None = None, **inputs: Any) -> Tensor:
+        """Run one forward pass, within `evaluating`. Each list or array among its `inputs` is sent as a tensor."""
+        self._announce_a_pass()
+        sent = {name: value if isinstance(value, int) else self._tensor(value) for name, value in inputs.items()}
+        if cache is None:
+            return self._model(**sent, use_cache=False).logits
+        return self._model(**sent, cache=cache, use_cache=True).logits
 
     def _decode(self, prompts: list[list[int]], room: int, writer: "_Writer") -> None:
         logits, cache, mask, positions = self._read_prompts(prompts, room)
@@ -108,8 +146,8 @@ class Decoder:
         """
         distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
         allows_gaps = self._allows_gaps(len(distinct[0]) + room)
-        shared = _shared_length(distinct) if allows_gaps else 0
-        cache = new_cache(self._model.config, self._model.device)
+        shared = shared_length(distinct) if allows_gaps else 0
+        cache = self.new_cache()
         if shared:
             prefix = self._tensor([prompts[0][:shared]])
             self._forward(prefix, torch.ones_like(prefix), self._tensor([list(range(shared))]), cache)
@@ -169,7 +207,7 @@ class Decoder:
         ids = [[self._stops[0]] * (width - len(row)) + row for row in rows]
         return self._tensor(ids), self._tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
 
-    def _tensor(self, numbers: list[Any]) -> Tensor:
+    def _tensor(self, numbers: list[Any] | np.ndarray) -> Tensor:
         return torch.tensor(numbers, device=self._model.device)
 
 
@@ -197,9 +235,10 @@ class _Writer:
         sampling: Sampling,
         seeds: list[int] | None,
         on_token: Callable[[int], None] | None,
+        guides: list[Guide] | None,
     ) -> None:
         self.completions = [Completion() for _ in range(rows)]
-        self._stops, self._sampling, self._on_token = stops, sampling, on_token
+        self._stops, self._sampling, self._on_token, self._guides = stops, sampling, on_token, guides
         self._generators = [random.Random(seeds[row] if seeds else None) for row in range(rows)]
         self._rows = list(range(rows))  # those that are still in the batch
         self._draws = torch.empty(0, rows)  # for each of their next tokens, a number in (0, 1]
@@ -210,9 +249,22 @@ class _Writer:
         logprobs = (logits.float() / temperature if temperature else logits.float()).log_softmax(-1)
         chosen = (self._draw(logprobs) if temperature else logprobs.argmax(-1))[:, None]
         both = torch.cat([chosen.float(), logprobs.gather(1, chosen)], 1).tolist()  # fp32 holds any token's id
+        if self._guides:
+            both = [self._guided(self._guides, place, pair, logprobs) for place, pair in enumerate(both)]
+            chosen = torch.tensor([[int(token)] for token, _ in both], device=chosen.device)
         for row, (token, logprob) in zip(self._rows, both, strict=True):
             self._add(self.completions[row], int(token), logprob)
         return chosen
+
+    def _guided(self, guides: list[Guide], place: int, chosen: list[float], logprobs: Tensor) -> list[float]:
+        """Return a row's chosen token with its log-probability or, if its guide refuses that, the best allowed one."""
+        row, (token, logprob) = self._rows[place], chosen
+        require_finite(logprob)
+        if self.completions[row].stopped or guides[row].accepts(int(token)):
+            return chosen
+        of_the_row = logprobs[place].cpu().numpy()
+        best = guides[row].take_the_best(of_the_row)
+        return [best, float(of_the_row[best])]
 
     def drop_finished_rows(self, device: torch.device) -> Tensor | None:
         """Take the rows that have stopped out of the batch. Return the places of the others, or None if none has."""
@@ -258,7 +310,7 @@ class _ChosenBy(LogitsProcessor):
         return torch.zeros_like(scores).scatter_(1, self._writer.choose(scores), 1.0)
 
 
-def _shared_length(prompts: list[tuple[int, ...]]) -> int:
+def shared_length(prompts: list[tuple[int, ...]]) -> int:
     """Return how many first tokens several prompts share. Each keeps one of its own, for its first logits."""
     first, last, most = min(prompts), max(prompts), min(map(len, prompts)) - 1
     return next((i for i in range(most) if first[i] != last[i]), most) if len(prompts) > 1 else 0
@@ -282,13 +334,3 @@ def _keep_rows(rows: Tensor, cache: DynamicCache, *tensors: Tensor) -> list[Tens
     """Leave just these rows in the cache, and return them of each tensor. A row may be named several times."""
     cache.reorder_cache(rows)
     return [tensor.index_select(0, rows) for tensor in tensors]
-
-
-@contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(was_training)

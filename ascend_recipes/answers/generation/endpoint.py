@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any
 
 from ascend_recipes.answers.generation import chat_api
+from ascend_recipes.answers.generation.address import key_variable
 from ascend_recipes.answers.generation.answers import Answer, Request
 from ascend_recipes.answers.generation.chat_api import Fields
 from ascend_recipes.answers.generation.server_errors import NotFound, Refused, RequestFailed, quoted
@@ -25,15 +26,24 @@ _SUSPICIOUS_FAILURES = 5  # rows in a row that fail, after which a row that was 
 
 
 class Endpoint:
-    """An `Answerer` that asks a server, with `at_once` requests in flight. `body` has the user's own fields."""
+    """An `Answerer` that asks a server, with `at_once` requests in flight. `body` has the user's own fields.
+
+    `flag` is the one that gave the address.
+    """
 
     def __init__(
-        self, url: str, model: str | None, at_once: int = 16, with_confidence: bool = True, body: Fields | None = None
+        self,
+        url: str,
+        model: str | None,
+        at_once: int = 16,
+        with_confidence: bool = True,
+        body: Fields | None = None,
+        flag: str = "--endpoint",
     ) -> None:
         """Find the model and send it a trial request, so that a dead server shows before any model is loaded."""
         from ascend_recipes.answers.generation.client import Client  # only now, since it is slow to import
 
-        self._client = Client(url)
+        self._client, self._flag = Client(url, flag), flag
         self.url, self._at_once, self._with_confidence = self._client.url, at_once, with_confidence
         self._users_fields = body or {}
         self._user_chose_thinking = chat_api.has_a_thinking_switch(self._users_fields)
@@ -50,8 +60,13 @@ class Endpoint:
         """Return what the answers depend on, beside the requests."""
         return {"url": self.url, "model": self.model, "body": self._users_fields}
 
-    def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
-        """Yield the answers as they arrive. After a failure, those that are under way are still awaited and yielded."""
+    def answer(
+        self, requests: Iterable[Request], max_new_tokens: int, more: Fields | None = None
+    ) -> Iterator[tuple[int, Answer]]:
+        """Yield the answers as they arrive. After a failure, those that are under way are still awaited and yielded.
+
+        Each request also gets the fields `more`, which the server must take.
+        """
         arrived: queue.Queue[tuple[Request, Answer | Exception]] = queue.Queue()
 
         def ask(request: Request, fields: Fields) -> None:
@@ -65,8 +80,9 @@ class Endpoint:
         while True:
             try:
                 for request in islice(waiting, 0 if failure else self._at_once - in_flight):
+                    fields = self._fields_for(request) | (more or {})
                     # A daemon, so that Ctrl-C does not wait for a server that hangs.
-                    threading.Thread(target=ask, args=[request, self._fields_for(request)], daemon=True).start()
+                    threading.Thread(target=ask, args=[request, fields], daemon=True).start()
                     in_flight += 1
             except UserError as error:
                 failure = error
@@ -82,6 +98,10 @@ class Endpoint:
             failure = failure or self._fault_behind_many_failures(request, result, max_new_tokens)
         if failure:
             raise failure
+
+    def takes(self, more: Fields) -> bool:
+        """Whether the server accepts a request with these further fields. It may still ignore them."""
+        return self._takes(self._required | more)
 
     def _fault_behind_many_failures(self, request: Request, answer: Answer, max_new_tokens: int) -> UserError | None:
         """Count this outcome. If row after row fails, return the error that a row which was answered now gets.
@@ -163,7 +183,7 @@ class Endpoint:
         models = chat_api.served_models(self._client.call("models", seconds=15))
         names = [one["id"] for one in models if chat_api.is_an_adapter(one)] or [one["id"] for one in models]
         if len(names) != 1:
-            raise UserError(f"{self.url} lists {some(names) or 'no model'}. Name one with --endpoint_model.")
+            raise UserError(f"{self.url} lists {some(names) or 'no model'}. Name one with {self._flag}_model.")
         return names[0]
 
     def _required_fields(self) -> Fields:
@@ -174,7 +194,8 @@ class Endpoint:
         except Refused as refusal:
             if self._takes(_WITHOUT_THINKING):  # DashScope's open Qwen3 models think only in a streamed call
                 return _WITHOUT_THINKING
-            remedy = "Check the account, its key in ENDPOINT_API_KEY, --endpoint_model and any --endpoint_body."
+            flag = self._flag
+            remedy = f"Check the account, its key in {key_variable(flag)}, {flag}_model and any {flag}_body."
             raise UserError(f"{refusal.cause}\nIt refuses even a trial request. {remedy}") from None
 
     def _takes(self, fields: Fields) -> bool:
@@ -197,10 +218,10 @@ class Endpoint:
             if request.thinking and taken.get("enable_thinking") is False:
                 raise UserError(
                     f"{self.model} reasons only in a streamed call on this server, and we make none. Choose another "
-                    "model with --endpoint_model, or serve this one with vLLM."
+                    f"model with {self._flag}_model, or serve this one with vLLM."
                 )
             if request.schema and "response_format" not in taken:
-                say("The server can't keep a reply to a JSON schema, so a weak teacher will yield less.")
+                say("The server can't keep a reply to a JSON schema, so a weak model's may be unreadable.")
         return self._taken[kind]
 
     def _those_taken(self, wanted: Fields) -> Fields:
@@ -221,7 +242,7 @@ class Endpoint:
             self._has_noticed_reasoning = True
             say(
                 f"{self.model} reasons although it was told not to. That uses up --max_new_tokens, and may be paid "
-                "for. If the server has a switch of its own, give that in --endpoint_body."
+                f"for. If the server has a switch of its own, give that in {self._flag}_body."
             )
 
 

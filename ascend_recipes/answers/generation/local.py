@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.answers.generation.answers import Answer, Request
-from ascend_recipes.answers.generation.decoding import Completion, Decoder
+from ascend_recipes.answers.generation.decoding import Completion, Decoder, Guide
 
 _BATCHES_SORTED_TOGETHER = 32  # so many are held at a time, however many rows there are
 _FEWEST_TO_GROUP = 4  # requests with one system prompt, for them to get batches of their own
@@ -56,11 +56,13 @@ class LocalModel:
     decoder: Decoder
     tokenizer: PreTrainedTokenizerBase
     batching: Batching
+    new_guide: Callable[[], Guide] | None = None  # makes what restricts one answer's tokens
 
     def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
         for batch in self.batching.batches(requests, max_new_tokens, self.decoder.positions):
             distinct = list(dict.fromkeys(tuple(request.ids) for request in batch))  # pairs often share a prompt
-            written = self.decoder.complete([list(ids) for ids in distinct], max_new_tokens)
+            guides = [self.new_guide() for _ in distinct] if self.new_guide else None
+            written = self.decoder.complete([list(ids) for ids in distinct], max_new_tokens, guides=guides)
             completions = dict(zip(distinct, written, strict=True))
             for request in batch:
                 yield request.number, read_completion(self.tokenizer, request, completions[tuple(request.ids)])

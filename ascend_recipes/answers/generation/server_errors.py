@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ascend_recipes.answers.generation.address import EXAMPLE, api_key
+from ascend_recipes.answers.generation.address import EXAMPLE, JUDGE, api_key, key_variable
 from ascend_recipes.base.console import UserError
 
 # MindIE answers 424 for a prompt that is too long. A gateway's filter answers 403 or 451 for what it finds in one.
@@ -29,8 +29,9 @@ class NotFound(UserError):
     """The server has no such path or model. The message's first line is its reply, and the second a remedy."""
 
 
-def for_status(address: str, status: int, error: Any, location: str) -> UserError:
-    """Return the error for a reply with this status. `error` is the reply's text, or its JSON's `error`."""
+def for_status(address: str, status: int, error: Any, location: str, flag: str = "--endpoint") -> UserError:
+    """Return the error for a reply of that flag's server. `error` is the reply's text, or its JSON's `error`."""
+    variable, model_flag = key_variable(flag), "--judge_model" if flag == JUDGE else "--endpoint_model"
     fields = error if isinstance(error, dict) else {}
     code = fields["code"] if isinstance(fields.get("code"), str) else ""
     message = fields.get("message") or fields.get("detail") or error or "(nothing)"
@@ -38,10 +39,10 @@ def for_status(address: str, status: int, error: Any, location: str) -> UserErro
     if status == 402 or code in _UNPAID:
         return UserError(f"{cause}\nThe account has run out of money. Top it up.")
     if status == 401:
-        has_a_key = "The key in ENDPOINT_API_KEY is wrong, or is for another service or region. Copy it again."
-        return UserError(f"{cause}\n{has_a_key if api_key() else 'Put its key in ENDPOINT_API_KEY.'}")
+        has_a_key = f"The key in {variable} is wrong, or is for another service or region. Copy it again."
+        return UserError(f"{cause}\n{has_a_key if api_key(flag) else f'Put its key in {variable}.'}")
     if status == 404:
-        return NotFound(f"{cause}\nGive the API's address, {EXAMPLE}, and check --endpoint_model.")
+        return NotFound(f"{cause}\nGive the API's address, {EXAMPLE}, and check {model_flag}.")
     if status == 429 and str(message).startswith(_OVER_A_MINUTES_TOKENS):
         return Refused(cause, "Lower --max_new_tokens, or raise the account's limit.")
     if status == 429:
@@ -49,9 +50,7 @@ def for_status(address: str, status: int, error: Any, location: str) -> UserErro
     if location:
         return UserError(f"{address} has moved to {quoted(location)}\nIf you trust that address, give it instead.")
     if status == 403:
-        return Refused(
-            cause, "Check that the key in ENDPOINT_API_KEY may use this model, and that the account is paid."
-        )
+        return Refused(cause, f"Check that the key in {variable} may use this model, and that the account is paid.")
     if status in _ABOUT_THE_REQUEST:
         return Refused(cause, "Check the account, and that the server's limit has room for --max_new_tokens.")
     return RequestFailed(cause, "The server's log says more.")
@@ -60,6 +59,6 @@ def for_status(address: str, status: int, error: Any, location: str) -> UserErro
 def quoted(said: object) -> str:
     """Return the start of what a server said, on one line, and without the key, which a server may repeat."""
     text = " ".join(str(said).split())
-    if key := api_key():
+    for key in filter(None, [api_key(), api_key(JUDGE)]):
         text = text.replace(key, "KEY")
     return text[:_LONGEST_QUOTE]

@@ -7,7 +7,8 @@ from sacrebleu.metrics import CHRF
 
 from ascend_recipes.answers.generation.answers import Answer
 from ascend_recipes.answers.judging import final_number
-from ascend_recipes.answers.judging.task import LABELS, Task, fields_of, parse_json
+from ascend_recipes.answers.judging.task import LABELS, Task, fields_of
+from ascend_recipes.data.answer_sets.json_schema import parse_json
 
 _RIGHT_OR_WRONG = ("accuracy", "all_fields", "tool_arguments", "final_number")  # the first that applies decides
 _BROKEN_CALL = re.compile("<tool_call>|<｜tool▁call▁begin｜>")  # one that could be read is no longer in the text

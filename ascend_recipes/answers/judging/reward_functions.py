@@ -17,8 +17,8 @@ from ascend_recipes.answers.generation.answers import Answer
 from ascend_recipes.answers.judging import final_number
 from ascend_recipes.answers.judging.metrics import metrics
 from ascend_recipes.answers.judging.other_trainers import ms_swift, verl
-from ascend_recipes.answers.judging.task import parse_json
 from ascend_recipes.base.console import UserError, first_line, some
+from ascend_recipes.data.answer_sets.json_schema import parse_json
 from ascend_recipes.data.samples.labels import are_numbers, count_labels
 
 SCORES = (

@@ -1,11 +1,11 @@
 """What kind of answers some rows have, and so which scores tell whether a model is good at them."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ascend_recipes.data.answer_sets.json_schema import parse_json
 from ascend_recipes.data.samples.labels import count_labels
 
 LABELS, JSON, TEXT = "labels", "json", "text"
@@ -43,15 +43,6 @@ class Task:
         return _TELLING[self.kind]
 
 
-def parse_json(text: str) -> dict[str, Any] | list[Any] | None:
-    """Return the JSON object or list that is all of `text`, or else None."""
-    try:
-        value = json.loads(text, parse_constant=_refuse)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict | list) else None
-
-
 def fields_of(value: Any, prefix: str = "") -> dict[str, Any]:
     """Return an object's values by field. Those of an object inside it are named as in `address.city`."""
     fields: dict[str, Any] = {}
@@ -59,7 +50,3 @@ def fields_of(value: Any, prefix: str = "") -> dict[str, Any]:
         is_nested = isinstance(inner, dict) and inner
         fields |= fields_of(inner, f"{prefix}{name}.") if is_nested else {prefix + name: inner}
     return fields
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"JSON has no {constant}")

@@ -44,18 +44,26 @@ def find(labels: dict[str, int], samples: Samples, heldout: Samples) -> list[str
 def near_twins(labels: Iterable[str]) -> list[tuple[str, str]]:
     """Return the pairs of labels that differ only in case, width, spacing or punctuation, or by a typing slip."""
     plain = {label: re.sub(r"[\s_.。,，、/·'\"-]", "", unicodedata.normalize("NFKC", label)) for label in labels}
-    return [pair for pair in combinations(plain, 2) if _are_alike(*(plain[label].casefold() for label in pair))]
+    # Two labels that are alike become equal once each loses at most one letter, so only those are compared.
+    names, with_the_rest = list(plain), defaultdict[str, list[int]](list)
+    for number, text in enumerate(plain[label].casefold() for label in names):
+        gaps = range(len(text) if _may_have_a_slip(text) else 0)
+        for rest in {text, *(text[:gap] + text[gap + 1 :] for gap in gaps)}:
+            with_the_rest[rest].append(number)
+    candidates = sorted({pair for numbers in with_the_rest.values() for pair in combinations(numbers, 2)})
+    pairs = [(names[first], names[second]) for first, second in candidates]
+    return [pair for pair in pairs if _are_alike(*(plain[label].casefold() for label in pair))]
+
+
+def _may_have_a_slip(text: str) -> bool:
+    """Whether one other character would be a slip. In a short word, Chinese or a number, it makes a new label."""
+    return len(text) >= 6 and text.isascii() and not re.search(r"\d", text)
 
 
 def _are_alike(first: str, second: str) -> bool:
-    if re.search(r"\d", first + second):  # 1 and -1, or Team 11 and Team 12, are as different as any
-        return first == second and not first.isdecimal()
     if first == second:
-        return True
-    # A slip is one letter. In a short word or in Chinese, one character makes another word.
-    if min(len(first), len(second)) < 6 or abs(len(first) - len(second)) > 1 or not (first + second).isascii():
-        return False
-    if len(set(first) ^ set(second)) > 2:  # which spares most pairs the slow comparison
+        return not first.isdecimal()  # 1 and -1 are as different as any
+    if not (_may_have_a_slip(first) and _may_have_a_slip(second)):
         return False
     matching = sum(block.size for block in difflib.SequenceMatcher(None, first, second).get_matching_blocks())
     return matching >= max(len(first), len(second)) - 1

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from ascend_recipes.data.answer_sets.closed_sets import MOST_VALUES
 from ascend_recipes.data.schemas.answer_text import split_reasoning
 from ascend_recipes.data.schemas.records import Record, trained_turns
 
 _LONGEST_LABEL = 64  # characters, on one line
-_MOST_LABELS = 1_000
 _MOST_OTHERS = 0.05  # share of the answers that may be no label at all, such as a remark typed into the column
 _MOST_SINGLES = 0.15  # share of the answers that occur once. The results of sums repeat too, but not that often
 
@@ -19,6 +19,13 @@ def answers_in(record: Record) -> list[str]:
         return [""]
     answers = (record["messages"][turn] for turn in trained_turns(record["messages"]))
     return ["" if "tool_calls" in answer else split_reasoning(answer)[1].strip() for answer in answers]
+
+
+def questions_in(record: Record) -> list[str]:
+    """Return the text of the message before each trained answer. A plain text gives ""."""
+    if "messages" not in record:
+        return [""]
+    return [record["messages"][turn - 1]["content"] for turn in trained_turns(record["messages"])]
 
 
 def inherited(earlier: dict[str, int], own: dict[str, int], answers: Iterable[str]) -> dict[str, int]:
@@ -44,7 +51,7 @@ def count_labels(answers: Iterable[str]) -> dict[str, int]:
             counts[answer] += 1
         else:
             others += 1
-        if len(counts) > _MOST_LABELS or (seen > 1_000 and others > seen / 2):
+        if len(counts) > MOST_VALUES or (seen > 1_000 and others > seen / 2):
             return {}
     total, singles = counts.total() + others, list(counts.values()).count(1)
     repeats = 2 <= len(counts) <= total / 2 and singles <= max(2, _MOST_SINGLES * total)

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from ascend_recipes.base import private
+from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.reading import Entry
+from ascend_recipes.data.schemas.records import Record
 
 HELDOUT = "heldout.jsonl"
 ORIGINS = "heldout_origins.jsonl"  # for each line of HELDOUT, what `Entry.origin` gives
+EXAMPLES = "training_examples.jsonl"  # a few rows, if the answers are labels or JSON
 QUESTIONS = "trained_questions.npy"  # sorted hashes
 _SUMMARIES = ("summary.json", "tuning.json")  # of a run, and of its merge
 
@@ -45,6 +48,19 @@ def read_origins(folder: Path) -> list[dict[str, Any]] | None:
         return None
 
 
+def write_examples(folder: Path, examples: list[Record]) -> None:
+    with private.open_for_writing(folder / EXAMPLES) as out:
+        out.writelines(json.dumps(example, ensure_ascii=False) + "\n" for example in examples)
+
+
+def read_examples(folder: Path) -> list[Record]:
+    """Return the training rows that a run has kept as examples. An earlier release kept none, and nor does a merge."""
+    try:
+        return [json.loads(line) for line in (folder / EXAMPLES).read_bytes().splitlines()]
+    except (OSError, ValueError):
+        return []
+
+
 @dataclass(frozen=True)
 class EarlierRun:
     """What the run that a new one starts from has learnt. The defaults describe a maker's model."""
@@ -53,6 +69,7 @@ class EarlierRun:
     labels: dict[str, int] = field(default_factory=dict)
     answers_without_reasoning: bool = False
     ignored_columns: str = ""  # as `--columns ignore=` names them
+    answer_set: AnswerSet | None = None  # None for a model that no run of ours has tuned
 
     @classmethod
     def at(cls, start: str | None) -> "EarlierRun":
@@ -69,6 +86,7 @@ class EarlierRun:
             rows.get("labels") or {},
             bool(settings.get("closes_reasoning") and rows.get("has_chats") and not rows.get("mostly_reasons")),
             (settings.get("columns") or {}).get("ignore", ""),
+            AnswerSet.of_a_summary(rows) if summary else None,
         )
 
 

@@ -15,6 +15,8 @@ import pyarrow.compute as pc
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, say, some
 from ascend_recipes.data import reading
+from ascend_recipes.data.answer_sets import answer_set, examples
+from ascend_recipes.data.answer_sets.answer_set import ANY_JSON, AnswerSet
 from ascend_recipes.data.files import sources
 from ascend_recipes.data.kinds import encoded
 from ascend_recipes.data.read_options import DATA_VERSION, ReadOptions
@@ -24,6 +26,7 @@ from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.row_files import EarlierRun
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.schemas.answer_text import split_reasoning
+from ascend_recipes.data.schemas.records import Record
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,43 @@ class Data:
         """The most tokens before a sample's first target, training or held out."""
         return max(part.longest_prompt() for part in (self.train, self.heldout) if part)
 
+    @cached_property
+    def has_chats(self) -> bool:
+        return self.train.has_chats()
+
+    @cached_property
+    def labels(self) -> dict[str, int]:
+        """How often each label was trained, by this run and by the one that it starts from."""
+        return labels.inherited(self.start.labels, self.train.labels(), self.train.answers())
+
+    @cached_property
+    def answer_set(self) -> AnswerSet:
+        """What the trained model's answers are held to."""
+        if not self.has_chats or self._first_rows["has_tools"]:
+            return AnswerSet()
+        if self.train.kind.model_answers and not self.start.answer_set:  # a reward may accept any wording
+            return AnswerSet()
+        found = answer_set.of_labels(self.labels, self.train.exchanges) if self.labels else self._json_answers()
+        return found.fitted_to(list(self.heldout.answers()))
+
+    def _json_answers(self) -> AnswerSet:
+        """Return the set of JSON answers. The rows of a run that continues another may show only part of it."""
+        own, earlier = answer_set.of_json(self.train.exchanges), self.start.answer_set
+        if not own.schema or earlier is None or earlier.labels:
+            return own
+        if earlier.schema and all(map(earlier.allows, self.train.answers())):
+            return earlier
+        return AnswerSet(schema=ANY_JSON)
+
+    @property
+    def has_exact_answers(self) -> bool:
+        """Whether the answers are labels or JSON, which are right or wrong, held to a set or not."""
+        return bool(self.labels or self.answer_set or self.answer_set.why_free)
+
+    @property
+    def has_reasoning(self) -> bool:
+        return self._first_rows["has_reasoning"]
+
     def rules(self) -> dict[str, Any]:
         """Return what a checkpoint must record, so that a resumed run prepares its data in the same way."""
         return {} if self.version == 1 else {"data_version": self.version, "max_length": self.settings["max_length"]}
@@ -69,20 +109,34 @@ class Data:
 
         That includes the 32 smallest row hashes, so that evaluation can detect rows that were trained on.
         """
+        return {
+            **shared_prompt(self.train.records()),
+            **self._first_rows,
+            "lowest_keys": np.unique(self.train.column("key"))[:32].astype("<i8").tobytes().hex(),
+            "labels": self.labels,
+            "answer_set": self.answer_set.describe(),
+            "longest_answer": self.train.longest_answer(),
+        }
+
+    @cached_property
+    def _first_rows(self) -> dict[str, bool]:
+        """What the first thousand training rows have."""
         records = [json.loads(record) for record in islice(self.train.records(), 1000)]
         first = [(self.train.kind.to_imitate(record) or record).get("messages", []) for record in records]
         reasons = [any(split_reasoning(m)[0] for m in chat if m["role"] == "assistant") for chat in first if chat]
         has_calls = any("tool_calls" in message for chat in first for message in chat)
         return {
-            **shared_prompt(self.train.records()),
             "has_chats": any(first),
             "has_reasoning": any(reasons),
             "mostly_reasons": any(reasons) and 2 * sum(reasons) >= len(reasons),
             "has_tools": any("tools" in record for record in records) or has_calls,
-            "lowest_keys": np.unique(self.train.column("key"))[:32].astype("<i8").tobytes().hex(),
-            "labels": labels.inherited(self.start.labels, self.train.labels(), self.train.answers()),
-            "longest_answer": self.train.longest_answer(),
         }
+
+    def _examples(self) -> list[Record]:
+        """Return some training rows. They are drawn by their hashes, since a file may be sorted by its labels."""
+        rows = self.train.rows()
+        drawn = Samples(rows.source, rows.lines[np.argsort(rows.column("key"))[:1000]])
+        return examples.choose(filter(None, (rows.kind.to_imitate(json.loads(line)) for line in drawn.records())))
 
     def write_rows(self, folder: Path) -> None:
         """Write the held-out rows, the files of `row_files` and, if rows were skipped, `rejected.jsonl`."""
@@ -90,6 +144,8 @@ class Data:
             out.writelines(record + "\n" for record in self.heldout.records())
         row_files.write_origins(folder, self.heldout.source.entries(self.heldout.rows().lines))
         row_files.write_questions(folder, np.concatenate([self.train.questions(), self.start.questions]))
+        if self.has_exact_answers:
+            row_files.write_examples(folder, self._examples())
         (folder / "rejected.jsonl").unlink(missing_ok=True)
         if self.rejected:
             reading.write_rejected(folder / "rejected.jsonl", self.rejected)
@@ -136,7 +192,19 @@ def prepare(
         say(f"The answers are {len(counts):,} labels.")
         for doubt in label_doubts.find(counts, samples, data.heldout):
             say(doubt)
+    elif len(first_answers := list(islice(samples.answers(), 1000))) > 1 and len(set(first_answers)) == 1:
+        _say_if_all_answers_are(first_answers[0], samples)
+    if sentence := data.answer_set.sentence():
+        say(sentence)
     return data
+
+
+def _say_if_all_answers_are(first: str, samples: Samples) -> None:
+    if first and all(answer == first for answer in samples.answers()):
+        say(
+            f'Every answer is "{first[:60]}", so the model will learn to give it whatever it is asked. To teach a '
+            "choice, add rows with the other answers."
+        )
 
 
 def _ignoring(ignored: str, options: ReadOptions) -> ReadOptions:

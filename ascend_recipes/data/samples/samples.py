@@ -105,6 +105,17 @@ class Samples:
         """Yield the visible text of each answer that the model should learn to give."""
         return chain.from_iterable(self._answers_by_row())
 
+    def exchanges(self) -> Iterator[tuple[str, str]]:
+        """Yield each of those answers behind the text that it answers."""
+        for line in self.records():
+            if record := self.kind.to_imitate(json.loads(line)):
+                yield from zip(labels.questions_in(record), labels.answers_in(record), strict=True)
+
+    def has_chats(self) -> bool:
+        """Whether any of these rows is a conversation, and no plain text."""
+        is_text = pc.starts_with(self.source.table["record"], '{"text"').to_numpy()
+        return not is_text[self.rows().lines].all()
+
     def _answers_by_row(self) -> Iterator[list[str]]:
         for line in self.records():
             record = self.kind.to_imitate(json.loads(line))

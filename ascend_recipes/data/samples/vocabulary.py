@@ -1,6 +1,7 @@
 """What a tokenizer's files say: the tokens that a model stops on, and whether two tokenizers give the same ids."""
 
 import contextlib
+import copy
 import hashlib
 import json
 from pathlib import Path
@@ -10,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from ascend_recipes.base.fetching.model_files import read_json
 
 _PLACEHOLDER = "\ufdd0"  # a Unicode noncharacter, so no template holds it
+_LEARNT_STOPS = "learnt_stop_tokens"  # the attribute that `also_stopping_on` sets
 
 
 def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
@@ -22,7 +24,14 @@ def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     # Qwen3.5's chat models list only the end of text in their config, as base models do. Their tokenizer is right.
     if not stops or config.get("model_type", "").startswith("qwen3_5"):
         stops.insert(0, tokenizer.eos_token)
-    return list(dict.fromkeys(stops))
+    return list(dict.fromkeys([*getattr(tokenizer, _LEARNT_STOPS, ()), *stops]))
+
+
+def also_stopping_on(token: str, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Return a copy of the tokenizer with a further stop token, for a run that will teach the model that token."""
+    changed = copy.copy(tokenizer)
+    setattr(changed, _LEARNT_STOPS, [token])
+    return changed
 
 
 def stop_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -6,6 +6,7 @@ from transformers import TrainerState, TrainingArguments
 
 from ascend_recipes.base.commands import tool
 from ascend_recipes.base.console import UserError, say
+from ascend_recipes.base.known_errors import TOO_HIGH_A_RATE
 
 _LASTING = 5  # steps in a row
 _LASTING_IN_FP16 = 15  # the scaler needs that many halvings to come down from 65,536
@@ -58,6 +59,6 @@ def likely_cause(args: TrainingArguments, never_trained: bool) -> str:
             f"{tool('doctor', '--full')}, try --plain, and download the model again."
         )
     return (
-        "The learning rate is probably too high: use a lower --learning_rate, in a new --output_dir. If a kernel or "
+        f"{TOO_HIGH_A_RATE}: use a lower --learning_rate, in a new --output_dir. If a kernel or "
         "the card is at fault, the same command resumes from the last checkpoint, also with --plain."
     )

@@ -1,9 +1,11 @@
 """The settings that a stopped run began with, for those defaults that a run works out by itself."""
 
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ascend_recipes.base.fetching.model_files import read_json
 from ascend_recipes.data.read_options import DATA_VERSION, ReadOptions
 from ascend_recipes.data.samples import lengths, run_data
 from ascend_recipes.data.samples.chat_format import ChatFormat
@@ -11,13 +13,27 @@ from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.runs.folder import checkpoint, resuming
 from ascend_recipes.runs.options.recipe_flags import Flags
 
+_STATE = "trainer_state.json"
 
-def settings(flags: Flags) -> dict[str, Any]:
+
+def settings(flags: Namespace) -> dict[str, Any]:
     """Return what the checkpoint that this command would continue has recorded, or nothing for a new run."""
-    named = resuming.named_checkpoint(flags)
-    candidates = [named] if named else checkpoint.whole_in(Path(flags.output_dir))
+    candidates = _checkpoints(flags)
     marker = checkpoint.read_marker(candidates[-1]) if candidates else {}
     return marker.get("run", {}) | marker.get("further_settings", {})
+
+
+def settings_and_length(flags: Namespace) -> dict[str, Any]:
+    """Return those settings, and the `steps` that the run was to take."""
+    for path in reversed(_checkpoints(flags)):
+        if not checkpoint.damaged_file(path, prefix=_STATE) and (steps := read_json(path / _STATE).get("max_steps")):
+            return settings(flags) | {"steps": steps}
+    return settings(flags)
+
+
+def _checkpoints(flags: Namespace) -> list[Path]:
+    named = resuming.named_checkpoint(flags)
+    return [named] if named else checkpoint.whole_in(Path(flags.output_dir).expanduser())
 
 
 def prepare_data(flags: Flags, options: ReadOptions, chat_format: ChatFormat, limit: int) -> Data:

@@ -1,5 +1,6 @@
 """The checkpoint with the best held-out score: naming it, delivering it, and stopping when no better one comes."""
 
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,22 @@ from ascend_recipes.base.console import count, say
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.runs.folder import checkpoint
 from ascend_recipes.runs.folder.curves import Curves, points_of
+from ascend_recipes.runs.options.automatic import Chosen
+
+ROWS_THAT_TELL = 50  # held out. Among fewer, the best score is mostly luck
+
+
+def automatic_delivery(flags: Namespace, heldout: Samples) -> dict[str, Chosen]:
+    """Choose --load_best_model_at_end, unless it was given, or the run has no scored checkpoints to choose from."""
+    can_choose = heldout and "no" not in (flags.save_strategy, flags.eval_strategy)
+    if flags.load_best_model_at_end is not None or flags.patience or not can_choose:
+        return {}
+    rows = len(heldout.rows())
+    if rows >= ROWS_THAT_TELL:
+        chosen = Chosen(True, f"{rows:,} held-out rows can tell the best checkpoint. The last is kept too")
+    else:
+        chosen = Chosen(False, f"it takes {ROWS_THAT_TELL} held-out rows to tell the best checkpoint")
+    return {"load_best_model_at_end": chosen}
 
 
 class BestModel(TrainerCallback):
@@ -52,10 +69,12 @@ class BestModel(TrainerCallback):
 class BestAfterABadEnd(TrainerCallback):
     """Has the run deliver its best checkpoint if it has overfitted or diverged. It must come after `BestModel`.
 
-    Trainer has no event between its last save and its choice of weights, so this decides anew each time.
+    Trainer has no event between its last save and its choice of weights, so this decides anew each time. With
+    `keeps_the_last`, the user has asked for the last weights, whatever they are like.
     """
 
-    def __init__(self, heldout: Samples) -> None:
+    def __init__(self, heldout: Samples, keeps_the_last: bool = False) -> None:
+        self._keeps_the_last = keeps_the_last
         self._curves, self._is_requested, self._is_training = Curves.of([], heldout), False, False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -74,7 +93,7 @@ class BestAfterABadEnd(TrainerCallback):
 
     def _decide(self, args: TrainingArguments, state: TrainerState) -> None:
         best = state.best_model_checkpoint
-        can_go_back = best and checkpoint.step_of(Path(best)) < state.global_step
+        can_go_back = best and checkpoint.step_of(Path(best)) < state.global_step and not self._keeps_the_last
         if getattr(args, "deepspeed", None) and args.save_only_model:  # DeepSpeed loads only its own files
             can_go_back = False
         curves = self._curves.with_history(state.log_history)
@@ -120,10 +139,12 @@ def _best_undamaged(args: TrainingArguments, state: TrainerState, score: str) ->
 
 
 def _best_first(folder: Path, state: TrainerState, score: str) -> list[Path]:
-    """Return the whole checkpoints that were evaluated, with the best first and, of equal ones, the earliest."""
-    costs = _costs(state, score)
+    """Return the whole checkpoints that were evaluated, with the best first. Of equal scores, the lower loss wins."""
+    costs, losses = _costs(state, score), _costs(state, "loss")
     evaluated = [path for path in checkpoint.whole_in(folder) if checkpoint.step_of(path) in costs]
-    return sorted(evaluated, key=lambda path: costs[checkpoint.step_of(path)])
+    return sorted(
+        evaluated, key=lambda path: (costs[checkpoint.step_of(path)], losses.get(checkpoint.step_of(path), 0))
+    )
 
 
 def is_last_step_evaluated(state: TrainerState) -> bool:

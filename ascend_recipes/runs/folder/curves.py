@@ -1,4 +1,4 @@
-"""What a run's losses show: that it has diverged, has overfitted or has made the model worse, or none of these."""
+"""What a run's losses show: that it has diverged, has overfitted, is undertrained or has made the model worse."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,6 +13,10 @@ _LEAST_RISE = 0.02  # as a share of the loss, however many rows there are
 # A rule of thumb for how far a change of the loss differs, in nats, from row to row and from token to token.
 _SPREAD_OF_ROWS, _SPREAD_OF_TOKENS = 0.25, 1.0
 _DIVERGED_TIMES, _DIVERGED_NATS = 1.5, 2.0  # a training loss that has risen by both has diverged
+_FAST_FALL_SHARE, _FAST_FALL_NATS = (
+    0.05,
+    0.1,
+)  # a held-out loss that has fallen by both in a run's second half falls fast
 
 
 def points_of(history: list[dict[str, float]], name: str) -> list[tuple[int, float]]:
@@ -70,6 +74,20 @@ class Curves:
         if before and after and fmean(after) > fmean(before):
             return False
         return self._is_clear_rise(lowest, last)
+
+    def recent_fall(self) -> tuple[float, float] | None:
+        """Return the held-out loss at half of the run and at its end, if it was still falling fast.
+
+        The last steps alone would never show it, since the rate has decayed by then.
+        """
+        if self.heldout_rows < _FEWEST_ROWS or not self.heldout or self.divergence():
+            return None
+        last_step, last = max(self.heldout, key=lambda point: point[0])
+        earlier = [loss for step, loss in self.heldout if last_step <= 2 * step < 2 * last_step]
+        if not earlier or last > min(earlier) + _LEAST_RISE * abs(last):
+            return None
+        is_fast = earlier[0] - last > max(_FAST_FALL_NATS, _FAST_FALL_SHARE * abs(earlier[0]))
+        return (earlier[0], last) if is_fast else None
 
     def advice(self, delivers_best: bool, best_checkpoint: str | None, by_loss: bool = True) -> list[str]:
         """Return what to tell the user at the end of the run. Unless it is judged `by_loss`, only that it diverged."""

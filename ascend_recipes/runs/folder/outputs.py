@@ -4,6 +4,7 @@ import json
 import math
 import textwrap
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ascend_recipes.base import score_names
-from ascend_recipes.base.commands import quoted, tool
+from ascend_recipes.base.commands import quoted, this_recipe_again, tool
 from ascend_recipes.base.console import count, say, size
 from ascend_recipes.base.fetching.model_files import ModelSource, sample_of_an_adapter
 from ascend_recipes.data.files.sources import RUN_MARKER
@@ -19,11 +20,12 @@ from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.vocabulary import stop_ids
-from ascend_recipes.runs.folder import best_model, resuming, rewards, run_folder
+from ascend_recipes.runs.folder import best_model, checkpoint, resuming, rewards, run_folder
 from ascend_recipes.runs.folder.curves import Curves
 from ascend_recipes.runs.folder.progress import Meter
 from ascend_recipes.runs.options import stock_flags
-from ascend_recipes.runs.serving import stock_files
+from ascend_recipes.runs.options.automatic import Chosen
+from ascend_recipes.runs.serving import answer_files, stock_files
 
 FORMAT_VERSION = 2  # of summary.json, and of the JSONL files beside it
 _START = "start adapter"  # in Trainer's saved state, the hash of its weights as the run began
@@ -106,10 +108,12 @@ def write_summary(
     chat_format: ChatFormat,
     settings: Mapping[str, Any],
     facts: dict[str, Any],
+    chosen: Mapping[str, Chosen],
 ) -> None:
     """Write `loss.png` and `summary.json`, and say how the run went. Call it last: it marks the run as finished.
 
-    `settings` are the flags as they were used, and `facts` the entries that depend on the framework.
+    `settings` are the flags as they were used, `chosen` those of them that chose themselves, and `facts` the entries
+    that depend on the framework.
     """
     folder, history, base = Path(args.output_dir), state.log_history, model.folder()
     kind = data.train.kind
@@ -132,6 +136,8 @@ def write_summary(
         "best_checkpoint": Path(state.best_model_checkpoint).name if state.best_model_checkpoint else None,
         "delivered_checkpoint": best_model.delivered(args, state),
         "overfitted": curves.has_overfitted(),
+        "undertrained": bool(curves.recent_fall()),
+        "automatic_settings": {name: asdict(one) for name, one in chosen.items()},
         # For the tools, which may start in another folder, and after the model's files were replaced.
         "base_model": model.describe(),
         "start_adapter": _describe_adapter(settings.get("adapter"), state),
@@ -142,11 +148,26 @@ def write_summary(
     rewards.plot(folder / "rewards.png", steps, evaluations, kind.plots, summary["reward_changed_at"])
     _plot(folder / "loss.png", steps, [entry for entry in evaluations if "loss" in entry], shown)
     stock_files.write_for_a_run(folder, chat_format, summary, base)
+    answer_files.write(folder, data.answer_set)
     written = [path for path in folder.iterdir() if path.is_file()]
     run_folder.write_last(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n", written)
     _say_result(summary, shown)
     for advice in curves.advice(args.load_best_model_at_end, state.best_model_checkpoint, by_loss=score == "loss"):
         say(advice)
+    if fall := curves.recent_fall():
+        _say_undertrained(args, *fall)
+
+
+def _say_undertrained(args: TrainingArguments, at_half: float, at_the_end: float) -> None:
+    if args.max_steps > 0:
+        command = this_recipe_again("--max_steps", 2 * args.max_steps)
+    else:
+        command = this_recipe_again("--num_train_epochs", f"{2 * args.num_train_epochs:g}")
+    can_go_on = checkpoint.whole_in(Path(args.output_dir))
+    say(
+        f"The model is undertrained: in the run's second half, the held-out loss still fell from {at_half:.3f} to "
+        f"{at_the_end:.3f}. {'To go on' if can_go_on else 'To train for longer, with a new --output_dir'}: {command}"
+    )
 
 
 def _evaluation(entry: dict[str, float], kind: RowKind) -> dict[str, Any]:

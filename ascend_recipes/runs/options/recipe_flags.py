@@ -17,6 +17,8 @@ from ascend_recipes.runs.options.flags import add_eval_fraction, add_model_flags
 Adjust = Callable[[Parser], object]
 # Given the name of a DeepSpeed config, the batch size and the number of cards, returns the flags that the config sets.
 FlagsOfAConfig = Callable[[str, int, int], dict[str, Any]]
+# Given the flags, returns the settings of the stopped run that they would resume.
+StoppedRun = Callable[[argparse.Namespace], dict[str, Any]]
 
 _DATA_FLAGS = ("data", "eval_data")
 # The values of the flags that a recipe without LoRA or without quantisation does not take.
@@ -54,6 +56,7 @@ def parse(
     argv: Sequence[str] | None = None,
     can_generate: bool = False,
     flags_of_a_config: FlagsOfAConfig | None = None,
+    stopped_run: StoppedRun | None = None,
 ) -> Flags:
     """Read and check the command line.
 
@@ -63,7 +66,7 @@ def parse(
     """
     defaults = foreign_flags.with_our_names(defaults)
     parser = _make_parser(description, defaults, adjust)
-    flags = _read(parser, argv, flags_of_a_config)
+    flags = _read(parser, argv, flags_of_a_config, stopped_run)
     _fill_lists(flags, parser, defaults)
     stock_flags.check_and_resolve(flags, can_generate)
     sources.require_existing(flags.data + (flags.eval_data or []))
@@ -87,6 +90,7 @@ def _make_parser(description: str | None, defaults: Mapping[str, Any], adjust: A
     add("--recompute", type=_recompute, default="auto", metavar="auto|all|none|N", help="layers to recompute (auto)")
     add("--plain", action="store_true", help="stock attention and loss, one sample at a time")
     add("--patience", type=number(int, 1), metavar="N", help="stop after N evaluations with no better held-out score")
+    add("--free_answers", action="store_true", help="score the held-out answers without holding them to labels or keys")
     if "quantize" in defaults:
         add("--quantize", choices=["none", "nf4", "int8"], help="how the frozen base is held (%(default)s)")
 
@@ -137,9 +141,13 @@ def _data_of_the_script(name: str | Path) -> str:
     return str(beside if beside.exists() and not Path(name).exists() else name)
 
 
-def _read(parser: Parser, argv: Sequence[str] | None, flags_of_a_config: FlagsOfAConfig | None) -> argparse.Namespace:
-    """Parse, with the settings of `--adapter` and of a DeepSpeed config in place of the recipe's defaults."""
+def _read(
+    parser: Parser, argv: Sequence[str] | None, flags_of_a_config: FlagsOfAConfig | None, stopped_run: StoppedRun | None
+) -> argparse.Namespace:
+    """Parse, with the settings of a stopped run, of `--adapter` and of a DeepSpeed config in place of the defaults."""
     flags = parser.read(argv)
+    if stopped_run and not flags.trial:
+        flags = _with_its_own_layers(parser, argv, flags, stopped_run(flags))
     if adapter := vars(flags).get("adapter"):
         inherited = {name: value for name, value in adapter_config.settings(adapter).items() if value}
         if "add_tokens" in inherited and "add_tokens" not in flags:
@@ -159,6 +167,19 @@ def _read(parser: Parser, argv: Sequence[str] | None, flags_of_a_config: FlagsOf
         names = re.findall(r"[^\s,，]+", " ".join(flags.lora_targets))
         flags.lora_targets = "all-linear" if names in (["all-linear"], ["all"], []) else names
     return flags
+
+
+def _with_its_own_layers(
+    parser: Parser, argv: Sequence[str] | None, flags: argparse.Namespace, began_with: dict[str, Any]
+) -> argparse.Namespace:
+    """Parse again, for a stopped run whose adapter is on fewer layers than the default, which is all of them."""
+    targets = began_with.get("lora_targets")
+    if vars(flags).get("lora_targets") != "all-linear" or not isinstance(targets, list) or flags.adapter:
+        return flags
+    parser.set_defaults(lora_targets=targets, lora_rank=began_with["lora_rank"])
+    again = parser.read(argv)
+    say(f"The run keeps its adapter's shape: --lora_targets {','.join(targets)} --lora_rank {again.lora_rank}")
+    return again
 
 
 def _with_the_values_of_its_zero_config(

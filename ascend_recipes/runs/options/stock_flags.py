@@ -10,7 +10,7 @@ from ascend_recipes import HOME
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.parser import Parser, number
-from ascend_recipes.runs.options import foreign_flags
+from ascend_recipes.runs.options import automatic, foreign_flags
 
 _REFUSED_BECAUSE = {
     "several cards run under DDP (NPROC=N bash run.sh) or --deepspeed": "fsdp fsdp_config parallelism_config",
@@ -53,7 +53,8 @@ _DEFAULTS = {
     "dataloader_pin_memory": False,
     "ddp_find_unused_parameters": False,
     "do_train": True,
-    **dict.fromkeys(("optim", "bf16", "do_eval", "eval_on_start")),  # None tells "not given" from any value
+    # None tells "not given" from any value.
+    **dict.fromkeys(("optim", "bf16", "do_eval", "eval_on_start", "load_best_model_at_end")),
 }
 _POSITIVE = (
     "per_device_train_batch_size",
@@ -75,15 +76,15 @@ _GROUP = "transformers' TrainingArguments"
 # The flags that `--help` shows, each with a name for its value and a line of help.
 _USUAL = {
     "output_dir": ("DIR", "where the result goes; the same command resumes a run there"),
-    "num_train_epochs": ("X", "passes over the data"),
+    "num_train_epochs": ("X", "passes over the data; auto goes by its size"),
     "max_steps": ("N", "optimizer steps, in place of epochs"),
-    "learning_rate": ("X", "at its highest"),
+    "learning_rate": ("X", "at its highest; auto goes by the model and the length of the run"),
     "lr_scheduler_type": ("NAME", "such as cosine, linear or constant"),
-    "warmup_steps": ("X", "a number of steps or, below 1, a share of the run"),
+    "warmup_steps": ("X", "a number of steps or, below 1, a share of the run; auto is 5%%"),
     "per_device_train_batch_size": ("N", "a step has this x accumulation x cards samples"),
     "gradient_accumulation_steps": ("N", "the accumulation in that product"),
     "eval_steps": ("X", "between evaluations; below 1, a share of the run"),
-    "metric_for_best_model": ("SCORE", "such as accuracy, which is then measured by generating; otherwise the loss"),
+    "metric_for_best_model": ("SCORE", "ranks checkpoints: accuracy for labels, all_fields for JSON, or else the loss"),
     "save_steps": ("X", "between checkpoints; below 1, a share of the run"),
     "deepspeed": ("NAME", "zero2, zero2_offload, zero3, zero3_offload, none, or your own JSON file"),
     "seed": ("N", "of the order of samples, dropout and the adapter's start"),
@@ -99,13 +100,26 @@ def add(parser: Parser) -> None:
         action.help = argparse.SUPPRESS if action.dest in REFUSED else f"{text} (%(default)s)"
         if action.dest == "report_to":
             action.nargs = "+"
+        elif action.dest in automatic.FLAGS:
+            action.type = _auto_or_a_number
         group._add_action(action)
     # Unlike the other twins, it takes fewer values than our flag, for which 1 is one step.
     ratio = ("--warmup_ratio", "--warmup-ratio")
-    parser.add_argument(*ratio, dest="warmup_steps", type=number(float, 0, 0.999), help=argparse.SUPPRESS)
+    parser.add_argument(*ratio, dest="warmup_steps", type=_auto_or_a_share, help=argparse.SUPPRESS)
     parser.twins, parser.advice = foreign_flags.TWINS, foreign_flags.ADVICE
     parser.set_defaults(**_DEFAULTS, output_dir=default_output_dir(Path(sys.argv[0])))
     parser.set_defaults(neutral={name: parser.get_default(name) for name in REFUSED})
+
+
+def _auto_or_a_number(text: str) -> str | float:
+    try:
+        return automatic.AUTO if text.lower() == automatic.AUTO else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor auto") from None
+
+
+def _auto_or_a_share(text: str) -> str | float:
+    return text if text == automatic.AUTO else number(float, 0, 0.999)(text)
 
 
 def default_output_dir(script: Path) -> str:
@@ -146,7 +160,7 @@ def check_and_resolve(flags: argparse.Namespace, can_generate: bool = False) -> 
         raise UserError("\n".join(refusals))
     for name in (*_POSITIVE, *_NOT_NEGATIVE):
         value = getattr(flags, name)
-        if not (value > 0 or (value == 0 and name in _NOT_NEGATIVE)):
+        if value != automatic.AUTO and not (value > 0 or (value == 0 and name in _NOT_NEGATIVE)):
             raise UserError(f"--{name} {value} makes no sense. Give a positive number.")
     if flags.max_steps == 0 or not flags.do_train:
         raise UserError("--max_steps 0 or --do_train false would train nothing. Leave it out.")

@@ -26,6 +26,16 @@ def add_output_folder(parser: Parser) -> None:
     parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
 
 
+def add_free_answers(parser: Parser) -> None:
+    parser.add_argument("--free_answers", action="store_true", help="don't hold answers to the run's labels or keys")
+
+
+def add_judge(parser: Parser) -> None:
+    parser.add_argument("--judge", metavar="URL", help="an OpenAI-style server whose model compares free answers")
+    parser.add_argument("--judge_model", metavar="NAME", help="if it serves several")
+    parser.add_argument("--judge_body", type=_fields, metavar="JSON", help="further fields for each request to it")
+
+
 def add_endpoint(parser: Parser, purpose: str) -> None:
     parser.add_argument("--endpoint", metavar="URL", help=f"{purpose}, such as http://127.0.0.1:8000/v1")
     parser.add_argument("--endpoint_model", metavar="NAME", help="if it serves several")

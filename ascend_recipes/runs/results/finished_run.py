@@ -13,6 +13,7 @@ from ascend_recipes.base.commands import quoted, tool
 from ascend_recipes.base.console import UserError, first_line, say
 from ascend_recipes.base.fetching import model_files, yarn
 from ascend_recipes.base.parser import Remembered, pick
+from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.files.sources import RUN_MARKER
 from ascend_recipes.data.kinds.known import kind_in
 from ascend_recipes.data.kinds.row_kind import RowKind
@@ -86,6 +87,19 @@ class FinishedRun:
     @property
     def chat_settings(self) -> ChatSettings:
         return replace(ChatSettings.of(self.summary), **self.prompt)
+
+    @property
+    def answer_set(self) -> AnswerSet:
+        """The labels or the schema that its answers are held to."""
+        training_rows = self.summary.get("training_rows", {})
+        if self.kind.model_answers and "answer_set" not in training_rows:  # a reward may have accepted any wording
+            return AnswerSet()
+        return AnswerSet.of_a_summary(training_rows)
+
+    @property
+    def may_reason(self) -> bool:
+        """Whether it may write some reasoning before an answer."""
+        return self.chat_settings.has_reasoning or (self.kind.model_answers and not self.closes_reasoning)
 
     @property
     def is_merged(self) -> bool:
@@ -206,7 +220,7 @@ def open_result(name: str, options: Namespace, moved_base: bool = True, or_any_m
     folder, model = Path(name).expanduser().resolve(), options.model if moved_base else None
     _refuse_named_kernels(folder)
     if (folder / MERGED_SUMMARY).is_file():
-        summary, base = _read_summary(folder / MERGED_SUMMARY)
+        summary, base = read_summary(folder / MERGED_SUMMARY)
         return FinishedRun(folder, folder, summary, model or base, bool(model), options.hub)
     is_of_a_run = _is_checkpoint(folder) or any((folder / file).exists() for file in (RUN_MARKER, "summary.json"))
     if or_any_model and (folder / "config.json").is_file() and not is_of_a_run:
@@ -233,7 +247,7 @@ def _open_run(name: str, model: str | None, hub: str | None) -> FinishedRun:
         raise UserError(f"{folder} is no run: it has no summary.json. {f'Try {inside[0]}.' if inside else _GIVE}")
     if weights != folder and not (weights / MARKER).is_file():
         raise UserError(f"{weights} is only half written. {_GIVE}")
-    summary, base = _read_summary(folder / "summary.json")
+    summary, base = read_summary(folder / "summary.json")
     run = FinishedRun(folder, weights, summary, model or base, bool(model), hub)
     if not any(weights.glob("adapter_model.safetensors" if run.is_adapter else "model*.safetensors")):
         raise UserError(f"{weights} lacks the trained weights or their config. Copy the whole folder again.")
@@ -261,7 +275,7 @@ def _refuse_named_kernels(folder: Path) -> None:
         json.loads((folder / "config.json").read_bytes(), object_hook=check)
 
 
-def _read_summary(path: Path) -> tuple[dict[str, Any], str]:
+def read_summary(path: Path) -> tuple[dict[str, Any], str]:
     """Return a summary, and the name of its base model."""
     folder = path.parent
     try:

@@ -1,0 +1,196 @@
+"""A model in this process whose answers are held to a run's labels, or to its JSON schema."""
+
+import functools
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
+
+from ascend_recipes.answers.generation.answers import Answer, Request
+from ascend_recipes.answers.generation.decoding import shared_length
+from ascend_recipes.answers.generation.local import LocalModel
+from ascend_recipes.answers.holding.json_mask import JsonMasks
+from ascend_recipes.answers.holding.label_search import Branch, Detail, LabelSearch
+from ascend_recipes.answers.holding.next_tokens import Ids, NextTokens, SharedPrefixes, WholeSequences
+from ascend_recipes.data.answer_sets.answer_set import AnswerSet
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.samples.chat_format import ChatFormat
+from ascend_recipes.data.samples.vocabulary import stop_ids
+
+_QUESTION = {"role": "user", "content": "?"}
+_END_OF_REASONING = "</think>"
+_BATCHES_AT_A_TIME = 8  # whose requests are held in memory, and sorted so that neighbours begin alike
+_OWN_TOKENS_IN_A_GROUP = 1_024  # of prompts that are scored together. Each token's attention passes over all of them
+
+
+class AnswerTokens:
+    """An answer set in one model's tokens. It is costly to make, and serves any number of `HeldModel`s."""
+
+    def __init__(self, answer_set: AnswerSet, chat_format: ChatFormat, closes_reasoning: bool) -> None:
+        self.answer_set, self._tokenizer = answer_set, chat_format.tokenizer
+        self._encoder = chat_format.encoder(sys.maxsize, sys.maxsize, closes_reasoning)
+        template = chat_format.template(closes_reasoning)
+        written = template.answer({"role": "assistant", "content": "?"}, template.prompt([_QUESTION], None, False))
+        opening = written.removesuffix("?") if _END_OF_REASONING in written else ""
+        # The empty reasoning block, where the model writes that itself before each answer.
+        self.opening: Ids = tuple(self._tokenizer.encode(opening, add_special_tokens=False))
+
+    @functools.cached_property
+    def of_label(self) -> dict[str, Ids]:
+        """Each label's tokens as they were trained, with the end token."""
+        found = {}
+        for label in self.answer_set.labels:
+            record = {"messages": [_QUESTION, {"role": "assistant", "content": label}]}
+            (span,) = self._encoder.encode(json.dumps(record, ensure_ascii=False), ANSWERS).samples[0]
+            ids = tuple(span.ids[span.trained[0][0] :])
+            found[label] = ids[len(self.opening) :] if ids[: len(self.opening)] == self.opening else ids
+        return found
+
+    @functools.cached_property
+    def tree(self) -> Branch:
+        return Branch.tree_of({ids: label for label, ids in reversed(self.of_label.items())})
+
+    @functools.cached_property
+    def masks(self) -> JsonMasks:
+        return JsonMasks(self.answer_set.schema or {}, self._tokenizer, stop_ids(self._tokenizer))
+
+
+@dataclass(frozen=True)
+class HeldModel:
+    """An `Answerer` that gives only what the answer set allows.
+
+    A model that `may_reason` first writes freely, and is held from the end of its reasoning.
+    """
+
+    model: LocalModel
+    tokens: AnswerTokens
+    may_reason: bool = False
+    detail: Detail = Detail.RUNNER_UP  # of labels
+
+    def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
+        if not self.tokens.answer_set.labels:
+            return self._json_answers(requests, max_new_tokens)
+        if self.may_reason:
+            return self._labels_after_reasoning(requests, max_new_tokens)
+        return ((number, answer) for number, answer, _ in self.score_labels(requests))
+
+    def score_labels(
+        self, requests: Iterable[Request], expected: Mapping[int, str] | None = None
+    ) -> Iterator[tuple[int, Answer, dict[str, float]]]:
+        """Yield each request's number, its likeliest label, and the log-probabilities of the labels that were scored.
+
+        Those include the label that `expected` has for that number.
+        """
+        opened = (replace(request, ids=request.ids + self._missing_opening(request)) for request in requests)
+        return self._scored(opened, expected or {})
+
+    def _missing_opening(self, request: Request) -> list[int]:
+        opening = list(self.tokens.opening)
+        return [] if request.ids[len(request.ids) - len(opening) :] == opening else opening
+
+    def _scored(
+        self, requests: Iterable[Request], expected: Mapping[int, str]
+    ) -> Iterator[tuple[int, Answer, dict[str, float]]]:
+        decoder, of_label = self.model.decoder, self.tokens.of_label
+        longest_label = max(map(len, of_label.values()))
+        shared = SharedPrefixes(decoder, self.model.batching.tokens)
+        for group in self._groups(requests):
+            searches = []
+            for request in group:
+                if len(request.ids) + longest_label - 1 > decoder.positions:
+                    yield request.number, Answer.none("the question leaves the model no room for a label"), {}
+                else:
+                    wanted = of_label[expected[request.number]] if request.number in expected else ()
+                    search = LabelSearch(tuple(request.ids), self.tokens.tree, self.detail, wanted)
+                    searches.append((request.number, search))
+            shared.keep_only(tuple(group[0].ids))
+            can_share = decoder.can_branch(max(len(request.ids) for request in group) + longest_label)
+            with decoder.evaluating():
+                _finish([search for _, search in searches], shared if can_share else WholeSequences(decoder))
+            for number, search in searches:
+                yield number, self._answer_of(search), search.logprobs
+
+    def _groups(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
+        """Yield the requests in groups whose prompts begin alike."""
+        for window in self._windows(requests):
+            window.sort(key=lambda request: request.ids)
+            group, own_tokens = window[:1], 0
+            for earlier, request in pairwise(window):
+                own_tokens += len(request.ids) - shared_length([tuple(earlier.ids), tuple(request.ids)])
+                if len(group) == self.model.batching.rows or own_tokens > _OWN_TOKENS_IN_A_GROUP:
+                    yield group
+                    group, own_tokens = [], 0
+                group.append(request)
+            yield group
+
+    def _windows(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
+        waiting = iter(requests)
+        while window := list(islice(waiting, self.model.batching.rows * _BATCHES_AT_A_TIME)):
+            yield window
+
+    def _answer_of(self, search: LabelSearch) -> Answer:
+        best, *others = search.ranking()
+        confidence = search.confidence() if self.detail >= Detail.CONFIDENCE else None
+        runner_up = others[0] if others and self.detail is Detail.RUNNER_UP else ""
+        return Answer(best, confidence=confidence, ids=list(self.tokens.of_label[best]), runner_up=runner_up)
+
+    def _labels_after_reasoning(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
+        for window in self._windows(requests):
+            free = dict(self.model.answer(window, max_new_tokens))
+            written = {number: self._reasoning_of(answer) for number, answer in free.items() if _has_begun(answer)}
+            yield from ((number, answer) for number, answer in free.items() if number not in written)
+            for number, label, _ in self._scored(_continued(window, written), {}):
+                yield number, replace(label, reasoning=free[number].reasoning, ids=written[number] + label.ids)
+
+    def _json_answers(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
+        """Answer freely, and again under the mask where the answer is not allowed.
+
+        So the mask never changes an answer that is valid, whatever its spacing, its escapes or its tokens.
+        """
+        for window in self._windows(requests):
+            by_number, outside = {request.number: request for request in window}, dict[int, Answer]()
+            for number, answer in self.model.answer(window, max_new_tokens):
+                if (answer.stopped and self.tokens.answer_set.allows(answer.text)) or not _has_begun(answer):
+                    yield number, answer
+                else:
+                    outside[number] = answer
+            if not outside:
+                continue
+            written = {
+                number: self._reasoning_of(answer) or self._missing_opening(by_number[number])
+                for number, answer in outside.items()
+            }
+            masked = replace(self.model, new_guide=self.tokens.masks.new)
+            for number, answer in masked.answer(_continued(window, written), max_new_tokens):
+                yield number, replace(answer, reasoning=outside[number].reasoning, ids=written[number] + answer.ids)
+
+    def _reasoning_of(self, answer: Answer) -> list[int]:
+        """Return an answer's tokens up to where its visible text begins, or none if it has no reasoning."""
+        decode = self.model.tokenizer.decode
+        if _END_OF_REASONING not in decode(answer.ids):
+            return []
+        for end in range(len(answer.ids), 0, -1):
+            if decode(answer.ids[max(0, end - 12) : end]).rstrip().endswith(_END_OF_REASONING):
+                return answer.ids[:end]
+        return []
+
+
+def _has_begun(answer: Answer) -> bool:
+    """Whether a free answer got past its reasoning. One that was cut before that stays cut."""
+    return answer.stopped or bool(answer.text)
+
+
+def _continued(requests: list[Request], written: Mapping[int, list[int]]) -> list[Request]:
+    """Return the requests whose numbers are in `written`, each with those tokens after its prompt."""
+    return [replace(one, ids=one.ids + written[one.number]) for one in requests if one.number in written]
+
+
+def _finish(searches: list[LabelSearch], model: NextTokens) -> None:
+    """Run the searches side by side, so that each forward pass serves them all."""
+    while searches:
+        asking = [(search, lookups) for search in searches if (lookups := search.next_lookups())]
+        results = iter(model.logprobs([lookup for _, lookups in asking for lookup in lookups]))
+        for search, lookups in asking:
+            search.take(list(islice(results, len(lookups))))
+        searches = [search for search, _ in asking]

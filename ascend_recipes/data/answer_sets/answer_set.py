@@ -1,0 +1,130 @@
+"""The answers that a run's model may give, and the choice of them from its rows."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import jsonschema
+
+from ascend_recipes.base.console import count
+from ascend_recipes.data.answer_sets.closed_sets import Values
+from ascend_recipes.data.answer_sets.json_schema import JsonShape, Schema, parse_json
+
+Exchanges = Callable[[], Iterator[tuple[str, str]]]  # yields each question's text, and its answer's
+
+ANY_JSON: Schema = {"type": ["array", "object"]}
+_MOST_OUTSIDE = 0.02  # share of held-out answers. Up to that, they are taken for slips in the data
+_MOST_OTHERS = 0.05  # share of trained answers that may be of another kind, such as a remark typed into the column
+_ROWS_THAT_TELL = 1_000  # whether the answers are JSON at all
+
+
+@dataclass(frozen=True)
+class AnswerSet:
+    """The `labels` or the `schema` that answers are held to. With neither, they are free."""
+
+    labels: tuple[str, ...] = ()
+    schema: Schema | None = None
+    why_free: str = ""  # if the answers look like labels or JSON, and still are not held
+
+    def __bool__(self) -> bool:
+        return bool(self.labels or self.schema)
+
+    @property
+    def name(self) -> str | None:
+        """What the answers are held to, as `summary.json` and `scores.json` call it."""
+        if self.labels:
+            return "labels"
+        return "schema" if self.schema else None
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether the schema names the keys of the answer, or of each item in it."""
+        return self.schema is not None and "properties" in self.schema.get("items", self.schema)
+
+    def allows(self, text: str) -> bool:
+        if self.labels:
+            return text in self._label_set
+        if not self.schema:
+            return True
+        value = parse_json(text)
+        return value is not None and jsonschema.Draft202012Validator(self.schema).is_valid(value)
+
+    @functools.cached_property
+    def _label_set(self) -> frozenset[str]:
+        return frozenset(self.labels)
+
+    def grammar(self) -> str:
+        """Return the labels as a grammar for llama.cpp, whose strings are escaped as JSON's are."""
+        return "root ::= " + " | ".join(json.dumps(label, ensure_ascii=False) for label in self.labels)
+
+    def fitted_to(self, expected: list[str]) -> "AnswerSet":
+        """Return this set or, if these held-out answers fall outside it, the tightest one that holds them."""
+        outside = sum(not self.allows(text) for text in expected)
+        if outside <= _MOST_OUTSIDE * len(expected):
+            return self
+        if self.schema and self.schema != ANY_JSON:
+            return AnswerSet(schema=ANY_JSON).fitted_to(expected)
+        what = "none of the labels" if self.labels else "no JSON"
+        return AnswerSet(why_free=f"{outside:,} of the {len(expected):,} held-out answers are {what}")
+
+    def sentence(self) -> str:
+        """Return what was chosen, for the user, or "" for answers that were never anything but free text."""
+        if self.labels:
+            return f"Answers are held to the {count(len(self.labels), 'label')}. --free_answers turns that off."
+        if self.has_keys:
+            return "Answers are held to the JSON schema of the training rows. --free_answers turns that off."
+        if self.schema:
+            return "Answers are held to valid JSON, with any keys. --free_answers turns that off."
+        return f"Answers are not held to a set, since {self.why_free}." if self.why_free else ""
+
+    def describe(self) -> dict[str, Any]:
+        """Return the entry `answer_set` of a summary's `training_rows`, which has the labels beside it."""
+        return {"held_to": self.name, "schema": self.schema, "why_free": self.why_free}
+
+    @classmethod
+    def of_a_summary(cls, training_rows: Mapping[str, Any]) -> "AnswerSet":
+        """Read a summary's `training_rows`. An earlier release recorded its labels, but no schema."""
+        labels = training_rows.get("labels") or {}
+        if described := training_rows.get("answer_set"):
+            held_labels = tuple(labels) if described["held_to"] == "labels" else ()
+            return cls(held_labels, described["schema"], described["why_free"])
+        return of_labels(labels, lambda: iter(())) if labels and not training_rows.get("has_tools") else cls()
+
+
+def of_labels(labels: Mapping[str, int], exchanges: Exchanges) -> AnswerSet:
+    """Return the set of these labels, if it is closed. Their counts may include an earlier run's."""
+    seen = Values()
+    for question, answer in islice(exchanges(), _ROWS_THAT_TELL):
+        seen.add(answer, question)
+    others = sum(times for answer, times in seen.counts.items() if answer not in labels)
+    if others > _MOST_OTHERS * seen.total:
+        return AnswerSet(why_free="some of the trained answers are no labels")
+    values = Values(total=sum(labels.values()))
+    values.counts.update(labels)
+    values.copied = values.total * seen.copied // max(seen.total, 1)
+    why = values.why_open()
+    return AnswerSet(why_free=why) if why else AnswerSet(tuple(labels))
+
+
+def of_json(exchanges: Exchanges) -> AnswerSet:
+    """Return the schema that these answers share. If most are no JSON, they are free."""
+    if not _are_mostly_json(answer for _, answer in islice(exchanges(), _ROWS_THAT_TELL)):
+        return AnswerSet()
+    shape, total, others = JsonShape(), 0, 0
+    for question, answer in exchanges():
+        total += 1
+        if (value := parse_json(answer)) is None:
+            others += 1
+        else:
+            shape.add(value, question)
+    if others > _MOST_OTHERS * total:
+        return AnswerSet(why_free=f"{others:,} of the {total:,} trained answers are no JSON")
+    return AnswerSet(schema=shape.schema())
+
+
+def _are_mostly_json(answers: Iterable[str]) -> bool:
+    are_json = [parse_json(answer) is not None for answer in answers]
+    return 2 * sum(are_json) > len(are_json)
