@@ -59,7 +59,8 @@ docker: ## Build the image, and open a shell in it with the cards: make docker C
 demo: $(READY) ## Fine-tune a small real model, in about five minutes on two CPU cores
 	@$(BIN)/python scripts/clear_demo.py output/demo $(DEMO_MODEL) $(DEMO_DATA) $(AS_FLAGS)
 	PYTHON=$(BIN)/python bash recipes/qwen2.5-7b-lora/run.sh --model $(DEMO_MODEL) \
-	  --data $(DEMO_DATA) --output_dir output/demo --eval_fraction 0.1 $(AS_FLAGS)
+	  --data $(DEMO_DATA) --output_dir output/demo --num_train_epochs 4 --eval_fraction 0.1 --eval_strategy epoch \
+	  --save_strategy epoch $(AS_FLAGS)
 
 # A copy of the MindSpore recipe chooses its own environment.
 train: $(READY) ## Run your own copy of a recipe: make train RECIPE=mine DATA=chats.xlsx

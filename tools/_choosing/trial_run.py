@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.known_errors import TOO_HIGH_A_RATE
+from ascend_recipes.base.signals import is_under_nohup
 from ascend_recipes.runs.folder import checkpoint
 
 COMPARED_AT = 0.3  # share of a run
@@ -89,10 +91,8 @@ class TrialRun:
 
         command = [*self.command, "--output_dir", str(self.folder)]
         # In a session of its own, so that Ctrl-C reaches it once, through us. A second signal would end it unsaved.
-        with subprocess.Popen(
-            command, stderr=subprocess.PIPE, env=self._environment(), start_new_session=True
-        ) as process:
-            received = _pass_signals_to(process)
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, env=self._environment(), start_new_session=True)
+        with process, _passing_signals_to(process) as received:
             if pauses:
                 threading.Thread(target=pause_in_time, daemon=True).start()
             for line in process.stderr or ():
@@ -107,17 +107,19 @@ class TrialRun:
             raise UserError("That run has failed, as it says above. Once that is mended, the same command goes on.")
 
 
-def _pass_signals_to(process: subprocess.Popen[bytes]) -> list[int]:
-    """Send the process each signal that asks us to stop, and return a list that grows by those."""
+@contextlib.contextmanager
+def _passing_signals_to(process: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+    """Within the block, ask the process to save and stop whenever we are asked to. Yield the signals that have come."""
     received: list[int] = []
 
     def pass_on(number: int, _frame: object) -> None:
-        if process.poll() is not None:
-            raise KeyboardInterrupt
         received.append(number)
         process.terminate()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, pass_on)
-    return received
+    numbers = [signal.SIGINT, signal.SIGTERM] if is_under_nohup() else [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+    earlier_handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier_handlers.items():
+            signal.signal(number, handler)

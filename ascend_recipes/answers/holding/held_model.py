@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 
+from transformers import PreTrainedTokenizerBase
+
 from ascend_recipes.answers.generation.answers import Answer, Request
 from ascend_recipes.answers.generation.decoding import shared_length
 from ascend_recipes.answers.generation.local import LocalModel
@@ -30,22 +32,22 @@ class AnswerTokens:
     def __init__(self, answer_set: AnswerSet, chat_format: ChatFormat, closes_reasoning: bool) -> None:
         self.answer_set, self._tokenizer = answer_set, chat_format.tokenizer
         self._encoder = chat_format.encoder(sys.maxsize, sys.maxsize, closes_reasoning)
-        template = chat_format.template(closes_reasoning)
-        written = template.answer({"role": "assistant", "content": "?"}, template.prompt([_QUESTION], None, False))
-        opening = written.removesuffix("?") if _END_OF_REASONING in written else ""
+        any_answer = self._as_trained("a")
         # The empty reasoning block, where the model writes that itself before each answer.
-        self.opening: Ids = tuple(self._tokenizer.encode(opening, add_special_tokens=False))
+        self.opening = any_answer[: _length_of_reasoning(self._tokenizer, any_answer)]
 
     @functools.cached_property
     def of_label(self) -> dict[str, Ids]:
-        """Each label's tokens as they were trained, with the end token."""
-        found = {}
-        for label in self.answer_set.labels:
-            record = {"messages": [_QUESTION, {"role": "assistant", "content": label}]}
-            (span,) = self._encoder.encode(json.dumps(record, ensure_ascii=False), ANSWERS).samples[0]
-            ids = tuple(span.ids[span.trained[0][0] :])
-            found[label] = ids[len(self.opening) :] if ids[: len(self.opening)] == self.opening else ids
-        return found
+        """Each label's tokens as they were trained, after the `opening` and with the end token."""
+        trained = {label: self._as_trained(label) for label in self.answer_set.labels}
+        if not self.opening:
+            return {label: tuple(ids) for label, ids in trained.items()}
+        return {label: tuple(ids[_length_of_reasoning(self._tokenizer, ids) :]) for label, ids in trained.items()}
+
+    def _as_trained(self, answer: str) -> list[int]:
+        record = {"messages": [_QUESTION, {"role": "assistant", "content": answer}]}
+        (span,) = self._encoder.encode(json.dumps(record, ensure_ascii=False), ANSWERS).samples[0]
+        return span.ids[span.trained[0][0] :]
 
     @functools.cached_property
     def tree(self) -> Branch:
@@ -86,8 +88,7 @@ class HeldModel:
         return self._scored(opened, expected or {})
 
     def _missing_opening(self, request: Request) -> list[int]:
-        opening = list(self.tokens.opening)
-        return [] if request.ids[len(request.ids) - len(opening) :] == opening else opening
+        return [] if _ends_reasoning(self.model.tokenizer, request.ids) else self.tokens.opening
 
     def _scored(
         self, requests: Iterable[Request], expected: Mapping[int, str]
@@ -167,13 +168,18 @@ class HeldModel:
 
     def _reasoning_of(self, answer: Answer) -> list[int]:
         """Return an answer's tokens up to where its visible text begins, or none if it has no reasoning."""
-        decode = self.model.tokenizer.decode
-        if _END_OF_REASONING not in decode(answer.ids):
-            return []
-        for end in range(len(answer.ids), 0, -1):
-            if decode(answer.ids[max(0, end - 12) : end]).rstrip().endswith(_END_OF_REASONING):
-                return answer.ids[:end]
-        return []
+        return answer.ids[: _length_of_reasoning(self.model.tokenizer, answer.ids)]
+
+
+def _length_of_reasoning(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> int:
+    """Return how many of an answer's tokens come before its visible text."""
+    if _END_OF_REASONING not in tokenizer.decode(ids):
+        return 0
+    return next((end for end in range(len(ids), 0, -1) if _ends_reasoning(tokenizer, ids[:end])), 0)
+
+
+def _ends_reasoning(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> bool:
+    return tokenizer.decode(ids[-12:]).rstrip().endswith(_END_OF_REASONING)
 
 
 def _has_begun(answer: Answer) -> bool:

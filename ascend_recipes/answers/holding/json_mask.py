@@ -21,8 +21,8 @@ class JsonMasks:
     """Makes a mask for each answer. The schema is compiled once."""
 
     def __init__(self, schema: Schema, tokenizer: PreTrainedTokenizerBase, stops: list[int]) -> None:
-        self._stops = stops
         vocabulary = llguidance.hf.from_tokenizer(tokenizer, eos_token=stops[0])
+        self._stops, self._vocabulary_size = stops, vocabulary.vocab_size
         # Without the option, a model that has learnt to write "\u4e2d" could not. llguidance 1.6 lacks it.
         has_the_option = not llguidance.LLMatcher.validate_grammar(_GRAMMAR + json.dumps(_WITH_ESCAPES))
         grammar = _GRAMMAR + json.dumps(_in_any_order(schema) | (_WITH_ESCAPES if has_the_option else {}))
@@ -30,19 +30,20 @@ class JsonMasks:
         _require_no_error(self._at_the_start)
 
     def new(self) -> "JsonMask":
-        return JsonMask(self._at_the_start.deep_copy(), self._stops)
+        return JsonMask(self._at_the_start.deep_copy(), self._stops, self._vocabulary_size)
 
 
 class JsonMask:
     """Follows one answer. It is a `decoding.Guide`."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, stops: list[int]) -> None:
-        self._matcher, self._stops = matcher, stops
+    def __init__(self, matcher: llguidance.LLMatcher, stops: list[int], vocabulary_size: int) -> None:
+        self._matcher, self._stops, self._vocabulary_size = matcher, stops, vocabulary_size
 
     def accepts(self, token: int) -> bool:
         if self._matcher.is_accepting():
             return token in self._stops
-        return token not in self._stops and bool(self._matcher.try_consume_tokens([token]))
+        is_text = token < self._vocabulary_size and token not in self._stops  # a model's head may have spare rows
+        return is_text and bool(self._matcher.try_consume_tokens([token]))
 
     def take_the_best(self, logprobs: np.ndarray) -> int:
         if self._matcher.is_accepting():

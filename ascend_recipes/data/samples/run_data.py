@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -62,7 +63,18 @@ class Data:
     @cached_property
     def labels(self) -> dict[str, int]:
         """How often each label was trained, by this run and by the one that it starts from."""
-        return labels.inherited(self.start.labels, self.train.labels(), self.train.answers())
+        return labels.inherited(self.start.labels, self._own_labels(), self.train.answers())
+
+    def _own_labels(self) -> dict[str, int]:
+        if own := self.train.labels():
+            return own
+        if not self.heldout or self.heldout.source is not self.train.source:
+            return {}
+        # With two or three rows for each label, it takes the held-out rows too to show that the answers repeat.
+        of_all_rows = Samples(self.train.source, np.union1d(self.train.lines, self.heldout.lines)).labels()
+        if not of_all_rows:
+            return {}
+        return dict(Counter(answer for answer in self.train.answers() if answer in of_all_rows).most_common())
 
     @cached_property
     def answer_set(self) -> AnswerSet:
@@ -71,8 +83,11 @@ class Data:
             return AnswerSet()
         if self.train.kind.model_answers and not self.start.answer_set:  # a reward may accept any wording
             return AnswerSet()
-        found = answer_set.of_labels(self.labels, self.train.exchanges) if self.labels else self._json_answers()
-        return found.fitted_to(list(self.heldout.answers()))
+        heldout = list(self.heldout.answers())
+        if not self.labels:
+            return self._json_answers().fitted_to(heldout)
+        counts = Counter(self.labels) + Counter(answer for answer in heldout if answer in self.labels)
+        return answer_set.of_labels(counts, self.train.exchanges).fitted_to(heldout)
 
     def _json_answers(self) -> AnswerSet:
         """Return the set of JSON answers. The rows of a run that continues another may show only part of it."""
