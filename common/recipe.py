@@ -180,9 +180,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     # Under ZeRO-3, `from_pretrained` spreads the weights only if these arguments exist already.
     safe_trainer.require_private_methods()
     settings = arguments.checked_settings(flags, device, data) | {"deepspeed": plan.setup.deepspeed}
-    args = arguments.start_ranks(
-        settings, device, configs, delivers_best=bool(flags.patience or flags.load_best_model_at_end)
-    )
+    args = arguments.start_ranks(settings, device, configs)
     peers = Peers(args.process_index, args.world_size, functools.partial(collectives.total, device=args.device))
     planned_lora = lora_settings.of(weightless) if lora else {}
     peers.require_same(_job(inputs, _identity(inputs, weightless, args), args, planned_lora))

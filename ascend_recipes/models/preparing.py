@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import model_checks, model_files, yarn
-from ascend_recipes.data.samples.vocabulary import stop_ids
+from ascend_recipes.data.samples.vocabulary import learnt_stops, stop_ids
 from ascend_recipes.devices import hardware, quantize
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
@@ -122,8 +122,9 @@ def count_parameters(model: PreTrainedModel | PeftModel) -> tuple[int, int]:
 
 
 def add_stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Have the model's generation config list the tokens that answers end with, so that each checkpoint's does."""
-    model.generation_config.eos_token_id = stop_ids(tokenizer)
+    """Have the model's generation config list a stop token that the run teaches, so that each checkpoint's does."""
+    if learnt_stops(tokenizer):
+        model.generation_config.eos_token_id = stop_ids(tokenizer)
 
 
 def say_trainable(model: PreTrainedModel | PeftModel) -> None:

@@ -51,20 +51,17 @@ def checked_settings(flags: Namespace, device: Device, data: Data, cards: int | 
         "fp16": device.precision == "fp16",
         "activation_checkpointing": False,  # `recompute.enable` chooses the layers
         "gradient_checkpointing": None,
-        "load_best_model_at_end": False,  # `start_ranks` sets it
+        "load_best_model_at_end": bool(flags.load_best_model_at_end or flags.patience),
         "optim": _optimizer(flags.optim, device),
         "eval_strategy": flags.eval_strategy if data.heldout else "no",
         "metric_for_best_model": flags.metric_for_best_model or ("loss" if needs_best or flags.patience else None),
     }
 
 
-def start_ranks(
-    settings: dict[str, Any], device: Device, configs: ZeroConfigs, delivers_best: bool = False
-) -> TrainingArguments:
+def start_ranks(settings: dict[str, Any], device: Device, configs: ZeroConfigs) -> TrainingArguments:
     """Start the process group, and return the `TrainingArguments`, whose construction does that.
 
-    All ranks must call this, after the data is prepared: no rank should wait on a card for that. With `delivers_best`,
-    the run ends with its best checkpoint's weights, however evaluations and saves are spaced.
+    All ranks must call this, after the data is prepared: no rank should wait on a card for that.
     """
     if name := settings["deepspeed"]:
         ds_config.require_installed()
@@ -75,7 +72,6 @@ def start_ranks(
         # On a CPU, transformers would not pass --ddp_timeout on.
         dist.init_process_group(settings["ddp_backend"] or "gloo", timeout=timedelta(seconds=settings["ddp_timeout"]))
     args = _tried(settings)
-    args.load_best_model_at_end |= delivers_best  # only now: the constructor wants saves in step with evaluations
     upstream.replace(args, "_n_gpu", min(args.n_gpu, 1))  # or Trainer would spread each piece over all visible cards
     return args
 
@@ -102,7 +98,9 @@ def rehearse(
 
 def _tried(settings: dict[str, Any]) -> TrainingArguments:
     try:
-        args = TrainingArguments(**settings)
+        # The constructor would want saves in step with evaluations, which our choice of the best does not need.
+        args = TrainingArguments(**settings | {"load_best_model_at_end": False})
+        args.load_best_model_at_end = settings["load_best_model_at_end"]
         _try_optimizer_and_schedule(args)
     except (ValueError, TypeError, ImportError, AssertionError) as error:
         raise UserError(f"transformers can't use these flags: {first_line(error)}. Change or drop that flag.") from None

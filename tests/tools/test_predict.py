@@ -15,7 +15,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from ascend_recipes.answers.generation.decoding import Decoder
+from ascend_recipes.answers.holding import held_model
 from tests.helpers import ascend, results, support, tickets
 from tests.helpers.results import PREDICT
 from tests.helpers.support import chat, read_jsonl, refusal, run_script, write_jsonl
@@ -42,20 +42,39 @@ def sheets_of(path):
 def echo():
     """The flags for a server that answers with the question."""
     with stand_in(lambda _, body: completion(content=body["messages"][-1]["content"])) as address:
-        yield ["--endpoint", address, "--endpoint_model", "m"]
+        yield ["--endpoint", address, "--endpoint_model", "m", "--free_answers"]
 
 
-def test_answers_and_confidences_are_those_of_stock_transformers(labeller, tmp_path):
+def stock_logprob(model, tokenizer, question, answer):
+    prompt = results.prompt_ids(tokenizer, chat(question, system="order")["messages"])
+    ids = tokenizer.encode(answer + "<|im_end|>")
+    return (
+        -len(ids) * model(torch.tensor([prompt + ids]), labels=torch.tensor([[-100] * len(prompt) + ids])).loss.item()
+    )
+
+
+def test_labels_and_confidences_are_those_of_stock_transformers_for_one_label_at_a_time(labeller, tmp_path):
     model, tokenizer = results.stock(labeller), AutoTokenizer.from_pretrained(labeller)
     rows = read_jsonl(predict(labeller, questions(tmp_path, 7), tmp_path / "out.jsonl", "--batch_size", 3))
+    assert [list(row) for row in rows] == [["id", "question", "prediction", "confidence", "runner_up", "row"]] * 7
+    for row in rows:
+        labels = tickets.TEAMS.values()
+        of_label = {label: math.exp(stock_logprob(model, tokenizer, row["question"], label)) for label in labels}
+        assert [row["prediction"], row["runner_up"]] == sorted(labels, key=of_label.get, reverse=True)[:2]
+        assert row["confidence"] == pytest.approx(max(of_label.values()) / sum(of_label.values()), abs=1e-3)
+
+
+def test_free_answers_and_confidences_are_those_of_stock_transformers(labeller, tmp_path):
+    model, tokenizer = results.stock(labeller), AutoTokenizer.from_pretrained(labeller)
+    flags = ["--batch_size", 3, "--free_answers"]
+    rows = read_jsonl(predict(labeller, questions(tmp_path, 7), tmp_path / "out.jsonl", *flags))
     assert [list(row) for row in rows] == [["id", "question", "prediction", "confidence", "row"]] * 7
     assert [row["id"] for row in rows] == [f"{number:04}" for number in range(7)]
     for row in rows:
         messages = chat(row["question"], system="order")["messages"]
         assert row["prediction"] == results.greedy(model, tokenizer, messages, 8)
-        prompt, answer = results.prompt_ids(tokenizer, messages), tokenizer.encode(row["prediction"] + "<|im_end|>")
-        loss = model(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss
-        assert row["confidence"] == pytest.approx(math.exp(-loss.item() * len(answer)), rel=1e-3)
+        logprob = stock_logprob(model, tokenizer, row["question"], row["prediction"])
+        assert row["confidence"] == pytest.approx(math.exp(logprob), rel=1e-3)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["new.jsonl", "out.jsonl"]
 
 
@@ -136,16 +155,16 @@ def test_neither_the_input_nor_an_earlier_result_is_written_over(labeller, tmp_p
 
 
 def test_it_goes_on_after_ctrl_c_and_asks_only_for_new_rows(labeller, tmp_path, monkeypatch):
-    data, asked, complete = questions(tmp_path, 6), [], Decoder.complete
+    data, asked, search = questions(tmp_path, 6), [], held_model.LabelSearch
     whole = predict(labeller, data, tmp_path / "whole.jsonl", "--batch_size", 1).read_bytes()
 
-    def stop_at_the_fifth(decoder, prompts, most):
-        asked.extend(prompts)
+    def stop_at_the_fifth(prompt, *more):
+        asked.append(prompt)
         if len(asked) == 5:
             raise KeyboardInterrupt
-        return complete(decoder, prompts, most)
+        return search(prompt, *more)
 
-    monkeypatch.setattr(Decoder, "complete", stop_at_the_fifth)
+    monkeypatch.setattr(held_model, "LabelSearch", stop_at_the_fifth)
     for name, rows, total in (("same.jsonl", 6, 5 + 2), ("changed.jsonl", 7, 5 + 3)):
         asked.clear()
         with pytest.raises(SystemExit):
@@ -169,7 +188,7 @@ def test_it_goes_on_after_a_kill(labeller, tmp_path):
 
     data, out = questions(tmp_path, 6), tmp_path / "out.jsonl"
     with stand_in(reply) as address:
-        flags = ["--endpoint", address, "--endpoint_model", "m", "--batch_size", "1"]
+        flags = ["--endpoint", address, "--endpoint_model", "m", "--batch_size", "1", "--free_answers"]
         with subprocess.Popen([sys.executable, PREDICT, labeller, data, "--output", out, *flags]) as first:
             assert reached.wait(120)
             os.kill(first.pid, signal.SIGKILL)

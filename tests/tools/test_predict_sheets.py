@@ -65,7 +65,7 @@ def predict(labeller, tmp_path):
 
     run.on_request = lambda: None
     with stand_in(reply) as address:
-        flags = ["--endpoint", address, "--endpoint_model", "m"]
+        flags = ["--endpoint", address, "--endpoint_model", "m", "--free_answers"]
         yield run
 
 

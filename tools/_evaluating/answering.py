@@ -94,9 +94,12 @@ class Answering:
         """Return a server's results. Its answers are kept until `forget_served`, for the next try after a failure."""
         kept = journal.Journal(self._journal_of(endpoint), len(self._eval_set.questions), self.max_new_tokens)
         tokenizer = self._run.tokenizer()
-        of_version_1 = answer_cache.path_for(self.conditions() | {"url": endpoint.url, "served": endpoint.model})
+        as_in_version_1 = {name: one for name, one in self.conditions().items() if name not in ("held_to", "prompted")}
+        of_version_1 = answer_cache.path_for(as_in_version_1 | {"url": endpoint.url, "served": endpoint.model})
         if of_version_1.exists():
-            kept.take_over_version_1(of_version_1, self._eval_set.requests(Tokenization(tokenizer)))
+            kept.take_over_version_1(
+                of_version_1, self._eval_set.requests(Tokenization(tokenizer)), self.answer_set.allows
+            )
         if earlier := kept.from_earlier:
             say(f"Going on from the {count(earlier, 'answer')} that the server gave in an unfinished evaluation.")
         server: Answerer = HeldServer(endpoint, self.answer_set) if self.answer_set else endpoint

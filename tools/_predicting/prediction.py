@@ -58,10 +58,10 @@ def predict(options: Namespace) -> None:
         questions = AskedRows(InputCopy(paths, store), run.read_options(options), run, positions)
         output.require_room(questions, out.suffix)
         conditions = _conditions(run, options, endpoint)
-        if answer_set:
-            conditions["held to"] = [answer_set.labels, answer_set.schema]
-        kept = Journal(kept_answers.path_for(scratch, conditions), questions.count, max_new_tokens)
-        _take_over_version_1(kept, conditions, questions, max_new_tokens)
+        held_to = {"held_to": answer_set.name} if answer_set else {}
+        kept = Journal(kept_answers.path_for(scratch, conditions | held_to), questions.count, max_new_tokens)
+        if endpoint or not answer_set.labels:  # a label that is scored here gets another kind of confidence
+            _take_over_version_1(kept, conditions, questions, max_new_tokens, answer_set)
         requests = questions.requests(lambda number, why: kept.keep(number, Answer.none(why)))
         kept_answers.answer_the_rest(kept, requests, answer)
         table, draft = OutputTable(questions, kept), scratch / "draft"
@@ -97,7 +97,9 @@ def _conditions(run: FinishedRun, options: Namespace, endpoint: Endpoint | None)
     }
 
 
-def _take_over_version_1(kept: Journal, conditions: dict[str, Any], questions: AskedRows, max_new_tokens: int) -> None:
+def _take_over_version_1(
+    kept: Journal, conditions: dict[str, Any], questions: AskedRows, max_new_tokens: int, answer_set: AnswerSet
+) -> None:
     """Use the answers that were kept in format 1, whose file is also named after the input."""
     server = conditions["server"]
     if server and server["body"]:
@@ -105,7 +107,7 @@ def _take_over_version_1(kept: Journal, conditions: dict[str, Any], questions: A
     more = {"questions": questions.fingerprint(), "max_new_tokens": max_new_tokens}
     more["server"] = server and [server["url"], server["model"]]
     if (path := kept_answers.path_for(kept.path.parent, conditions | more, version=1)).exists():
-        kept.take_over_version_1(path, questions.requests(lambda number, why: None))
+        kept.take_over_version_1(path, questions.requests(lambda number, why: None), answer_set.allows)
 
 
 def _enough_tokens(run: FinishedRun) -> int:

@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -118,9 +118,14 @@ class Journal:
             out.writelines("\n" + json.dumps(line) for place, line, _ in _read(self.path) if place in others)
         draft.replace(self.path)
 
-    def take_over_version_1(self, path: Path, requests: Iterable[Numbered]) -> None:
-        """Move here the answers of a file of format 1, which has them by number, for these very requests."""
-        answers = {line["number"]: answer for _, line, answer in _read(path) if not answer.problem}
+    def take_over_version_1(
+        self, path: Path, requests: Iterable[Numbered], allows: Callable[[str], bool] = lambda text: True
+    ) -> None:
+        """Move here the answers of a file of format 1, which has them by number, for these very requests.
+
+        They were given freely, so only those whose text the run now `allows` are taken.
+        """
+        answers = {line["number"]: one for _, line, one in _read(path) if not one.problem and allows(one.text)}
         for request in requests:
             if request.number in answers:
                 key = _key_of(request)

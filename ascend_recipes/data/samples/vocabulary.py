@@ -24,7 +24,12 @@ def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     # Qwen3.5's chat models list only the end of text in their config, as base models do. Their tokenizer is right.
     if not stops or config.get("model_type", "").startswith("qwen3_5"):
         stops.insert(0, tokenizer.eos_token)
-    return list(dict.fromkeys([*getattr(tokenizer, _LEARNT_STOPS, ()), *stops]))
+    return list(dict.fromkeys([*learnt_stops(tokenizer), *stops]))
+
+
+def learnt_stops(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Return the stop tokens that `also_stopping_on` has added."""
+    return getattr(tokenizer, _LEARNT_STOPS, [])
 
 
 def also_stopping_on(token: str, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:

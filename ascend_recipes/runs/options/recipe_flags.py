@@ -213,6 +213,7 @@ class _RecipeParser(Parser):
 
     def format_help(self) -> str:
         stock_flags.shorten_help(self)
+        self.explain_anew("--free_answers", argparse.SUPPRESS)
         return f"{super().format_help()}\nDefaults are in brackets. --help_all lists the other flags of transformers.\n"
 
 

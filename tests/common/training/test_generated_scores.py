@@ -25,7 +25,7 @@ def test_it_is_logged_equals_the_evaluation_and_leaves_the_training_as_it_was(mo
     assert all(torch.equal(weight, adapter(unscored)[name]) for name, weight in adapter(run).items())
     logged = [line["eval_accuracy"] for line in support.read_jsonl(run / "metrics.jsonl") if "eval_accuracy" in line]
     assert accuracies(run)[1:] == logged
-    support.run_script(results.EVALUATE, run, "--use_cpu")
+    support.run_script(results.EVALUATE, run, "--use_cpu", "--against", "base")
     scores, (first, *_, last) = read(run / "evaluation/scores.json"), read(run / "summary.json")["evaluations"]
     for name in ("accuracy", "macro_f1"):
         assert first[name] == scores["before"][name] < last[name] == scores["after"][name]

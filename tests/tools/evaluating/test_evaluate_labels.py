@@ -3,11 +3,12 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from sklearn.metrics import f1_score
 
-from ascend_recipes.answers.generation.decoding import Decoder
+from ascend_recipes.answers.holding import held_model
 from tests.helpers import results, support, tickets
 from tests.helpers.results import EVALUATE, read
 from tests.helpers.support import chat, refusal, run_script, write_jsonl
@@ -66,11 +67,11 @@ def test_labels_get_their_own_scores(judged):
 
 
 def test_a_held_out_row_is_traced_to_its_ticket_and_the_base_is_asked_once(labeller, tmp_path, monkeypatch):
-    first, asked, complete = evaluate(labeller, tmp_path), [], Decoder.complete
+    first, asked, search = evaluate(labeller, tmp_path), [], held_model.LabelSearch
     for row in table_of(tmp_path):
         assert (row["file"], row["sheet"]) == (str(labeller.with_name("tickets.xlsx")), "March")
         assert [row["Ticket"].lstrip("'"), row["question"], row["expected"]] == tickets.rows(60)[int(row["line"]) - 3]
-    monkeypatch.setattr(Decoder, "complete", lambda *call: asked.extend(call[1]) or complete(*call))
+    monkeypatch.setattr(held_model, "LabelSearch", lambda *call: asked.append(call[0]) or search(*call))
     assert evaluate(labeller, tmp_path) == first
     assert (len(asked), first["max_new_tokens"] < 10) == (first["answers"], True)
     alone = evaluate(labeller, tmp_path, "--against", "none")
@@ -81,7 +82,8 @@ def test_a_continued_run_is_judged_against_where_it_started(labeller, tmp_path):
     start = results.copied(labeller, tmp_path)
     rows = [chat(text, "café") for _, text, _ in tickets.rows(20, seed=2)]
     flags = ["--adapter", start, "--eval_data", labeller / "heldout.jsonl", "--max_steps", 4]
-    run = results.finished(read(labeller / "summary.json")["base_model"]["name"], tmp_path, "lora", *flags, rows=rows)
+    base = Path(read(labeller / "summary.json")["base_model"]["name"])
+    run = results.finished(base, tmp_path, "lora", *flags, rows=rows)
     scores = evaluate(run, tmp_path / "out")
     assert (scores["verdict"], scores["against"]) == ("worse", {"kind": "start", "name": "copy"})
     assert scores["before"]["loss"] == pytest.approx(read(labeller / "summary.json")["eval_loss_after"], rel=1e-4)
@@ -89,7 +91,8 @@ def test_a_continued_run_is_judged_against_where_it_started(labeller, tmp_path):
     assert of_the_base["loss"] == pytest.approx(read(labeller / "summary.json")["eval_loss_before"], rel=1e-4)
     shutil.rmtree(start)
     scores = evaluate(run, tmp_path / "out")
-    assert (scores["before"], "is gone" in scores["cautions"][0]) == (of_the_base, True)
+    assert (scores["against"]["kind"], scores["against"]["name"]) == ("prompted", base.name)
+    assert "is gone" in scores["cautions"][0]
 
 
 def test_two_runs_are_compared_on_rows_that_neither_was_trained_on(labeller, model_folder, tmp_path):

@@ -172,7 +172,7 @@ def test_trained_rows_alone_get_scores_and_no_verdict(labeller, tmp_path, capsys
     write_jsonl(run / "heldout.jsonl", trained)  # as an older run may have held them out, with other answers
     scores = evaluate(run, tmp_path / "out")
     assert (scores["rows"], scores["rows_were_trained"], scores["verdict"]) == (12, True, None)
-    assert scores["differences"]["loss"]["difference"] < 0
+    assert scores["differences"]["accuracy"]["difference"] > 0
     assert {change["verdict"] for change in scores["differences"].values()} == {None}
     said, page = capsys.readouterr().out, (tmp_path / "out/report.html").read_text()
     assert "No verdict" in said and "better (" not in said and "Verdict on" not in said
