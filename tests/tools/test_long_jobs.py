@@ -53,7 +53,7 @@ class Job:
 @pytest.fixture(params=["predict", "make_pairs"])
 def job(request, labeller, tmp_path):
     if request.param == "predict":
-        return Job([results.PREDICT, labeller], "prediction", tmp_path)
+        return Job([results.PREDICT, labeller, "--free_answers"], "prediction", tmp_path)
     return Job([ROOT / "tools/make_pairs.py", "--questions"], "answer", tmp_path)
 
 
@@ -129,7 +129,7 @@ def test_the_default_output_stands_beside_the_file_or_folder(typed, labeller, tm
     Path("in.box").mkdir()
     write_jsonl(Path("in.box/asked.jsonl"), [{"question": "q"}])
     with Service().running() as address:
-        run_script(results.PREDICT, labeller, typed, "--endpoint", address)
+        run_script(results.PREDICT, labeller, typed, "--endpoint", address, "--free_answers")
     expected = "in.box/asked-answered.xlsx" if typed.endswith("jsonl") else "in.box-answered.xlsx"
     assert list(Path().rglob("*.xlsx")) == [Path(expected)]
 
@@ -274,7 +274,7 @@ def test_killed_halfway_on_the_real_llama_server_it_asks_for_no_kept_answer_agai
 
 @pytest.mark.parametrize("content", [None, "", " \n"])
 def test_an_empty_answer_gets_a_reason(content, labeller, tmp_path):
-    job, service = Job([results.PREDICT, labeller], "prediction", tmp_path), Service()
+    job, service = Job([results.PREDICT, labeller, "--free_answers"], "prediction", tmp_path), Service()
     service.quirk = lambda body: completion(content=content) if asked_in(body) == "q1" else None
     with service.running() as address:
         run_script(*job.command(address))
