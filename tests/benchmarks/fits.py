@@ -28,6 +28,7 @@ CASES = {
         "Qwen3-32B",
         [
             (2, 2048, ""),
+            (2, 2048, "--lora_rank 8 --lora_targets q_proj,v_proj"),
             (2, 8192, ""),
             (1, 32768, ""),
             *((n, 2048, "--quantize none --deepspeed zero3") for n in (2, 8)),

@@ -67,7 +67,8 @@ def flags_of(script):
         return set(re.findall(r'add_argument\(\s*"(--\w+)', script.read_text()))
     with contextlib.redirect_stdout(io.StringIO()) as said, pytest.raises(SystemExit):
         support.run_script(script, "--help_all" if script.name == "train.py" else "--help")
-    return set(re.findall(r"--\w+", said.getvalue()))
+    passed_on = flags_of(RECIPE / "train.py") if script.name == "sweep.py" else set()
+    return set(re.findall(r"--\w+", said.getvalue())) | passed_on
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -27,7 +27,8 @@ def assert_same_losses(run, name):
 
 @pytest.mark.parametrize("name", IN_THIS_PROCESS)
 def test_a_recipe_gives_the_releases_losses(name, stored, earlier_split):
-    support.run_script(ROOT / "recipes" / COMMANDS[name].recipe / "train.py", *COMMANDS[name].argv("out"))
+    as_it_was = {"qlora": ["--lora_targets", "q_proj,v_proj"], "full": ["--warmup_steps", 0.03]}.get(name, [])
+    support.run_script(ROOT / "recipes" / COMMANDS[name].recipe / "train.py", *COMMANDS[name].argv("out"), *as_it_was)
     assert_same_losses(stored / "out", name)
 
 

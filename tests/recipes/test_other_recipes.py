@@ -19,7 +19,7 @@ def test_qlora_defaults_and_its_adapter_in_stock_peft(chats, tmp_path):
     model = tiny.save_model(tmp_path / "model", "qwen3", **tiny.IN_WHOLE_BLOCKS)
     summary = train(model, chats, tmp_path / "out", "--learning_rate", 1e-2, recipe=QLORA)
     config = json.loads((tmp_path / "out/adapter_config.json").read_text())
-    assert (config["r"], config["lora_alpha"], sorted(config["target_modules"])) == (8, 32, ["q_proj", "v_proj"])
+    assert (config["r"], config["lora_alpha"], len(config["target_modules"])) == (16, 32, 7)
     assert (summary["settings"]["quantize"], summary["steps"]) == ("nf4", 3)
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     base = AutoModelForCausalLM.from_pretrained(model, quantization_config=nf4)

@@ -196,7 +196,7 @@ def test_a_longer_run_goes_on_at_the_longer_schedules_rate_and_with_no_false_war
     with mock.patch("transformers.trainer_utils.logger") as logger:
         train(model_folder, rows, out, "--max_steps", 4, "--lr_scheduler_type", "linear")
     rates = [line["learning_rate"] for line in read_jsonl(out / "metrics.jsonl")]
-    assert rates == pytest.approx([1e-4, 0.5e-4, 0.5e-4, 0.25e-4])
+    assert rates == pytest.approx([1e-3, 0.5e-3, 0.5e-3, 0.25e-3])
     assert not logger.warning_once.called
     with mock.patch("transformers.trainer_utils.logger") as logger:  # a true warning does come that way
         train(model_folder, rows, out, "--max_steps", 5, "--lr_scheduler_type", "linear", "--logging_steps", 2)
