@@ -64,8 +64,13 @@ def test_numbers_and_dates_are_never_held(answers, tokenizer, tmp_path, capsys):
 
 
 def test_a_set_with_many_single_answers_is_open(tokenizer, tmp_path):
-    answers = ["Paris", "Rome"] * 22 + ["Oslo", "Lima", "Kyiv", "Bern", "Doha"]
+    answers = ["Paris", "Rome"] * 44 + [f"town {letter}" for letter in "abcdefghijkl"]
     assert "only once" in prepared(tokenizer, tmp_path, numbered(answers)).answer_set.why_free
+
+
+def test_a_small_sheet_with_a_few_rare_labels_is_held(tokenizer, tmp_path):
+    answers = [f"topic {letter}" for letter in "abcdefghijklmn"] * 4 + ["rare a", "rare b", "rare c", "rare d"]
+    assert len(prepared(tokenizer, tmp_path, numbered(answers)).answer_set.labels) == 18
 
 
 def test_names_that_are_copied_from_the_question_are_open_and_listed_choices_are_not(tokenizer, tmp_path):

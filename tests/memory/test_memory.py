@@ -16,7 +16,7 @@ from tests.helpers.tracing import Case
 
 GIB = 2**30
 SMALL = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6, "head_dim": 64, "vocab_size": 4096}
-TARGETS = {"Qwen2.5-7B-Instruct": "all-linear", "Qwen3-32B": ["q_proj", "v_proj"]}  # as in the recipes
+TARGETS = {"Qwen2.5-7B-Instruct": "all-linear", "Qwen3-32B": ["q_proj", "v_proj"]}  # a large adapter, and a small one
 
 
 def text(tokens):

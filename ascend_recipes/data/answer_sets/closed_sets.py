@@ -1,5 +1,6 @@
 """Telling a closed set of values, such as categories, from an open one, such as names, amounts or dates."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,7 +8,6 @@ from dataclasses import dataclass, field
 MOST_VALUES = 10_000
 # The share of values that occur only once estimates how often a new row will bring a value that was never seen.
 _MOST_UNSEEN = 0.05
-_FEWEST_SINGLES = 3  # fewer are rare classes or typing slips, however small the data is
 _MOSTLY_COPIED = 0.8  # share of the values that their own question spells out
 _MONTH = re.compile(r"(?i)\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b")
 _BEGINS_WITH_A_NUMBER = re.compile(r"(?:[A-Z]{3} |\W*)0")  # after a sign or a currency, with each number written as 0
@@ -38,7 +38,9 @@ class Values:
         if 2 * self._quantities() > self.total:
             return "they are numbers or dates"
         singles = list(self.counts.values()).count(1)
-        if len(self.counts) > MOST_VALUES or (singles >= _FEWEST_SINGLES and singles > _MOST_UNSEEN * self.total):
+        usual = _MOST_UNSEEN * self.total
+        by_chance = 2 * math.sqrt(usual)  # in a small sheet, a few rare classes are a large share
+        if len(self.counts) > MOST_VALUES or singles > max(2, usual + by_chance):
             return "many of them occur only once, so new rows will need others"
         if self.copied > _MOSTLY_COPIED * self.total and singles:
             return "they are copied from the question"
