@@ -167,7 +167,7 @@ class Answering:
         models.use(tuned)
         encoder = Encoder(models.tokenizer_in_use, sys.maxsize)
         requests = prompt.requests(self._eval_set.requests(Tokenization(self._run.tokenizer())), encoder)
-        answerer = self._answerer(models, closes_reasoning=True, may_reason=False, detail=Detail.BEST)
+        answerer = self._answerer(models, closes_reasoning=True, may_reason=False, detail=Detail.CHOICE)
         answers = [dataclasses.replace(answer, ids=[]) for answer in self._answers(answerer, requests, "Before")]
         return Results([], answers, models.precision)
 

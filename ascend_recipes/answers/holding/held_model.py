@@ -22,7 +22,7 @@ from ascend_recipes.data.samples.vocabulary import stop_ids
 
 _QUESTION = {"role": "user", "content": "?"}
 _END_OF_REASONING = "</think>"
-_BATCHES_AT_A_TIME = 8  # whose requests are held in memory, and sorted so that neighbours begin alike
+_BATCHES_AT_A_TIME = 32  # whose requests are held in memory, and sorted so that neighbours begin alike
 _OWN_TOKENS_IN_A_GROUP = 1_024  # of prompts that are scored together. Each token's attention passes over all of them
 
 
@@ -95,6 +95,7 @@ class HeldModel:
     ) -> Iterator[tuple[int, Answer, dict[str, float]]]:
         decoder, of_label = self.model.decoder, self.tokens.of_label
         longest_label = max(map(len, of_label.values()))
+        tree = self.tokens.tree.up_to_the_choice() if self.detail is Detail.CHOICE else self.tokens.tree
         shared = SharedPrefixes(decoder, self.model.batching.tokens)
         for group in self._groups(requests):
             searches = []
@@ -103,7 +104,7 @@ class HeldModel:
                     yield request.number, Answer.none("the question leaves the model no room for a label"), {}
                 else:
                     wanted = of_label[expected[request.number]] if request.number in expected else ()
-                    search = LabelSearch(tuple(request.ids), self.tokens.tree, self.detail, wanted)
+                    search = LabelSearch(tuple(request.ids), tree, self.detail, wanted)
                     searches.append((request.number, search))
             shared.keep_only(tuple(group[0].ids))
             can_share = decoder.can_branch(max(len(request.ids) for request in group) + longest_label)

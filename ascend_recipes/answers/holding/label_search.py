@@ -8,14 +8,15 @@ that bound could change the result.
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from scipy.special import logsumexp
 
 from ascend_recipes.answers.holding.next_tokens import Ids, Lookup
 
-NEGLIGIBLE = 8e-4  # the unopened branches' share of all labels' probability, and so the most that a confidence is off
+# The unopened branches' share of all labels' probability. Half of it is counted, so a confidence is off by half at most.
+_NEGLIGIBLE = 1.8e-3
 _CLOSE_BEHIND = math.log(3)  # such a branch is opened along with the leader, which saves a forward pass
 # Only a model that has not learnt its labels spreads its probability so widely. These bound its cost for one prompt.
 _MOST_TOKENS_FOR_CONFIDENCE, _MOST_TOKENS_FOR_THE_BEST = 8_192, 512
@@ -24,6 +25,7 @@ _MOST_TOKENS_FOR_CONFIDENCE, _MOST_TOKENS_FOR_THE_BEST = 8_192, 512
 class Detail(IntEnum):
     """How much a search finds out. Each level includes the ones before it, and costs more."""
 
+    CHOICE = 0  # the best by its start alone, for a model that has not learnt how the labels are spelt or ended
     BEST = 1
     CONFIDENCE = 2
     RUNNER_UP = 3
@@ -50,6 +52,12 @@ class Branch:
             groups[ids[end]][ids] = label
         return cls(first[:end], start, tuple(cls.tree_of(group, end) for group in groups.values()))
 
+    def up_to_the_choice(self) -> "Branch":
+        """Return this branch with each label cut after the token that tells it from all others."""
+        if not self.children:
+            return replace(self, path=self.path[: self.start + 1])
+        return replace(self, children=tuple(child.up_to_the_choice() for child in self.children))
+
 
 class LabelSearch:
     """The search for one prompt. Call `next_lookups` and `take`, until the first returns nothing.
@@ -63,7 +71,7 @@ class LabelSearch:
         self.logprobs: dict[str, float] = {}  # of each label that has been scored to its end
         self._unopened = [(0.0, tree)]  # each with its bound, the highest first
         self._opening: list[tuple[float, Branch]] = []
-        self._tokens_left = _MOST_TOKENS_FOR_THE_BEST if detail is Detail.BEST else _MOST_TOKENS_FOR_CONFIDENCE
+        self._tokens_left = _MOST_TOKENS_FOR_THE_BEST if detail <= Detail.BEST else _MOST_TOKENS_FOR_CONFIDENCE
 
     def next_lookups(self) -> list[Lookup]:
         """Choose the branches to open now, and return what the model must tell of them."""
@@ -102,7 +110,8 @@ class LabelSearch:
     def confidence(self) -> float:
         """Return the best label's share of all labels' probability. If the search was cut, it is a lower bound."""
         scored = list(self.logprobs.values())
-        unopened = [bound for bound, _ in self._unopened] if self._tokens_left <= 0 else []
+        counted = 1 if self._tokens_left <= 0 else 0.5
+        unopened = [bound + math.log(counted) for bound, _ in self._unopened]
         return math.exp(max(scored) - logsumexp(scored + unopened))
 
     def _branches_for_the_ranking(self, places: int) -> int:
@@ -123,7 +132,7 @@ class LabelSearch:
         needed, left_out = len(bounds), 0.0
         while needed:
             left_out += math.exp(bounds[needed - 1] - total)
-            if left_out > NEGLIGIBLE:
+            if left_out > _NEGLIGIBLE:
                 break
             needed -= 1
         return needed

@@ -122,6 +122,14 @@ def test_skipping_branches_changes_neither_the_order_nor_the_confidence(seed):
     assert searched(paths, logprob_of, Detail.BEST)[0].ranking()[0] == ranking[0]
 
 
+def test_a_choice_goes_by_the_tokens_that_tell_a_label_from_the_others():
+    tree = Branch.tree_of({(1, 5, 5, 5, 0): "long", (2, 0): "short", (2, 3, 0): "longer"}).up_to_the_choice()
+    search = LabelSearch((0,), tree, Detail.CHOICE)
+    while lookups := search.next_lookups():
+        search.take([[math.log({1: 0.6, 2: 0.4}.get(token, 0.5)) for _, token in one.wanted] for one in lookups])
+    assert search.logprobs == pytest.approx({"long": math.log(0.6)})  # whole, it would have lost to "short"
+
+
 def test_five_hundred_labels_cost_a_sure_model_little_more_than_five():
     def cost(labels):
         paths = [(1 + n % 50, 100 + n, 7, 7, 0) for n in range(labels)]

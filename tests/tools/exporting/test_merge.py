@@ -63,7 +63,9 @@ def test_a_tuned_base_model_stops_with_no_overrides(tmp_path):
     flags = ["--eval_fraction", 0, "--num_train_epochs", 40, "--learning_rate", 1e-2, "--save_strategy", "no"]
     run_script(MERGE, results.finished(base, tmp_path, "full", *flags, rows=[chat("where", "late")]), tmp_path / "out")
     model, tokenizer = results.stock(tmp_path / "out"), AutoTokenizer.from_pretrained(tmp_path / "out")
-    assert results.greedy(model, tokenizer, chat("where")["messages"], 30) == "late<|endoftext|>"
+    prompt = results.prompt_ids(tokenizer, chat("where")["messages"])
+    written = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=30, do_sample=False)
+    assert tokenizer.decode(written[0, len(prompt) :]) == "late<|im_end|>"
 
 
 @pytest.mark.parametrize("targets", ["q_proj,lm_head", "embed_tokens", "q_proj"])
