@@ -57,6 +57,18 @@ def test_evaluate_answers_as_on_the_cpu(run, rows, tmp_path):
 
 
 @slow
+def test_the_mask_of_json_answers_as_on_the_cpu(model_folder, rows, tmp_path):
+    chats = [support.chat(f"{n} late", f'{{"id": {n}}}') for n in range(4)]
+    run = results.finished(model_folder, tmp_path, "lora", "--eval_fraction", 0, rows=chats)
+    argv = [PREDICT, run, rows, *SHORT, "--output"]
+    ascend.tool_on_npu([*argv, tmp_path / "npu.jsonl"], tmp_path)
+    support.run_script(*argv, tmp_path / "cpu.jsonl", "--use_cpu")
+    on_npu, on_cpu = ([row["prediction"] for row in read_jsonl(tmp_path / name)] for name in ("npu.jsonl", "cpu.jsonl"))
+    assert on_npu == on_cpu
+    assert {text[:1] for text in on_cpu} == {"{"}
+
+
+@slow
 def test_chat_answers_on_an_older_chip(run, tmp_path):
     said = ascend.tool_on_npu([CHAT, run, *SHORT], tmp_path, typed="late refund\n", chip="Ascend310P3")
     assert said.strip()

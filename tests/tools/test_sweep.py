@@ -1,6 +1,7 @@
 """`sweep.py` and `compare.py`."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import time
 
 import pytest
 
-from tests.helpers import results, support
+from tests.helpers import results, support, warm
 from tests.helpers.support import RECIPE, ROOT, refusal, run_script
 
 SWEEP, COMPARE = ROOT / "tools/sweep.py", ROOT / "tools/compare.py"
@@ -21,14 +22,15 @@ def test_a_sweep_drops_the_losers_survives_a_kill_and_leaves_a_finished_run(mode
     flags = ["--model", model_folder, "--data", chats, "--use_cpu", "--eval_fraction", 0.3, "--max_steps", 40]
     flags += ["--report_to", "none", "--load_best_model_at_end", "false"]
     command = [str(word) for word in (sys.executable, SWEEP, RECIPE.name, "--output_dir", out, *flags)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
+    env = os.environ | warm.variables()
+    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as first:
         while not list(work.glob("1/best/checkpoint-*/complete.json")):
             assert first.poll() is None
             time.sleep(0.05)
         first.terminate()
     assert first.returncode == 128 + signal.SIGINT
     assert "Repeat that one's command" in refusal(SWEEP, RECIPE, "--output_dir", out, "--data", chats)
-    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    ended = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert ended.returncode == 0, ended.stderr
     assert "recipe's own rate" not in ended.stderr
     assert (ended.stdout.count("dropped"), work.exists()) == (2, False)

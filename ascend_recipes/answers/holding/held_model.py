@@ -185,7 +185,7 @@ def _ends_reasoning(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> bool:
 
 def _has_begun(answer: Answer) -> bool:
     """Whether a free answer got past its reasoning. One that was cut before that stays cut."""
-    return answer.stopped or bool(answer.text)
+    return answer.stopped or bool(answer.text) or not answer.reasoning
 
 
 def _continued(requests: list[Request], written: Mapping[int, list[int]]) -> list[Request]:

@@ -51,7 +51,7 @@ class HeldServer:
             return True
         if answer.stopped:
             return self._is_allowed(answer)
-        has_only_reasoned = not answer.text
+        has_only_reasoned = bool(answer.reasoning) and not answer.text
         return has_only_reasoned or (not self._answer_set.labels and answer.text.startswith(("{", "[")))
 
     def _is_allowed(self, answer: Answer) -> bool:

@@ -61,6 +61,7 @@ def test_a_score_that_cannot_be_had_is_refused_before_the_run(flags, said, model
 # A model that has hardly learnt writes answers of many lengths, and chrF shows any wrong token in them.
 EXACT = [*tickets.LEARNING, "--metric_for_best_model", "chrf", "--eval_steps", 2, "--max_steps", 4]
 EXACT += ["--dtype", "fp32", "--learning_rate", 3e-3, "--adam_epsilon", 1e-3]
+HELD, EXACT = EXACT, [*EXACT, "--free_answers"]
 
 
 def chrfs(run):
@@ -82,6 +83,15 @@ def test_two_ranks_measure_what_one_does(more, alone, model_folder, tmp_path):
     ended = support.launch(argv, tmp_path, NPROC="2", **warm.variables())
     assert ended.returncode == 0, ended.stderr
     assert chrfs(tmp_path / "run") == alone
+
+
+@pytest.mark.slow
+def test_two_ranks_under_zero_3_choose_the_labels_that_one_does(model_folder, tmp_path):
+    flags = [*HELD, "--per_device_train_batch_size", 1, "--deepspeed", "zero3"]
+    argv = recipe_flags(model_folder, tickets.sheet(tmp_path), tmp_path / "two", *flags)
+    ended = support.launch(argv, tmp_path, NPROC="2", **warm.variables())
+    assert ended.returncode == 0, ended.stderr
+    assert chrfs(tmp_path / "two") == pytest.approx(chrfs(tickets.train(model_folder, tmp_path, *HELD)))
 
 
 @pytest.mark.slow
