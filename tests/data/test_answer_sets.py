@@ -5,9 +5,12 @@ import random
 
 import pytest
 
+from ascend_recipes.answers.holding.held_model import AnswerTokens
 from ascend_recipes.data.answer_sets import answer_set, examples
 from ascend_recipes.data.answer_sets.answer_set import ANY_JSON, AnswerSet
-from ascend_recipes.data.samples import label_doubts
+from ascend_recipes.data.batches.packing import IGNORE
+from ascend_recipes.data.samples import label_doubts, labels
+from common.tokenization.encoder import Tokenization
 from tests.helpers import support
 from tests.helpers.support import chat, write_jsonl
 
@@ -28,18 +31,19 @@ def schema_of(values, questions=None):
 
 
 @pytest.mark.parametrize(
-    "labels",
+    "names",
     [
         ["refund", "refund late", "退款"],
         ["1-投诉", "2-退款", "3-咨询"],
         ["P1", "P2", "P3"],
         ["class_17", "class_18"],
         ["may", "march", "none"],
+        ["Marketing 1", "Marketing 2", "Decline 05", "Decline 51"],
     ],
 )
-def test_labels_are_held(labels, tokenizer, tmp_path, capsys):
-    assert set(prepared(tokenizer, tmp_path, numbered(labels * 10)).answer_set.labels) == set(labels)
-    assert f"Answers are held to the {len(labels)} labels." in capsys.readouterr().err
+def test_labels_are_held(names, tokenizer, tmp_path, capsys):
+    assert set(prepared(tokenizer, tmp_path, numbered(names * 10)).answer_set.labels) == set(names)
+    assert f"Answers are held to the {len(names)} labels." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -85,6 +89,35 @@ def test_held_out_answers_outside_the_labels_free_the_answers(tokenizer, tmp_pat
     heldout = [("new", "yes"), ("newer", "perhaps")]
     assert not prepared(tokenizer, tmp_path, numbered(["yes", "no"] * 10), heldout).answer_set
     assert "1 of the 2 held-out answers are none of the labels" in capsys.readouterr().err
+
+
+def test_a_long_name_that_repeats_is_a_label(tokenizer, tmp_path):
+    long_name = "Complaint > Billing and payments > Charged twice for the same order online"
+    answers = ["yes", "no"] * 40 + [long_name] * 3
+    assert long_name in prepared(tokenizer, tmp_path, numbered(answers)).answer_set.labels
+
+
+@pytest.mark.parametrize(
+    ("answers", "keeps_the_old"),
+    [([*"abcdefgh", "new", "new"], True), (["new"] * 30 + ["a", "b"] * 10, True), (["new", "newer"] * 10, False)],
+)
+def test_a_continued_run_adds_its_labels_to_those_of_the_same_task(answers, keeps_the_old):
+    earlier = dict.fromkeys("abcdefghij", 5)
+    found = labels.inherited(earlier, labels.count_labels(answers), answers)
+    assert found.keys() == {*answers, *(earlier if keeps_the_old else ())}
+
+
+def test_a_label_keeps_the_spaces_that_it_was_trained_with(tokenizer, tmp_path):
+    rows = [{"prompt": f"question {n}", "completion": [" refund", " late"][n % 2]} for n in range(20)]
+    data = support.prepare(tokenizer, write_jsonl(tmp_path / "rows.jsonl", rows))
+    found = AnswerSet.of_a_summary(json.loads(json.dumps(data.describe_training_rows())))
+    assert (sorted(found.labels), found.allows("late"), '" late"' in found.grammar()) == (
+        ["late", "refund"],
+        True,
+        True,
+    )
+    scored = AnswerTokens(found, Tokenization(tokenizer), closes_reasoning=True).of_label.values()
+    assert set(scored) == {tuple(token for token in sample[0].labels if token != IGNORE) for sample in data.train}
 
 
 def test_one_label_only_is_said(tokenizer, tmp_path, capsys):

@@ -33,10 +33,11 @@ def test_a_sweep_drops_the_losers_survives_a_kill_and_leaves_a_finished_run(mode
     ended = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert ended.returncode == 0, ended.stderr
     assert "recipe's own rate" not in ended.stderr
+    assert (ended.stderr.count("To see whether"), "Ctrl-C" in ended.stderr) == (1, False)
     assert (ended.stdout.count("dropped"), work.exists()) == (2, False)
 
     summary = results.read(out / "summary.json")
-    tried = {one["rate"]: one for one in summary["sweep"]["rates"]}
+    tried = {one["rate"]: one for one in results.read(out / "sweep.json")["candidates"]}
     assert sorted(tried) == [2.5e-4, 5e-4, 1e-3, 2e-3]
     assert {one["early"]["step"] for one in tried.values()} == {12}
     best = min((one for one in tried.values() if one["final"]), key=lambda one: one["final"]["loss"])

@@ -37,9 +37,14 @@ class ListedRun:
         last = (self.summary.get("evaluations") or [{"loss": self.summary.get("eval_loss_after")}])[-1]
         found = {f"Held-out {score_names.in_a_sentence(name)}": (name, last.get(name)) for name in score_names.TITLES}
         for name in self.evaluation.get("judged_by", ()):
-            title = f"{score_names.TITLES[name]} on {some(Path(file).name for file in self.evaluation['data'])}"
+            title = f"{score_names.TITLES[name]} on {self._evaluated_rows()}"
             found[title] = name, None if name == "perplexity" else self.evaluation["after"][name]
         return {title: score_names.shown(name, value) for title, (name, value) in found.items() if value is not None}
+
+    def _evaluated_rows(self) -> str:
+        """Name the evaluation's rows, so that only scores which can be compared share a column."""
+        is_free = self.evaluation.get("task", "text") != "text" and not self.evaluation.get("held_to")
+        return f"{self.evaluation['rows']:,} of {some(self.evaluation['data'])}{', freely' if is_free else ''}"
 
 
 def show(folders: list[Path]) -> None:
@@ -84,7 +89,8 @@ def _read(folder: Path) -> ListedRun:
     with contextlib.suppress(OSError, ValueError, KeyError):
         scores = json.loads(path.read_bytes())
         is_current = path.stat().st_mtime >= (folder / "summary.json").stat().st_mtime
-        if is_current and [Path(name).name for name in scores["data"]] != [row_files.HELDOUT]:
+        are_other_rows = [Path(name).name for name in scores["data"]] != [row_files.HELDOUT]
+        if is_current and are_other_rows and not scores.get("rows_were_trained"):
             evaluation = scores
     return ListedRun(str(folder), summary, digest, evaluation)
 

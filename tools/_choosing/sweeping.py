@@ -1,6 +1,6 @@
 """What `sweep.py` does: train each rate for a part of the run, finish the two best, and deliver the better.
 
-The runs lie in OUT.sweep, beside OUT, with `sweep.json`, which records what is settled.
+The runs lie in OUT.sweep, beside OUT, with `sweep.json`, which records what is settled, and ends up in OUT.
 """
 
 import json
@@ -105,7 +105,7 @@ def _check(asked: SweepState, out: Path, work: Path) -> None:
 
 
 def _is_swept(out: Path) -> bool:
-    return (out / "summary.json").is_file() and "sweep" in json.loads((out / "summary.json").read_bytes())
+    return (out / "summary.json").is_file() and (out / "sweep.json").is_file()
 
 
 def _resumed(work: Path, asked: SweepState) -> SweepState:
@@ -182,14 +182,14 @@ def _best_of(state: SweepState) -> int:
 
 
 def _deliver(state: SweepState, work: Path, out: Path) -> None:
-    """Move the best run to `out`, with the sweep's figures in its summary."""
+    """Move the best run to `out`, with the sweep's figures."""
     best = _best_of(state)
     if not state.candidates[best].final:
         raise UserError(f"No rate gave a sound run. Delete {work}, and give lower ones with --rates.")
     folder = _run_of(state, best, work, out.name).folder
     summary = json.loads((folder / "summary.json").read_bytes())
     summary["settings"]["output_dir"] = str(out)
-    summary["sweep"] = {"score": state.score, "rates": [asdict(one) for one in state.candidates]}
+    _save(state, folder)
     run_folder.write_last(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n", [])
     folder.replace(out)
 
@@ -207,6 +207,8 @@ def _say_result(state: SweepState, out: Path) -> None:
         say(f"It is the {'lowest' if best == min(rates) else 'highest'} that was tried. --rates tries others.")
     if (rows := len((out / "heldout.jsonl").read_bytes().splitlines())) < _FEW_ROWS:
         say(f"With only {count(rows, 'row')} held out, the order may be chance. --eval_fraction holds out more.")
+    if json.loads((out / "summary.json").read_bytes()).get("undertrained"):
+        say("It is undertrained. To go on, give the recipe the same flags and --output_dir, and more epochs or steps.")
     say(f"To see whether it helped: {tool('evaluate', quoted(out))}")
 
 

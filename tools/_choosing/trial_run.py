@@ -20,6 +20,8 @@ from ascend_recipes.runs.folder import checkpoint
 
 COMPARED_AT = 0.3  # share of a run
 _SECONDS_BETWEEN_LOOKS = 0.2
+# How a recipe's lines begin that speak of a stop by the user, or name a command for a folder that will be gone.
+_UNTRUE_IN_A_SWEEP = (b"Stopping:", b"Stopped, and saved", b"To see whether", b"The model is undertrained")
 Standing = dict[str, Any]  # a run's `step`, and its held-out scores there
 
 
@@ -97,7 +99,8 @@ class TrialRun:
                 threading.Thread(target=pause_in_time, daemon=True).start()
             for line in process.stderr or ():
                 has_diverged |= TOO_HIGH_A_RATE.encode() in line
-                sys.stderr.write(line.decode(errors="replace"))
+                if not line.startswith(_UNTRUE_IN_A_SWEEP):
+                    sys.stderr.write(line.decode(errors="replace"))
         has_ended.set()
         if received:
             raise KeyboardInterrupt

@@ -10,7 +10,7 @@ from ascend_recipes.answers.judging.scores import Scores
 from ascend_recipes.answers.judging.task import LABELS
 from ascend_recipes.base.console import some
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
-from ascend_recipes.runs.results.finished_run import FinishedRun
+from ascend_recipes.runs.results.finished_run import SWEEP_RECORD, FinishedRun
 
 from _evaluating.before import Before
 from _evaluating.prompting import TaskPrompt
@@ -31,7 +31,7 @@ def on_the_rows(run: FinishedRun, rows: Rows) -> Iterator[Caution]:
     is_as_in_training = rows.are_heldout or bool(set(rows.files) & set(run.settings.get("eval_data") or ()))
     if is_as_in_training and run.chosen_checkpoint:
         yield "chosen on these", {"checkpoint": run.chosen_checkpoint}
-    if is_as_in_training and run.summary.get("sweep"):
+    if is_as_in_training and (run.folder / SWEEP_RECORD).is_file():
         yield "swept on these", {}
 
 

@@ -39,7 +39,7 @@ class AnswerTokens:
     @functools.cached_property
     def of_label(self) -> dict[str, Ids]:
         """Each label's tokens as they were trained, after the `opening` and with the end token."""
-        trained = {label: self._as_trained(label) for label in self.answer_set.labels}
+        trained = {label: self._as_trained(self.answer_set.as_trained(label)) for label in self.answer_set.labels}
         if not self.opening:
             return {label: tuple(ids) for label, ids in trained.items()}
         return {label: tuple(ids[_length_of_reasoning(self._tokenizer, ids) :]) for label, ids in trained.items()}

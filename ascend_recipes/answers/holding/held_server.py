@@ -62,7 +62,7 @@ class HeldServer:
             return [chat_api.response_format(schema)]
         labels = list(self._answer_set.labels)
         return [
-            {"structured_outputs": {"choice": labels}},  # vLLM
+            {"structured_outputs": {"choice": list(map(self._answer_set.as_trained, labels))}},  # vLLM
             {"grammar": self._answer_set.grammar()},  # llama.cpp
             # Ollama and MindIE. It comes last, since the model never learnt the quotation marks that it forces.
             chat_api.response_format({"type": "string", "enum": labels}),

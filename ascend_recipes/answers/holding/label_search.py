@@ -15,7 +15,7 @@ from scipy.special import logsumexp
 
 from ascend_recipes.answers.holding.next_tokens import Ids, Lookup
 
-# The unopened branches' share of all labels' probability. Half of it is counted, so a confidence is off by half at most.
+# The unopened branches' share of all labels' probability. Half is counted, so a confidence is off by half at most.
 _NEGLIGIBLE = 1.8e-3
 _CLOSE_BEHIND = math.log(3)  # such a branch is opened along with the leader, which saves a forward pass
 # Only a model that has not learnt its labels spreads its probability so widely. These bound its cost for one prompt.

@@ -2,8 +2,9 @@
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -28,6 +29,7 @@ class AnswerSet:
     labels: tuple[str, ...] = ()
     schema: Schema | None = None
     why_free: str = ""  # if the answers look like labels or JSON, and still are not held
+    spellings: dict[str, str] = field(default_factory=dict)  # of the labels that were trained with spaces around them
 
     def __bool__(self) -> bool:
         return bool(self.labels or self.schema)
@@ -56,9 +58,27 @@ class AnswerSet:
     def _label_set(self) -> frozenset[str]:
         return frozenset(self.labels)
 
+    def as_trained(self, label: str) -> str:
+        return self.spellings.get(label, label)
+
+    def spelt_as_in(self, written: Iterable[str], earlier: "AnswerSet | None" = None) -> "AnswerSet":
+        """Return this set, with the spaces that each label mostly has around it in these answers.
+
+        A label that is not among them keeps its `earlier` spelling, or else gets the commonest spaces.
+        """
+        counts = Counter(text for text in written if text.strip() in self._label_set) if self.labels else Counter()
+        if not counts:
+            return replace(self, spellings=earlier.spellings) if earlier and self.labels else self
+        rarest_first = [text for text, _ in reversed(counts.most_common())]
+        before, _, after = rarest_first[-1].partition(rarest_first[-1].strip())
+        found = {label: before + label + after for label in self.labels}
+        found |= {label: earlier.as_trained(label) for label in earlier.labels if label in found} if earlier else {}
+        found |= {text.strip(): text for text in rarest_first}
+        return replace(self, spellings={label: text for label, text in found.items() if text != label})
+
     def grammar(self) -> str:
         """Return the labels as a grammar for llama.cpp, whose strings are escaped as JSON's are."""
-        return "root ::= " + " | ".join(json.dumps(label, ensure_ascii=False) for label in self.labels)
+        return "root ::= " + " | ".join(json.dumps(self.as_trained(label), ensure_ascii=False) for label in self.labels)
 
     def fitted_to(self, expected: list[str]) -> "AnswerSet":
         """Return this set or, if these held-out answers fall outside it, the tightest one that holds them."""
@@ -82,7 +102,7 @@ class AnswerSet:
 
     def describe(self) -> dict[str, Any]:
         """Return the entry `answer_set` of a summary's `training_rows`, which has the labels beside it."""
-        return {"held_to": self.name, "schema": self.schema, "why_free": self.why_free}
+        return {"held_to": self.name, "schema": self.schema, "why_free": self.why_free, "spellings": self.spellings}
 
     @classmethod
     def of_a_summary(cls, training_rows: Mapping[str, Any]) -> "AnswerSet":
@@ -90,7 +110,7 @@ class AnswerSet:
         labels = training_rows.get("labels") or {}
         if described := training_rows.get("answer_set"):
             held_labels = tuple(labels) if described["held_to"] == "labels" else ()
-            return cls(held_labels, described["schema"], described["why_free"])
+            return cls(held_labels, described["schema"], described["why_free"], described.get("spellings", {}))
         return of_labels(labels, lambda: iter(())) if labels and not training_rows.get("has_tools") else cls()
 
 

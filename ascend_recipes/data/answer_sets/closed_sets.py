@@ -9,7 +9,8 @@ MOST_VALUES = 10_000
 # The share of values that occur only once estimates how often a new row will bring a value that was never seen.
 _MOST_UNSEEN = 0.05
 _MOSTLY_COPIED = 0.8  # share of the values that their own question spells out
-_MONTH = re.compile(r"(?i)\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b")
+_MONTHS = "january february march april may june july august september sept october november december"
+_MONTH = re.compile(rf"(?i)\b(?:{'|'.join(f'{name}|{name[:3]}' for name in _MONTHS.split())})\b")
 _BEGINS_WITH_A_NUMBER = re.compile(r"(?:[A-Z]{3} |\W*)0")  # after a sign or a currency, with each number written as 0
 
 

@@ -15,10 +15,15 @@ _MOST_SINGLES = 0.15  # share of the answers that occur once. The results of sum
 
 def answers_in(record: Record) -> list[str]:
     """Return the visible text of each trained answer. A plain text, or an answer with a tool call, gives ""."""
+    return [text.strip() for text in answers_as_written(record)]
+
+
+def answers_as_written(record: Record) -> list[str]:
+    """Return those texts with any spaces around them, which are trained too."""
     if "messages" not in record:
         return [""]
     answers = (record["messages"][turn] for turn in trained_turns(record["messages"]))
-    return ["" if "tool_calls" in answer else split_reasoning(answer)[1].strip() for answer in answers]
+    return ["" if "tool_calls" in answer else split_reasoning(answer)[1] for answer in answers]
 
 
 def questions_in(record: Record) -> list[str]:
@@ -29,13 +34,20 @@ def questions_in(record: Record) -> list[str]:
 
 
 def inherited(earlier: dict[str, int], own: dict[str, int], answers: Iterable[str]) -> dict[str, int]:
-    """Return a run's labels with those of the run that it starts from, unless most of its answers are others."""
+    """Return a run's labels with those of the run that it starts from, unless its answers are of another task."""
     if not earlier:
         return own
-    are_known = [answer in earlier for answer in answers]
-    if 2 * sum(are_known) < len(are_known):
+    given = Counter(answers)
+    are_mostly_known = 2 * sum(times for answer, times in given.items() if answer in earlier) >= given.total()
+    if not (are_mostly_known or own.keys() & earlier.keys()):
         return own
-    return dict((Counter(earlier) + Counter(own)).most_common())
+    # A few corrections may be too few to show by themselves that they are labels.
+    added = own or {answer: times for answer, times in given.items() if _could_be_a_label(answer)}
+    return dict((Counter(earlier) + Counter(added)).most_common())
+
+
+def _could_be_a_label(answer: str) -> bool:
+    return 0 < len(answer) <= _LONGEST_LABEL and "\n" not in answer and not answer.startswith(("{", '["', "[{"))
 
 
 def are_numbers(texts: Iterable[str]) -> bool:
@@ -45,11 +57,12 @@ def are_numbers(texts: Iterable[str]) -> bool:
 
 def count_labels(answers: Iterable[str]) -> dict[str, int]:
     """Return how often each label occurs, the commonest first, or nothing if these answers are not labels."""
-    counts, others = Counter[str](), 0
+    counts, of_the_others, others = Counter[str](), Counter[str](), 0
     for seen, answer in enumerate(answers, 1):
-        if 0 < len(answer) <= _LONGEST_LABEL and "\n" not in answer and not answer.startswith(("{", '["', "[{")):
+        if _could_be_a_label(answer):
             counts[answer] += 1
         else:
+            of_the_others[answer] += 1
             others += 1
         if len(counts) > MOST_VALUES or (seen > 1_000 and others > seen / 2):
             return {}
@@ -59,4 +72,7 @@ def count_labels(answers: Iterable[str]) -> dict[str, int]:
     sentences = sum(answer.endswith((".", "。")) for answer in counts)
     if len(counts) >= 10 and sentences > len(counts) / 2 and total < 5 * len(counts):
         return {}
-    return dict(counts.most_common()) if repeats and others <= _MOST_OTHERS * total else {}
+    if not repeats or others > _MOST_OTHERS * total:
+        return {}
+    counts.update({answer: times for answer, times in of_the_others.items() if answer and times > 1})  # a long name
+    return dict(counts.most_common())

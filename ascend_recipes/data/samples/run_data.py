@@ -87,7 +87,8 @@ class Data:
         if not self.labels:
             return self._json_answers().fitted_to(heldout)
         counts = Counter(self.labels) + Counter(answer for answer in heldout if answer in self.labels)
-        return answer_set.of_labels(counts, self.train.exchanges).fitted_to(heldout)
+        found = answer_set.of_labels(counts, self.train.exchanges).fitted_to(heldout)
+        return found.spelt_as_in(islice(self.train.answers_as_written(), 20_000), self.start.answer_set)
 
     def _json_answers(self) -> AnswerSet:
         """Return the set of JSON answers. The rows of a run that continues another may show only part of it."""
@@ -209,6 +210,8 @@ def prepare(
             say(doubt)
     elif len(first_answers := list(islice(samples.answers(), 1000))) > 1 and len(set(first_answers)) == 1:
         _say_if_all_answers_are(first_answers[0], samples)
+    if counts and (of_the_start := data.labels.keys() - counts.keys()):
+        say(f"The run that this one starts from has {count(len(of_the_start), 'further label')}.")
     if sentence := data.answer_set.sentence():
         say(sentence)
     return data

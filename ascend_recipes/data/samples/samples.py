@@ -111,6 +111,12 @@ class Samples:
             if record := self.kind.to_imitate(json.loads(line)):
                 yield from zip(labels.questions_in(record), labels.answers_in(record), strict=True)
 
+    def answers_as_written(self) -> Iterator[str]:
+        """Yield each of those answers with any spaces around it."""
+        for line in self.records():
+            if record := self.kind.to_imitate(json.loads(line)):
+                yield from labels.answers_as_written(record)
+
     def has_chats(self) -> bool:
         """Whether any of these rows is a conversation, and no plain text."""
         is_text = pc.starts_with(self.source.table["record"], '{"text"').to_numpy()

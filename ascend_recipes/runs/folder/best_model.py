@@ -38,7 +38,7 @@ class BestModel(TrainerCallback):
     def update(self, state: TrainerState) -> str | None:
         """Name the best of the whole checkpoints in the state, and return it."""
         if ranked := _best_first(self._folder, state, self._score):
-            state.best_model_checkpoint = str(ranked[0])
+            state.best_model_checkpoint, state.best_global_step = str(ranked[0]), checkpoint.step_of(ranked[0])
         return state.best_model_checkpoint
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

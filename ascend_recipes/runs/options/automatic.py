@@ -1,6 +1,6 @@
 """The settings that choose themselves: the learning rate, the number of epochs and the warm-up.
 
-docs/training.md gives the rule, and the published results that its constants come from.
+docs/settings.md gives the rule, and the published results that its constants come from.
 """
 
 import math
@@ -27,7 +27,7 @@ _MOST_SAMPLES_SEEN = 25_000  # beyond the first epoch
 _STEPS_FOR_EXACT_ANSWERS, _STEPS_FOR_FREE_TEXT = 200, 64  # that a run on little data should reach
 _WARM_UP = 0.05  # of the steps
 _WITHOUT_A_WARM_UP = ("constant", "reduce_lr_on_plateau", "greedy")
-KEPT = "the run began with it"
+KEPT = "the run keeps what it had"
 
 
 @dataclass(frozen=True)

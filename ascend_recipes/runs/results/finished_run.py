@@ -18,12 +18,14 @@ from ascend_recipes.data.files.sources import RUN_MARKER
 from ascend_recipes.data.kinds.known import kind_in
 from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.read_options import ReadOptions
+from ascend_recipes.data.samples import labels
 from ascend_recipes.data.samples.run_data import shared_prompt
 from ascend_recipes.runs.folder import outputs
 from ascend_recipes.runs.folder.checkpoint import MARKER
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
 
 MERGED_SUMMARY = "tuning.json"  # in a merged folder: what the tools need of the run's summary
+SWEEP_RECORD = "sweep.json"  # in the folder of a run that won a sweep
 _GIVE = "Give the --output_dir of a finished run, or one of its checkpoint-N folders."
 
 
@@ -92,9 +94,14 @@ class FinishedRun:
     def answer_set(self) -> AnswerSet:
         """The labels or the schema that its answers are held to."""
         training_rows = self.summary.get("training_rows", {})
-        if self.kind.model_answers and "answer_set" not in training_rows:  # a reward may have accepted any wording
+        recorded, heldout = AnswerSet.of_a_summary(training_rows), self.folder / "heldout.jsonl"
+        if "answer_set" in training_rows:
+            return recorded
+        if self.kind.model_answers:  # a reward may have accepted any wording
             return AnswerSet()
-        return AnswerSet.of_a_summary(training_rows)
+        # An earlier release did not record the spaces around its labels, but its held-out rows show them.
+        records = map(json.loads, heldout.read_bytes().splitlines() if recorded and heldout.is_file() else [])
+        return recorded.spelt_as_in(text for record in records for text in labels.answers_as_written(record))
 
     @property
     def may_reason(self) -> bool:

@@ -12,7 +12,7 @@ def write(folder: Path, answer_set: AnswerSet) -> None:
     """Write the labels, as a JSON list and as a grammar for llama.cpp, or else the JSON schema."""
     texts = {}
     if answer_set.labels:
-        texts[LABELS] = json.dumps(answer_set.labels, indent=2, ensure_ascii=False)
+        texts[LABELS] = json.dumps(list(map(answer_set.as_trained, answer_set.labels)), indent=2, ensure_ascii=False)
         texts[GRAMMAR] = answer_set.grammar()
     if answer_set.schema:
         texts[SCHEMA] = json.dumps(answer_set.schema, indent=2, ensure_ascii=False)

@@ -157,5 +157,5 @@ def test_labels_are_counted_in_chosen_answers_and_inherited_unless_the_answers_a
 
     pairs = [{"prompt": f"q{n}", "chosen": ["card", "fee"][n % 2], "rejected": "pin"} for n in range(8)]
     assert labels_of("first", pairs) == {"card": 4, "fee": 4}
-    assert labels_of("few", pairs[:1], tmp_path / "first") == {"card": 4, "fee": 4}
+    assert labels_of("few", pairs[:1], tmp_path / "first") == {"card": 5, "fee": 4}
     assert labels_of("prose", [pairs[0] | {"chosen": "Your card is on its way."}], tmp_path / "first") == {}
