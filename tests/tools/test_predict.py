@@ -60,7 +60,9 @@ def test_labels_and_confidences_are_those_of_stock_transformers_for_one_label_at
     for row in rows:
         labels = tickets.TEAMS.values()
         of_label = {label: math.exp(stock_logprob(model, tokenizer, row["question"], label)) for label in labels}
-        assert [row["prediction"], row["runner_up"]] == sorted(labels, key=of_label.get, reverse=True)[:2]
+        best, *others = sorted(labels, key=of_label.get, reverse=True)
+        is_negligible = of_label[others[0]] < 0.002 * sum(of_label.values())
+        assert (row["prediction"], row["runner_up"] in (others if is_negligible else others[:1])) == (best, True)
         assert row["confidence"] == pytest.approx(max(of_label.values()) / sum(of_label.values()), abs=1e-3)
 
 

@@ -132,9 +132,9 @@ class HeldModel:
             yield window
 
     def _answer_of(self, search: LabelSearch) -> Answer:
-        best, *others = search.ranking()
+        best = search.best()
         confidence = search.confidence() if self.detail >= Detail.CONFIDENCE else None
-        runner_up = others[0] if others and self.detail is Detail.RUNNER_UP else ""
+        runner_up = search.runner_up() if self.detail is Detail.RUNNER_UP else ""
         return Answer(best, confidence=confidence, ids=list(self.tokens.of_label[best]), runner_up=runner_up)
 
     def _labels_after_reasoning(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:

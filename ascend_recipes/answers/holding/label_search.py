@@ -75,9 +75,11 @@ class LabelSearch:
 
     def next_lookups(self) -> list[Lookup]:
         """Choose the branches to open now, and return what the model must tell of them."""
-        needed = self._branches_for_the_ranking(2 if self._detail is Detail.RUNNER_UP else 1)
+        needed = self._branches_for_the_best()
         if self._detail >= Detail.CONFIDENCE:
             needed = max(needed, self._branches_for_the_total())
+        if self._detail is Detail.RUNNER_UP and (contender := self._contender()) and contender.children:
+            needed = max(needed, 1)
         self._opening, waiting = [], []
         for place, (bound, branch) in enumerate(self._unopened):
             is_affordable = self._tokens_left > 0 or not (self.logprobs or place)
@@ -103,9 +105,25 @@ class LabelSearch:
                     self._unopened.append((at_its_end + logprob, child))
         self._unopened.sort(key=lambda pair: -pair[0])
 
-    def ranking(self) -> list[str]:
-        """Return the labels that were scored, the likeliest first."""
-        return sorted(self.logprobs, key=lambda label: -self.logprobs[label])
+    def best(self) -> str:
+        return max(self.logprobs, key=self.logprobs.__getitem__)
+
+    def runner_up(self) -> str:
+        """Return the second likeliest label. If all others are negligible, the one with the highest bound serves.
+
+        To put those in their exact order would take nearly every branch, of a model that is sure.
+        """
+        if (contender := self._contender()) and not contender.children:
+            return contender.label
+        others = sorted(self.logprobs, key=lambda label: -self.logprobs[label])[1:]
+        return others[0] if others else ""
+
+    def _contender(self) -> Branch | None:
+        """Return the first unopened branch, if it may hold a label that beats all but the best of those scored."""
+        scored = sorted(self.logprobs.values(), reverse=True)
+        if not self._unopened or (len(scored) > 1 and self._unopened[0][0] <= scored[1]):
+            return None
+        return self._unopened[0][1]
 
     def confidence(self) -> float:
         """Return the best label's share of all labels' probability. If the search was cut, it is a lower bound."""
@@ -114,14 +132,10 @@ class LabelSearch:
         unopened = [bound + math.log(counted) for bound, _ in self._unopened]
         return math.exp(max(scored) - logsumexp(scored + unopened))
 
-    def _branches_for_the_ranking(self, places: int) -> int:
-        """Return how many of the first unopened branches to open, in order to settle the first `places` labels."""
-        scored = sorted(self.logprobs.values(), reverse=True)
-        bounds = [bound for bound, _ in self._unopened]
-        if len(scored) >= places:
-            return sum(bound > scored[places - 1] for bound in bounds)
-        contenders = sorted(scored + bounds[:places], reverse=True)[:places]
-        return sum(bound >= contenders[-1] - _CLOSE_BEHIND for bound in bounds)
+    def _branches_for_the_best(self) -> int:
+        """Return how many of the first unopened branches to open, in order to settle the best label."""
+        to_beat = max(self.logprobs.values()) if self.logprobs else self._unopened[0][0] - _CLOSE_BEHIND
+        return sum(bound > to_beat for bound, _ in self._unopened)
 
     def _branches_for_the_total(self) -> int:
         """Return how many of the first unopened branches to open, so that the others are negligible together."""

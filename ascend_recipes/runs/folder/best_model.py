@@ -46,6 +46,9 @@ class BestModel(TrainerCallback):
         self._apply_patience(state, control)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # Of equal scores, Trainer would save the earlier as the best, and warn of its loss when the run resumes.
+        if _ranked_steps(state, self._score)[:1] == [state.global_step]:
+            state.best_global_step = state.global_step
         if not control.should_training_stop:
             self._apply_patience(state, control)
 
@@ -139,12 +142,15 @@ def _best_undamaged(args: TrainingArguments, state: TrainerState, score: str) ->
 
 
 def _best_first(folder: Path, state: TrainerState, score: str) -> list[Path]:
-    """Return the whole checkpoints that were evaluated, with the best first. Of equal scores, the lower loss wins."""
+    """Return the whole checkpoints that were evaluated, with the best first."""
+    whole = {checkpoint.step_of(path): path for path in checkpoint.whole_in(folder)}
+    return [whole[step] for step in _ranked_steps(state, score) if step in whole]
+
+
+def _ranked_steps(state: TrainerState, score: str) -> list[int]:
+    """Return the steps that were evaluated, with the best first. Of equal scores, the lower loss wins."""
     costs, losses = _costs(state, score), _costs(state, "loss")
-    evaluated = [path for path in checkpoint.whole_in(folder) if checkpoint.step_of(path) in costs]
-    return sorted(
-        evaluated, key=lambda path: (costs[checkpoint.step_of(path)], losses.get(checkpoint.step_of(path), 0))
-    )
+    return sorted(costs, key=lambda step: (costs[step], losses.get(step, 0), step))
 
 
 def is_last_step_evaluated(state: TrainerState) -> bool:

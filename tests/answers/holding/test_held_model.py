@@ -55,7 +55,9 @@ def assert_as_stock(answers, requests, model, of_label):
         logprobs = torch.tensor([stock_logprob(model, request.ids, ids) for ids in of_label.values()])
         best, second = (list(of_label)[index] for index in logprobs.topk(2).indices)
         answer = answers[request.number]
-        assert (answer.text, answer.runner_up) == (best, second)
+        assert answer.text == best
+        is_negligible = logprobs.softmax(0).topk(2).values[1] < 0.002
+        assert answer.runner_up in (of_label.keys() - {best} if is_negligible else {second})
         assert answer.confidence == pytest.approx(logprobs.softmax(0).max().item(), abs=1e-3)
 
 
@@ -114,12 +116,14 @@ def test_skipping_branches_changes_neither_the_order_nor_the_confidence(seed):
     exact = {str(path): sum(logprob_of(path[:n], path[n]) for n in range(len(path))) for path in paths}
     ranking, expected = sorted(exact, key=exact.get, reverse=True), rng.choice(paths)
     search = searched(paths, logprob_of, Detail.RUNNER_UP, expected)[0]
-    assert search.ranking()[:2] == ranking[:2]
+    assert search.best() == ranking[0]
+    is_negligible = math.exp(exact[ranking[1]]) < 0.002 * sum(map(math.exp, exact.values()))
+    assert search.runner_up() in (ranking[1:] if is_negligible else ranking[1:2])
     assert search.confidence() == pytest.approx(
         math.exp(exact[ranking[0]]) / sum(map(math.exp, exact.values())), abs=1e-3
     )
     assert search.logprobs[str(expected)] == pytest.approx(exact[str(expected)])
-    assert searched(paths, logprob_of, Detail.BEST)[0].ranking()[0] == ranking[0]
+    assert searched(paths, logprob_of, Detail.BEST)[0].best() == ranking[0]
 
 
 def test_a_choice_goes_by_the_tokens_that_tell_a_label_from_the_others():
@@ -136,6 +140,8 @@ def test_five_hundred_labels_cost_a_sure_model_little_more_than_five():
 
         def logprob_of(before, token):
             lowest = min(path[len(before)] for path in paths if path[: len(before)] == before)
+            if before and before[0] != 1:  # off its own answer, it finds every token unlikely
+                return -9
             return -1e-4 if token == lowest else -12 - (token - lowest) / 2
 
         return searched(paths, logprob_of, Detail.RUNNER_UP)[1]
