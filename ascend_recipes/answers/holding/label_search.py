@@ -18,6 +18,7 @@ from ascend_recipes.answers.holding.next_tokens import Ids, Lookup
 # The unopened branches' share of all labels' probability. Half is counted, so a confidence is off by half at most.
 _NEGLIGIBLE = 1.8e-3
 _CLOSE_BEHIND = math.log(3)  # such a branch is opened along with the leader, which saves a forward pass
+_TRIES_FOR_A_RUNNER_UP = 2  # negligible branches that are opened for it. Each takes a forward pass
 # Only a model that has not learnt its labels spreads its probability so widely. These bound its cost for one prompt.
 _MOST_TOKENS_FOR_CONFIDENCE, _MOST_TOKENS_FOR_THE_BEST = 8_192, 512
 
@@ -71,6 +72,7 @@ class LabelSearch:
         self.logprobs: dict[str, float] = {}  # of each label that has been scored to its end
         self._unopened = [(0.0, tree)]  # each with its bound, the highest first
         self._opening: list[tuple[float, Branch]] = []
+        self._tries_left = _TRIES_FOR_A_RUNNER_UP
         self._tokens_left = _MOST_TOKENS_FOR_THE_BEST if detail <= Detail.BEST else _MOST_TOKENS_FOR_CONFIDENCE
 
     def next_lookups(self) -> list[Lookup]:
@@ -78,8 +80,8 @@ class LabelSearch:
         needed = self._branches_for_the_best()
         if self._detail >= Detail.CONFIDENCE:
             needed = max(needed, self._branches_for_the_total())
-        if self._detail is Detail.RUNNER_UP and (contender := self._contender()) and contender.children:
-            needed = max(needed, 1)
+        if self._detail is Detail.RUNNER_UP and not needed and self._should_open_one_for_the_runner_up():
+            needed = 1
         self._opening, waiting = [], []
         for place, (bound, branch) in enumerate(self._unopened):
             is_affordable = self._tokens_left > 0 or not (self.logprobs or place)
@@ -113,17 +115,18 @@ class LabelSearch:
 
         To put those in their exact order would take nearly every branch, of a model that is sure.
         """
-        if (contender := self._contender()) and not contender.children:
-            return contender.label
-        others = sorted(self.logprobs, key=lambda label: -self.logprobs[label])[1:]
-        return others[0] if others else ""
+        known = self.logprobs | {branch.label: bound for bound, branch in self._unopened if not branch.children}
+        del known[self.best()]
+        return max(known, key=known.__getitem__, default="")
 
-    def _contender(self) -> Branch | None:
-        """Return the first unopened branch, if it may hold a label that beats all but the best of those scored."""
-        scored = sorted(self.logprobs.values(), reverse=True)
-        if not self._unopened or (len(scored) > 1 and self._unopened[0][0] <= scored[1]):
-            return None
-        return self._unopened[0][1]
+    def _should_open_one_for_the_runner_up(self) -> bool:
+        """Whether the first unopened branch has several labels, of which one may be a better runner-up than so far."""
+        if not (self.logprobs and self._unopened and self._unopened[0][1].children):
+            return False
+        if not (runner_up := self.runner_up()):
+            return True
+        self._tries_left -= 1
+        return self._tries_left >= 0 and self._unopened[0][0] > self.logprobs.get(runner_up, -math.inf)
 
     def confidence(self) -> float:
         """Return the best label's share of all labels' probability. If the search was cut, it is a lower bound."""
