@@ -112,6 +112,10 @@ class Decoder:
         finally:
             self._model.train(was_training)
 
+    @property
+    def width(self) -> int:
+        return self._model.config.get_text_config().hidden_size
+
     def can_branch(self, longest: int) -> bool:
         """Whether sequences of up to that length may lie in one row of a cache, kept apart by a mask."""
         return not self._is_stock and self._allows_gaps(longest)

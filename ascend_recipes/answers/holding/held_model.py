@@ -23,7 +23,6 @@ from ascend_recipes.data.samples.vocabulary import stop_ids
 _QUESTION = {"role": "user", "content": "?"}
 _END_OF_REASONING = "</think>"
 _BATCHES_AT_A_TIME = 32  # whose requests are held in memory, and sorted so that neighbours begin alike
-_OWN_TOKENS_IN_A_GROUP = 1_024  # of prompts that are scored together. Each token's attention passes over all of them
 
 
 class AnswerTokens:
@@ -115,12 +114,14 @@ class HeldModel:
 
     def _groups(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
         """Yield the requests in groups whose prompts begin alike."""
+        # Each token's attention passes over the whole group, which costs little beside the weights only up to here.
+        most_own_tokens = max(256, self.model.decoder.width // 2)
         for window in self._windows(requests):
             window.sort(key=lambda request: request.ids)
             group, own_tokens = window[:1], 0
             for earlier, request in pairwise(window):
                 own_tokens += len(request.ids) - shared_length([tuple(earlier.ids), tuple(request.ids)])
-                if len(group) == self.model.batching.rows or own_tokens > _OWN_TOKENS_IN_A_GROUP:
+                if len(group) == self.model.batching.rows or own_tokens > most_own_tokens:
                     yield group
                     group, own_tokens = [], 0
                 group.append(request)

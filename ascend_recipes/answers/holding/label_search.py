@@ -18,7 +18,7 @@ from ascend_recipes.answers.holding.next_tokens import Ids, Lookup
 # The unopened branches' share of all labels' probability. Half is counted, so a confidence is off by half at most.
 _NEGLIGIBLE = 1.8e-3
 _CLOSE_BEHIND = math.log(3)  # such a branch is opened along with the leader, which saves a forward pass
-_TRIES_FOR_A_RUNNER_UP = 2  # negligible branches that are opened for it. Each takes a forward pass
+_TRIES_FOR_A_RUNNER_UP = 1  # negligible branches that are opened for it. Each takes a forward pass
 # Only a model that has not learnt its labels spreads its probability so widely. These bound its cost for one prompt.
 _MOST_TOKENS_FOR_CONFIDENCE, _MOST_TOKENS_FOR_THE_BEST = 8_192, 512
 
