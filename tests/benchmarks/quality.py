@@ -20,7 +20,7 @@ WORK = training.HOME / "quality"
 SHARED = ROOT.parent / "shared"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCORES = {"banking": "accuracy", "bookings": "all_fields", "instructions": "loss"}
-OTHER_RATES = {"banking": (5e-4, 2e-3), "bookings": (5e-4, 2e-3), "instructions": (1e-4, 3e-4)}
+OTHER_RATES = {"banking": (1e-3, 4e-3), "bookings": (1e-3, 4e-3), "instructions": (3e-4, 1e-3)}
 GOAL = 0.8  # on banking
 FEW_ROWS = 60  # of banking's, on which the start of DPO, KTO and GRPO is trained
 # Beside these, ms-swift has its own defaults. Without recomputation, it only gets the same result sooner.
@@ -169,10 +169,10 @@ def all_jobs():
         jobs |= {f"{task}/ours-{rate:g}": functools.partial(ours, task=task, rate=rate) for rate in rates}
         jobs[f"{task}/ms-swift"] = functools.partial(swift, task=task)
     jobs |= {"race/ours": ours_to_the_goal, "race/ms-swift": swift_to_the_goal}
-    jobs["feedback/start"] = functools.partial(ours, task="banking", rows=FEW_ROWS)
+    jobs["feedback/start"] = functools.partial(ours, task="banking", rate=1e-3, rows=FEW_ROWS)
     jobs |= {f"feedback/{name}": functools.partial(from_feedback, method=name) for name in ("dpo", "kto", "grpo")}
     larger = functools.partial(ours, task="banking", rows=FEW_ROWS, model=LARGER_MODEL)
-    return jobs | {"360M/ours": larger, "360M/ours-0.0003": functools.partial(larger, rate=3e-4)}
+    return jobs | {"360M/ours": larger, "360M/ours-0.0008": functools.partial(larger, rate=8e-4)}
 
 
 def path_of(job):

@@ -17,7 +17,7 @@ AUTO = "auto"
 FLAGS = ("learning_rate", "num_train_epochs", "warmup_steps")
 
 _RATE, _WIDTH, _ALPHA = 4e-4, 4096, 32  # LoRA's rate in a short run, for a model of that width and with that alpha
-_HIGHEST_RATE = 1e-3
+_HIGHEST_RATE, _HIGHEST_RATE_OF_A_LLAMA = 1e-3, 2e-3
 _CAUTIOUS_RATE = 3e-4  # the highest that published sweeps confirm for a large model
 _LARGE_MODEL = 25e9  # weights
 _SHORT_RUN = 300  # steps
@@ -97,7 +97,11 @@ def _rate(flags: Namespace, model: ModelFacts, data: Data, steps: int) -> Chosen
     is_lora, kind = flags.lora_rank is not None, data.train.kind
     if not is_lora and not data.has_chats:
         return Chosen(_RATE_FOR_ALL_WEIGHTS_ON_TEXT, "the usual one for training all weights on plain text")
-    rate = min(_HIGHEST_RATE, _RATE * math.sqrt(_WIDTH / model.width))
+    is_supervised = not (kind.model_answers or kind.ranking_field)
+    if model.model_type == "llama" and is_supervised:  # whose best rate follows the width more steeply than Qwen's
+        rate = min(_HIGHEST_RATE_OF_A_LLAMA, _RATE * _WIDTH / model.width)
+    else:
+        rate = min(_HIGHEST_RATE, _RATE * math.sqrt(_WIDTH / model.width))
     reasons = [f"for a model that is {model.width:,} wide"]
     if model.model_type.startswith("qwen3_5"):
         rate /= 2
@@ -108,9 +112,9 @@ def _rate(flags: Namespace, model: ModelFacts, data: Data, steps: int) -> Chosen
     if rate > _CAUTIOUS_RATE and (model.weights > _LARGE_MODEL or model.precision == "fp16"):
         rate = _CAUTIOUS_RATE
         reasons.append("capped for fp16" if model.precision == "fp16" else "capped for a large model")
-    if kind.model_answers or kind.ranking_field:
+    if not is_supervised:
         rate /= 10
-        reasons.append("a tenth of the supervised rate")
+        reasons.append("a tenth, since it learns from preferences or rewards")
     if not is_lora:
         rate /= 20
         reasons.append("a twentieth of LoRA's, since all weights are trained")

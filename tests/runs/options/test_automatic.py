@@ -34,7 +34,10 @@ def chosen(model=SEVEN_B, samples=800, cards=1, kind=ANSWERS, exact=False, chats
     [
         ({}, 4.3e-4),
         ({"model": ModelFacts(4096, 8e9, "qwen3", "bf16")}, 4e-4),
-        ({"model": ModelFacts(576, 1e8, "llama", "fp32")}, 1e-3),
+        ({"model": ModelFacts(576, 1e8, "qwen2", "fp32")}, 1e-3),
+        ({"model": ModelFacts(576, 1e8, "llama", "fp32")}, 2e-3),
+        ({"model": ModelFacts(2048, 1e9, "llama", "fp32")}, 8e-4),
+        ({"model": ModelFacts(576, 1e8, "llama", "fp32"), "kind": PREFERENCES}, 1e-4),
         ({"model": ModelFacts(5120, 33e9, "qwen3", "bf16")}, 3e-4),
         ({"model": ModelFacts(3584, 7.6e9, "qwen2", "fp16")}, 3e-4),
         ({"model": ModelFacts(1024, 8e8, "qwen3_5_text", "bf16")}, 4e-4),
