@@ -67,6 +67,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
 
+def merge_in_fp32(decoder_layers: torch.nn.Module) -> None:
+    """For inference, add each fused layer's update to its weight, if that is fp32. 16 bits would round much of it away.
+
+    PEFT takes the update out again when the adapter is switched off.
+    """
+    for layer in decoder_layers.modules():
+        if _runs_fused(layer) and _is_plain(layer.base_layer) and layer.base_layer.weight.dtype == torch.float32:
+            layer.merge()
+
+
 def project(x: Tensor, *layers: Any) -> list[Tensor]:
     """Return each layer's result for `x` [tokens, width]. Those that are not fused run as they are."""
     fused = [layer for layer in layers if _runs_fused(layer)]
@@ -148,9 +158,16 @@ def _runs_fused(layer: Linear) -> bool:
 
 
 def _forward(layer: Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if _is_one_product(layer) and not (args or kwargs or torch.is_grad_enabled()):
+        return product(x.flatten(0, -2), layer.base_layer.weight.T).unflatten(0, x.shape[:-1])
     if args or kwargs or not _runs_fused(layer):
         return patches.earlier_forward(layer)(x, *args, **kwargs)
     return _project(x.flatten(0, -2), [layer])[0].unflatten(0, x.shape[:-1])
+
+
+def _is_one_product(layer: Linear) -> bool:
+    """Whether the layer's update is in its weight, and that is all that it computes."""
+    return layer.merged and not layer.disable_adapters and _is_plain(layer.base_layer) and layer.base_layer.bias is None
 
 
 def _setting(layer: Linear) -> Setting:

@@ -18,6 +18,7 @@ from ascend_recipes.base.console import UserError, say, size
 from ascend_recipes.base.fetching import adapter_config, model_files
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import hardware, overflow, quantize
+from ascend_recipes.fast import lora, model_parts
 from ascend_recipes.memory.formulas import ModelShape
 from ascend_recipes.models import adapters, loading, new_tokens, preparing
 from ascend_recipes.runs.results.finished_run import FinishedRun
@@ -119,6 +120,8 @@ class Models:
             layers = self._adapted.base_model
             if tuned:
                 layers.enable_adapter_layers()
+                if self._can_switch and self.fast.fused_lora:
+                    lora.merge_in_fp32(model_parts.of(self._model).layers)
             else:
                 layers.disable_adapter_layers()
         self._is_tuned = tuned

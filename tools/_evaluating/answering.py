@@ -228,7 +228,7 @@ class Answering:
         may_reason = self._run.may_reason or any(question.expected.reasoning for question in eval_set.questions)
         answerer = self._answerer(models, eval_set.closes_reasoning, may_reason)
         requests = eval_set.requests(Tokenization(models.tokenizer), tuned)
-        if isinstance(answerer, HeldModel) and not may_reason and self._trains_only_labels(answerer.tokens):
+        if isinstance(answerer, HeldModel) and not may_reason and self._scores_give_the_losses(answerer):
             return self._labels_with_their_losses(answerer, requests, title, models.precision)
         # A reward asks for no wording, so the loss of the expected answer says nothing.
         losses = [] if eval_set.prompts else self._losses(models, Side.PREFERRED, f"{title}: loss")
@@ -236,16 +236,15 @@ class Answering:
             others = self._losses(models, Side.DISPREFERRED, f"{title}: loss of the worse answers")
         return Results(losses, self._answers(answerer, requests, title), models.precision, others)
 
-    def _trains_only_labels(self, tokens: AnswerTokens) -> bool:
-        """Whether the loss of each row is just that of its labels, which scoring the labels gives for nothing."""
-        eval_set, of_label = self._eval_set, tokens.of_label
+    def _scores_give_the_losses(self, answerer: HeldModel) -> bool:
+        """Whether each row's loss is just that of its labels, and all can be scored. The loss then costs nothing."""
+        eval_set, of_label = self._eval_set, answerer.tokens.of_label
         if eval_set.texts or eval_set.prompts or eval_set.answer_tokens is not None:
             return False
         for question in eval_set.questions:
             targets = eval_set.samples[question.sample][question.sequence].labels
-            if tuple(targets[question.start : question.start + question.length]) != of_label.get(
-                question.expected.text
-            ):
+            trained = tuple(targets[question.start : question.start + question.length])
+            if trained != of_label.get(question.expected.text) or not answerer.has_room_behind(question.start):
                 return False
         return True
 

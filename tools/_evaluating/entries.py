@@ -49,7 +49,7 @@ def collect(
 
     found = [(row, ReportEntry(origins[row], text, losses(row))) for row, text in eval_set.texts.items()]
     for number, question in enumerate(eval_set.questions):
-        turns = [(m["role"], str(Answer.of(m)) if m["role"] == "assistant" else m["content"]) for m in question.history]
+        turns = question.turns_as_text()
         row, answers = question.row, {"expected": question.expected}
         metrics = {name: dict(one.metrics[number]) for name, one in scores.items()}
         if row in eval_set.rejected:

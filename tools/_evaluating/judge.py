@@ -108,10 +108,7 @@ def compare(judge: Endpoint, eval_set: EvalSet, before: Scores, after: Scores, k
 
 
 def _request(number: int, question: Question, first: Answer, second: Answer) -> Request:
-    turns = [
-        {"role": turn["role"], "content": str(Answer.of(turn)) if turn["role"] == "assistant" else turn["content"]}
-        for turn in question.history
-    ]
+    turns = [{"role": role, "content": text} for role, text in question.turns_as_text()]
     material = {"conversation": turns, "reference": str(question.expected) or None}
     material |= {"answer_1": str(first), "answer_2": str(second)}
     # As JSON, no text can end its own field. With "<" escaped, none can become a control token of the judge's.

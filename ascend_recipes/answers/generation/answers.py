@@ -57,6 +57,11 @@ class Answer:
     ids: list[int] = field(default_factory=list, compare=False)  # as a model in this process wrote it, with its end
     runner_up: str = ""  # of a held label, the second likeliest
 
+    @property
+    def is_cut_in_reasoning(self) -> bool:
+        """Whether the token limit came before any visible text."""
+        return not self.stopped and bool(self.reasoning) and not self.text
+
     @classmethod
     def none(cls, problem: str) -> "Answer":
         return cls("", stopped=False, problem=problem)

@@ -105,6 +105,9 @@ class Decoder:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Switch dropout off within the block."""
+        if not any(module.training for module in self._model.modules()):  # switching takes ten times as long
+            yield
+            return
         was_training = self._model.training
         self._model.eval()
         try:

@@ -24,13 +24,18 @@ class Batching:
 
     def batches(self, requests: Iterable[Request], max_new_tokens: int, positions: int) -> Iterator[list[Request]]:
         """Yield batches whose prompts start alike and need little padding. `positions` is the most a model reads."""
-        waiting = iter(requests)
-        while window := _longest_last(list(islice(waiting, self.rows * _BATCHES_SORTED_TOGETHER))):
+        for window in map(_longest_last, self.windows(requests)):
             while window:  # the longest go first, so that a lack of memory shows at once
                 batch = [window.pop()]
                 while window and self._fits([*batch, window[-1]], max_new_tokens, positions):
                     batch.append(window.pop())
                 yield batch
+
+    def windows(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
+        """Yield as many requests at a time as are held in memory, and sorted together."""
+        waiting = iter(requests)
+        while window := list(islice(waiting, self.rows * _BATCHES_SORTED_TOGETHER)):
+            yield window
 
     def _fits(self, batch: list[Request], max_new_tokens: int, positions: int) -> bool:
         longest = max(len(request.ids) for request in batch) + max_new_tokens

@@ -22,7 +22,6 @@ from ascend_recipes.data.samples.vocabulary import stop_ids
 
 _QUESTION = {"role": "user", "content": "?"}
 _END_OF_REASONING = "</think>"
-_BATCHES_AT_A_TIME = 32  # whose requests are held in memory, and sorted so that neighbours begin alike
 
 
 class AnswerTokens:
@@ -42,6 +41,10 @@ class AnswerTokens:
         if not self.opening:
             return {label: tuple(ids) for label, ids in trained.items()}
         return {label: tuple(ids[_length_of_reasoning(self._tokenizer, ids) :]) for label, ids in trained.items()}
+
+    @functools.cached_property
+    def longest_label(self) -> int:
+        return max(map(len, self.of_label.values()))
 
     def _as_trained(self, answer: str) -> list[int]:
         record = {"messages": [_QUESTION, {"role": "assistant", "content": answer}]}
@@ -86,6 +89,10 @@ class HeldModel:
         opened = (replace(request, ids=request.ids + self._missing_opening(request)) for request in requests)
         return self._scored(opened, expected or {})
 
+    def has_room_behind(self, prompt_length: int) -> bool:
+        """Whether the model can read every label behind a prompt of so many tokens. The end token is never read."""
+        return prompt_length + self.tokens.longest_label - 1 <= self.model.decoder.positions
+
     def _missing_opening(self, request: Request) -> list[int]:
         return [] if _ends_reasoning(self.model.tokenizer, request.ids) else self.tokens.opening
 
@@ -93,20 +100,19 @@ class HeldModel:
         self, requests: Iterable[Request], expected: Mapping[int, str]
     ) -> Iterator[tuple[int, Answer, dict[str, float]]]:
         decoder, of_label = self.model.decoder, self.tokens.of_label
-        longest_label = max(map(len, of_label.values()))
         tree = self.tokens.tree.up_to_the_choice() if self.detail is Detail.CHOICE else self.tokens.tree
         shared = SharedPrefixes(decoder, self.model.batching.tokens)
         for group in self._groups(requests):
             searches = []
             for request in group:
-                if len(request.ids) + longest_label - 1 > decoder.positions:
+                if not self.has_room_behind(len(request.ids)):
                     yield request.number, Answer.none("the question leaves the model no room for a label"), {}
                 else:
                     wanted = of_label[expected[request.number]] if request.number in expected else ()
                     search = LabelSearch(tuple(request.ids), tree, self.detail, wanted)
                     searches.append((request.number, search))
             shared.keep_only(tuple(group[0].ids))
-            can_share = decoder.can_branch(max(len(request.ids) for request in group) + longest_label)
+            can_share = decoder.can_branch(max(len(request.ids) for request in group) + self.tokens.longest_label)
             with decoder.evaluating():
                 _finish([search for _, search in searches], shared if can_share else WholeSequences(decoder))
             for number, search in searches:
@@ -116,7 +122,7 @@ class HeldModel:
         """Yield the requests in groups whose prompts begin alike."""
         # Each token's attention passes over the whole group, which costs little beside the weights only up to here.
         most_own_tokens = max(256, self.model.decoder.width // 2)
-        for window in self._windows(requests):
+        for window in self.model.batching.windows(requests):
             window.sort(key=lambda request: request.ids)
             group, own_tokens = window[:1], 0
             for earlier, request in pairwise(window):
@@ -127,11 +133,6 @@ class HeldModel:
                 group.append(request)
             yield group
 
-    def _windows(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
-        waiting = iter(requests)
-        while window := list(islice(waiting, self.model.batching.rows * _BATCHES_AT_A_TIME)):
-            yield window
-
     def _answer_of(self, search: LabelSearch) -> Answer:
         best = search.best()
         confidence = search.confidence() if self.detail >= Detail.CONFIDENCE else None
@@ -139,9 +140,11 @@ class HeldModel:
         return Answer(best, confidence=confidence, ids=list(self.tokens.of_label[best]), runner_up=runner_up)
 
     def _labels_after_reasoning(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
-        for window in self._windows(requests):
+        for window in self.model.batching.windows(requests):
             free = dict(self.model.answer(window, max_new_tokens))
-            written = {number: self._reasoning_of(answer) for number, answer in free.items() if _has_begun(answer)}
+            written = {
+                number: self._reasoning_of(answer) for number, answer in free.items() if not answer.is_cut_in_reasoning
+            }
             yield from ((number, answer) for number, answer in free.items() if number not in written)
             for number, label, _ in self._scored(_continued(window, written), {}):
                 yield number, replace(label, reasoning=free[number].reasoning, ids=written[number] + label.ids)
@@ -151,10 +154,10 @@ class HeldModel:
 
         So the mask never changes an answer that is valid, whatever its spacing, its escapes or its tokens.
         """
-        for window in self._windows(requests):
+        for window in self.model.batching.windows(requests):
             by_number, outside = {request.number: request for request in window}, dict[int, Answer]()
             for number, answer in self.model.answer(window, max_new_tokens):
-                if (answer.stopped and self.tokens.answer_set.allows(answer.text)) or not _has_begun(answer):
+                if (answer.stopped and self.tokens.answer_set.allows(answer.text)) or answer.is_cut_in_reasoning:
                     yield number, answer
                 else:
                     outside[number] = answer
@@ -182,11 +185,6 @@ def _length_of_reasoning(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> 
 
 def _ends_reasoning(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> bool:
     return tokenizer.decode(ids[-12:]).rstrip().endswith(_END_OF_REASONING)
-
-
-def _has_begun(answer: Answer) -> bool:
-    """Whether a free answer got past its reasoning. One that was cut before that stays cut."""
-    return answer.stopped or bool(answer.text) or not answer.reasoning
 
 
 def _continued(requests: list[Request], written: Mapping[int, list[int]]) -> list[Request]:

@@ -51,8 +51,7 @@ class HeldServer:
             return True
         if answer.stopped:
             return self._is_allowed(answer)
-        has_only_reasoned = bool(answer.reasoning) and not answer.text
-        return has_only_reasoned or (not self._answer_set.labels and answer.text.startswith(("{", "[")))
+        return answer.is_cut_in_reasoning or (not self._answer_set.labels and answer.text.startswith(("{", "[")))
 
     def _is_allowed(self, answer: Answer) -> bool:
         return answer.stopped and not answer.calls and self._answer_set.allows(answer.text)

@@ -15,8 +15,9 @@ from scipy.special import logsumexp
 
 from ascend_recipes.answers.holding.next_tokens import Ids, Lookup
 
-# The unopened branches' share of all labels' probability. Half is counted, so a confidence is off by half at most.
-_NEGLIGIBLE = 1.8e-3
+# How far the unopened branches could lower a confidence. Half of them is counted, so it is off by half that at most.
+_NEGLIGIBLE = 1.9e-3
+_MOST_LEFT_OUT = 0.01  # of all labels' probability, however low the confidence, or the runner-up could be among them
 _CLOSE_BEHIND = math.log(3)  # such a branch is opened along with the leader, which saves a forward pass
 _TRIES_FOR_A_RUNNER_UP = 1  # negligible branches that are opened for it. Each takes a forward pass
 # Only a model that has not learnt its labels spreads its probability so widely. These bound its cost for one prompt.
@@ -82,6 +83,8 @@ class LabelSearch:
             needed = max(needed, self._branches_for_the_total())
         if self._detail is Detail.RUNNER_UP and not needed and self._should_open_one_for_the_runner_up():
             needed = 1
+            if self.runner_up():  # the search for a first one is never cut short
+                self._tries_left -= 1
         self._opening, waiting = [], []
         for place, (bound, branch) in enumerate(self._unopened):
             is_affordable = self._tokens_left > 0 or not (self.logprobs or place)
@@ -125,8 +128,7 @@ class LabelSearch:
             return False
         if not (runner_up := self.runner_up()):
             return True
-        self._tries_left -= 1
-        return self._tries_left >= 0 and self._unopened[0][0] > self.logprobs.get(runner_up, -math.inf)
+        return self._tries_left > 0 and self._unopened[0][0] > self.logprobs.get(runner_up, -math.inf)
 
     def confidence(self) -> float:
         """Return the best label's share of all labels' probability. If the search was cut, it is a lower bound."""
@@ -145,11 +147,13 @@ class LabelSearch:
         bounds = [bound for bound, _ in self._unopened]
         if not bounds:
             return 0
-        total = max(logsumexp([*self.logprobs.values(), -math.inf]), bounds[0])  # at best, as far as is known
+        at_best = [*self.logprobs.values(), *bounds]
+        total = logsumexp(at_best)
+        confidence = math.exp(max(at_best) - total)
         needed, left_out = len(bounds), 0.0
         while needed:
             left_out += math.exp(bounds[needed - 1] - total)
-            if left_out > _NEGLIGIBLE:
+            if left_out > _MOST_LEFT_OUT or confidence * left_out / (1 - left_out) ** 2 > _NEGLIGIBLE:
                 break
             needed -= 1
         return needed

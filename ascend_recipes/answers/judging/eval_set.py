@@ -30,6 +30,13 @@ class Question:
     start: int  # the prompt is the sequence up to here
     length: int  # of the expected answer
 
+    def turns_as_text(self) -> list[tuple[str, str]]:
+        """Return each earlier turn's role and text. An assistant's text has its tool calls."""
+        return [
+            (turn["role"], str(Answer.of(turn)) if turn["role"] == "assistant" else turn["content"])
+            for turn in self.history
+        ]
+
 
 class EvalSet:
     """The rows to evaluate on: a question for each trained answer of a chat, and the plain texts.

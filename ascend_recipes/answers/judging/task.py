@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ascend_recipes.data.answer_sets.json_schema import parse_json
+from ascend_recipes.data.answer_sets.answer_set import are_mostly_json
 from ascend_recipes.data.samples.labels import count_labels
 
 LABELS, JSON, TEXT = "labels", "json", "text"
@@ -28,7 +28,7 @@ class Task:
     @classmethod
     def of(cls, expected: list[str], trained_labels: Mapping[str, int]) -> "Task":
         """Tell the task from the expected answers. A few rows of many classes can't show it; the training rows can."""
-        if 2 * sum(parse_json(text) is not None for text in expected) > len(expected):
+        if are_mostly_json(expected):
             return cls(JSON)
         are_the_trained_ones = 2 * sum(text in trained_labels for text in expected) > len(expected)
         if are_the_trained_ones or count_labels(expected):

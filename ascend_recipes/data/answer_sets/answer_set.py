@@ -11,14 +11,13 @@ from typing import Any
 import jsonschema
 
 from ascend_recipes.base.console import count
-from ascend_recipes.data.answer_sets.closed_sets import Values
+from ascend_recipes.data.answer_sets.closed_sets import MOST_OTHERS, Values
 from ascend_recipes.data.answer_sets.json_schema import JsonShape, Schema, parse_json
 
 Exchanges = Callable[[], Iterator[tuple[str, str]]]  # yields each question's text, and its answer's
 
 ANY_JSON: Schema = {"type": ["array", "object"]}
 _MOST_OUTSIDE = 0.02  # share of held-out answers. Up to that, they are taken for slips in the data
-_MOST_OTHERS = 0.05  # share of trained answers that may be of another kind, such as a remark typed into the column
 _ROWS_THAT_TELL = 1_000  # whether the answers are JSON at all
 
 
@@ -120,7 +119,7 @@ def of_labels(labels: Mapping[str, int], exchanges: Exchanges) -> AnswerSet:
     for question, answer in islice(exchanges(), _ROWS_THAT_TELL):
         seen.add(answer, question)
     others = sum(times for answer, times in seen.counts.items() if answer not in labels)
-    if others > _MOST_OTHERS * seen.total:
+    if others > MOST_OTHERS * seen.total:
         return AnswerSet(why_free="some of the trained answers are no labels")
     values = Values(total=sum(labels.values()))
     values.counts.update(labels)
@@ -131,7 +130,7 @@ def of_labels(labels: Mapping[str, int], exchanges: Exchanges) -> AnswerSet:
 
 def of_json(exchanges: Exchanges) -> AnswerSet:
     """Return the schema that these answers share. If most are no JSON, they are free."""
-    if not _are_mostly_json(answer for _, answer in islice(exchanges(), _ROWS_THAT_TELL)):
+    if not are_mostly_json(answer for _, answer in islice(exchanges(), _ROWS_THAT_TELL)):
         return AnswerSet()
     shape, total, others = JsonShape(), 0, 0
     for question, answer in exchanges():
@@ -140,11 +139,11 @@ def of_json(exchanges: Exchanges) -> AnswerSet:
             others += 1
         else:
             shape.add(value, question)
-    if others > _MOST_OTHERS * total:
+    if others > MOST_OTHERS * total:
         return AnswerSet(why_free=f"{others:,} of the {total:,} trained answers are no JSON")
     return AnswerSet(schema=shape.schema())
 
 
-def _are_mostly_json(answers: Iterable[str]) -> bool:
+def are_mostly_json(answers: Iterable[str]) -> bool:
     are_json = [parse_json(answer) is not None for answer in answers]
     return 2 * sum(are_json) > len(are_json)

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 MOST_VALUES = 10_000
+MOST_OTHERS = 0.05  # share of the answers that may be of another kind, such as a remark typed into the column
 # The share of values that occur only once estimates how often a new row will bring a value that was never seen.
 _MOST_UNSEEN = 0.05
 _MOSTLY_COPIED = 0.8  # share of the values that their own question spells out

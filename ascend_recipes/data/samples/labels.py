@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from ascend_recipes.data.answer_sets.closed_sets import MOST_VALUES
+from ascend_recipes.data.answer_sets.closed_sets import MOST_OTHERS, MOST_VALUES
 from ascend_recipes.data.schemas.answer_text import split_reasoning
 from ascend_recipes.data.schemas.records import Record, trained_turns
 
 _LONGEST_LABEL = 64  # characters, on one line
-_MOST_OTHERS = 0.05  # share of the answers that may be no label at all, such as a remark typed into the column
 _MOST_SINGLES = 0.15  # share of the answers that occur once. The results of sums repeat too, but not that often
 
 
@@ -72,7 +71,7 @@ def count_labels(answers: Iterable[str]) -> dict[str, int]:
     sentences = sum(answer.endswith((".", "。")) for answer in counts)
     if len(counts) >= 10 and sentences > len(counts) / 2 and total < 5 * len(counts):
         return {}
-    if not repeats or others > _MOST_OTHERS * total:
+    if not repeats or others > MOST_OTHERS * total:
         return {}
     counts.update({answer: times for answer, times in of_the_others.items() if answer and times > 1})  # a long name
     return dict(counts.most_common())

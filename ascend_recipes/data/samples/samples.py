@@ -107,15 +107,13 @@ class Samples:
 
     def exchanges(self) -> Iterator[tuple[str, str]]:
         """Yield each of those answers behind the text that it answers."""
-        for line in self.records():
-            if record := self.kind.to_imitate(json.loads(line)):
-                yield from zip(labels.questions_in(record), labels.answers_in(record), strict=True)
+        for record in filter(None, self._to_imitate()):
+            yield from zip(labels.questions_in(record), labels.answers_in(record), strict=True)
 
     def answers_as_written(self) -> Iterator[str]:
         """Yield each of those answers with any spaces around it."""
-        for line in self.records():
-            if record := self.kind.to_imitate(json.loads(line)):
-                yield from labels.answers_as_written(record)
+        for record in filter(None, self._to_imitate()):
+            yield from labels.answers_as_written(record)
 
     def has_chats(self) -> bool:
         """Whether any of these rows is a conversation, and no plain text."""
@@ -123,9 +121,11 @@ class Samples:
         return not is_text[self.rows().lines].all()
 
     def _answers_by_row(self) -> Iterator[list[str]]:
-        for line in self.records():
-            record = self.kind.to_imitate(json.loads(line))
-            yield labels.answers_in(record) if record else []
+        return (labels.answers_in(record) if record else [] for record in self._to_imitate())
+
+    def _to_imitate(self) -> Iterator[dict[str, Any] | None]:
+        """Yield what each row teaches the model to write, which is nothing for an answer that was rated as bad."""
+        return (self.kind.to_imitate(json.loads(line)) for line in self.records())
 
     def labels(self) -> dict[str, int]:
         """Return how often each label is the answer, or nothing if the answers are not labels."""

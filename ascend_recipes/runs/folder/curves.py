@@ -13,10 +13,8 @@ _LEAST_RISE = 0.02  # as a share of the loss, however many rows there are
 # A rule of thumb for how far a change of the loss differs, in nats, from row to row and from token to token.
 _SPREAD_OF_ROWS, _SPREAD_OF_TOKENS = 0.25, 1.0
 _DIVERGED_TIMES, _DIVERGED_NATS = 1.5, 2.0  # a training loss that has risen by both has diverged
-_FAST_FALL_SHARE, _FAST_FALL_NATS = (
-    0.05,
-    0.1,
-)  # a held-out loss that has fallen by both in a run's second half falls fast
+# A held-out loss still falls fast if it has lost both this share and so many nats in the run's second half.
+_FAST_FALL_SHARE, _FAST_FALL_NATS = 0.05, 0.1
 
 
 def points_of(history: list[dict[str, float]], name: str) -> list[tuple[int, float]]:

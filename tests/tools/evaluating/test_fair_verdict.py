@@ -56,6 +56,15 @@ def test_the_loss_that_scoring_the_labels_gives_is_the_usual_one(labeller, tmp_p
     assert (held["held_to"], free["held_to"]) == ("labels", None)
 
 
+def test_a_row_with_no_room_for_every_label_keeps_its_loss(labeller, tmp_path):
+    flags = ["--against", "none", "--data", new_tickets(tmp_path, 7)]
+    usual = evaluate(labeller, tmp_path / "usual", *flags)
+    with mock.patch.object(HeldModel, "has_room_behind", return_value=False):
+        cramped = evaluate(labeller, tmp_path / "cramped", *flags)
+    assert cramped["after"]["loss"] == pytest.approx(usual["after"]["loss"], rel=1e-4)
+    assert cramped["after"]["accuracy"] == 0 < usual["after"]["accuracy"]
+
+
 def test_a_model_that_only_beats_a_worse_start_is_not_green(labeller, tmp_path):
     rows = [chat(f"8{n:02} parcel", "late") for n in range(30)] + [chat(f"9{n:02} parcel", "thanks") for n in range(3)]
 
