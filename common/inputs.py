@@ -2,6 +2,7 @@
 
 import functools
 import json
+from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.base.parser import pick
 from ascend_recipes.data import reading
+from ascend_recipes.data.batches import sampler
 from ascend_recipes.data.files import sources
 from ascend_recipes.data.kinds import known
 from ascend_recipes.data.kinds.preferences import PREFERENCES
@@ -29,6 +31,7 @@ from ascend_recipes.data.samples import lengths, vocabulary
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.schemas.preference_rows import Counts
+from ascend_recipes.devices import rendezvous
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.memory.plan import Plan
 from ascend_recipes.models import new_tokens, preparing
@@ -76,9 +79,28 @@ class Inputs:
             return self.data.longest_prompt + self.generated_tokens
         return self.data.longest
 
+    @property
+    def cards(self) -> int:
+        """The cards of the run, or of the plan."""
+        return self.flags.cards or plan_flags.cards(self.flags.plan)
+
+    @property
+    def step_cards(self) -> int:
+        """The cards in the step's size. A run that is resumed on others keeps those that it began with."""
+        return began_with.step_cards(self.settings, self.cards, recorded_settings(self.flags))
+
+    @property
+    def steps_in_an_epoch(self) -> int:
+        return sampler.steps_in_an_epoch(self.data.train, self.settings, self.step_cards)
+
     def with_flags(self, **values: Any) -> "Inputs":
         """Return a copy whose `settings` have these values, for flags that depend on the data or the model."""
         return replace(self, worked_out={**self.worked_out, **values})
+
+
+def recorded_settings(flags: Namespace) -> dict[str, Any]:
+    """Return the settings of the stopped run that this command would resume, or nothing for a new run."""
+    return rendezvous.from_the_first_machine("began with", lambda: began_with.settings(flags))
 
 
 def read_inputs(
@@ -172,7 +194,9 @@ def _read(
         )
     options = replace(pick(ReadOptions, flags), kind=kind)
     for_chats = _stopping_on_the_end_of_turn(flags, tokenizer) if trains_the_head else tokenizer
-    prepare = functools.partial(began_with.prepare_data, flags, options, Tokenization(for_chats))
+    prepare = functools.partial(
+        began_with.prepare_data, flags, recorded_settings(flags), options, Tokenization(for_chats)
+    )
     try:
         data = prepare(positions - generated)
     except lengths.RowsTooLong as refusal:
@@ -188,14 +212,14 @@ def _read(
         return _with_data(inputs, data)
     if (length := data.settings["max_length"]) > kind.usual_length:
         say(f"--max_length is {length:,}, which holds the longest row.")
-    is_open = not (began_with.settings(flags) or sources.prepared_folder(flags.data) or flags.ignore_plan)
+    is_open = not (recorded_settings(flags) or sources.prepared_folder(flags.data) or flags.ignore_plan)
     inputs = replace(inputs, prepare_shorter=prepare if is_open else None)
     return _with_data(inputs.with_flags(max_length=length), data)
 
 
 def _stopping_on_the_end_of_turn(flags: Flags, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """Return a base model's tokenizer as its chat model has it. Data that was prepared earlier keeps its ending."""
-    recorded = began_with.settings(flags)
+    recorded = recorded_settings(flags)
     is_settled = sources.prepared_folder(flags.data) or (recorded and "data_version" not in recorded)
     if is_settled or not tokenizer.chat_template:
         return tokenizer
@@ -210,11 +234,17 @@ def _stopping_on_the_end_of_turn(flags: Flags, tokenizer: PreTrainedTokenizerBas
 def _with_data(inputs: Inputs, data: Data) -> Inputs:
     """Return the inputs with this data, and with the scores that are generated from its held-out rows."""
     flags, generated = inputs.flags, None
-    by_default = generated_scores.automatic_score(flags, data, began_with.settings(flags))
+    recorded = recorded_settings(flags)
+    by_default = generated_scores.automatic_score(flags, data, recorded)
     score = by_default.value if by_default else score_names.chosen(flags.metric_for_best_model)
     if score not in ("loss", data.train.kind.own_score):
         generated = GeneratedScores(score, data, inputs.chat_format, bool(flags.adapter), flags.free_answers)
     chosen = {"metric_for_best_model": by_default} if by_default and generated else {}
+    if flags.tokens_per_step == automatic.AUTO:  # the plan needs it, and so it is chosen before the others
+        if step := automatic.tokens_per_step(data, recorded):
+            chosen["tokens_per_step"] = step
+        else:
+            inputs = inputs.with_flags(tokens_per_step=None)
     return replace(inputs, data=data, generated_scores=generated, chosen=chosen)
 
 
@@ -223,8 +253,8 @@ def with_automatic_settings(inputs: Inputs) -> Inputs:
     flags, config = inputs.settings, inputs.weightless.config.get_text_config()
     weights = preparing.count_parameters(inputs.weightless)[1]
     model = ModelFacts(config.hidden_size, weights, config.model_type, inputs.device.precision)
-    cards = flags.cards or plan_flags.cards(flags.plan)
-    chosen = automatic.choose(flags, model, inputs.data, cards, began_with.settings_and_length(flags))
+    began_with.say_if_on_other_cards(flags, inputs.cards, inputs.step_cards)
+    chosen = automatic.choose(flags, model, inputs.data, inputs.step_cards, recorded_settings(flags))
     chosen |= dict(inputs.chosen) | best_model.automatic_delivery(flags, inputs.data.heldout)
     automatic.announce(chosen)
     return replace(inputs, chosen=chosen)

@@ -20,7 +20,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from ascend_recipes.base import console, known_errors, upstream
 from ascend_recipes.base.console import UserError
-from ascend_recipes.base.host import LOOPBACK
+from ascend_recipes.base.host import LOOPBACK, send_collectives_toward
 from ascend_recipes.base.signals import is_under_nohup
 from ascend_recipes.devices import rendezvous
 
@@ -49,6 +49,8 @@ def main() -> None:
     args = torchrun.parse_args(sys.argv[1:])
     if (args.nnodes, args.node_rank) == ("1", 0):
         args.master_addr, args.master_port = LOOPBACK, rendezvous.listen_on_the_loopback(args.master_port)
+    else:
+        send_collectives_toward(args.master_addr)
     try:
         torchrun.run(args)
     except ChildFailedError as error:
@@ -61,7 +63,7 @@ def main() -> None:
         cause = "the host's memory ran out (see `dmesg`)" if name == "SIGKILL" else "the card's software crashed"
         raise UserError(
             f"Process {rank} was ended by {name}, and the others with it. Unless someone sent that, {cause}. The same "
-            "command resumes from the last checkpoint."
+            "command resumes from the last checkpoint, if there is one."
         ) from None
     except DistError as error:
         remedy = (

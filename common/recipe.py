@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import LoraConfig, PeftModel
 from transformers import TrainingArguments, set_seed
 
@@ -29,7 +30,7 @@ from ascend_recipes.base.fetching.model_files import sample_of_an_adapter
 from ascend_recipes.base.parser import Parser, number, pick
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.data.schemas.preference_rows import Counts
-from ascend_recipes.devices import collectives, hardware, quantize
+from ascend_recipes.devices import hardware, quantize, zero_checkpoints
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import fast_path, model_parts, recompute
@@ -37,10 +38,10 @@ from ascend_recipes.memory import planning
 from ascend_recipes.memory.formulas import MemoryFormula
 from ascend_recipes.memory.plan import Plan
 from ascend_recipes.models import adapters, lora_settings, new_tokens, preparing, sample_answer
-from ascend_recipes.runs.folder import agreement, began_with, best_model, checkpoint, disk, opening, outputs, resuming
-from ascend_recipes.runs.folder.agreement import Peers
+from ascend_recipes.runs.folder import agreement, best_model, checkpoint, disk, opening, outputs, resuming
 from ascend_recipes.runs.folder.disk import SaveOptions
 from ascend_recipes.runs.folder.identity import OBJECTIVE_CLASS, RunIdentity, Tuning
+from ascend_recipes.runs.folder.peers import Peers
 from ascend_recipes.runs.options import recipe_flags
 from ascend_recipes.runs.options.plan_flags import PlanOptions
 from ascend_recipes.runs.options.recipe_flags import Flags
@@ -55,6 +56,7 @@ from common.inputs import (
     read_inputs,
     read_preferences,
     read_prompts,
+    recorded_settings,
     with_automatic_settings,
 )
 from common.training import arguments, edits, report, safe_trainer, trial
@@ -72,6 +74,7 @@ __all__ = [
     "read_inputs",
     "read_preferences",
     "read_prompts",
+    "recorded_settings",
     "say",
 ]
 
@@ -120,18 +123,13 @@ def parse_flags(description: str | None, adjust: recipe_flags.Adjust | None = No
     """
     of_a_config = _zero_configs().as_flags
     return recipe_flags.parse(
-        description, defaults, adjust, can_generate=True, flags_of_a_config=of_a_config, stopped_run=began_with.settings
+        description, defaults, adjust, can_generate=True, flags_of_a_config=of_a_config, stopped_run=recorded_settings
     )
 
 
 def _zero_configs() -> ZeroConfigs:
     """Return our DeepSpeed configs, with those beside the script that the command line names in their place."""
     return ZeroConfigs(Path(sys.argv[0]).parent)
-
-
-def recorded_settings(flags: Flags) -> dict[str, Any]:
-    """Return the settings of the stopped run that this command would resume, or nothing for a new run."""
-    return began_with.settings(flags)
 
 
 def hash_of_the_start(flags: Flags) -> str:
@@ -162,9 +160,8 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     read_paths = opening.paths_read(source, flags.data, flags.eval_data, flags.adapter)
 
     def plan_for(tried: Inputs) -> Plan:
-        return planning.make_plan(
-            pick(PlanOptions, tried.settings), saving, source, device, tried.data, weightless, memory, configs
-        )
+        options = pick(PlanOptions, tried.settings, step_cards=tried.step_cards)
+        return planning.make_plan(options, saving, source, device, tried.data, weightless, memory, configs)
 
     inputs, plan = fit(inputs, plan_for)
     inputs = with_automatic_settings(inputs)
@@ -179,19 +176,31 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
 
     # Under ZeRO-3, `from_pretrained` spreads the weights only if these arguments exist already.
     safe_trainer.require_private_methods()
-    settings = arguments.checked_settings(flags, device, data) | {"deepspeed": plan.setup.deepspeed}
+    settings = arguments.checked_settings(flags, device, data, inputs.step_cards) | {"deepspeed": plan.setup.deepspeed}
     args = arguments.start_ranks(settings, device, configs)
-    peers = Peers(args.process_index, args.world_size, functools.partial(collectives.total, device=args.device))
+    peers = safe_trainer.peers_of(args)
     planned_lora = lora_settings.of(weightless) if lora else {}
-    peers.require_same(_job(inputs, _identity(inputs, weightless, args), args, planned_lora))
+    agreement.require_same(peers, _job(inputs, _identity(inputs, weightless, args), args, planned_lora))
     plan = plan.agreed_across_ranks(args)
-    choices = OperatorChoices.of_run(resuming.resumed_folder(args), plan.largest_pass.computed)
+    recorded_choices = functools.partial(
+        OperatorChoices.of_run, resuming.resumed_folder(args), plan.largest_pass.computed
+    )
+    choices = OperatorChoices(**peers.from_the_first(lambda: vars(recorded_choices())))
     adapter = [weight.shape for weight in weightless.parameters() if weight.requires_grad] if lora else None
     arguments.check_fused_optimizer(args, device, choices, adapter)
 
     identity = _identity(inputs, weightless, args)  # with the optimizer that passed its check
-    output = opening.open_folder(args, identity, len(data.train), read_paths, flags.patience, peers.total)
-    _require_disk(inputs, weightless, args, Path(args.output_dir) if args.should_save else None)
+    output = opening.open_folder(
+        args,
+        saving,
+        identity,
+        inputs.steps_in_an_epoch,
+        read_paths,
+        flags.patience,
+        peers,
+        zero_checkpoints.to_universal,
+    )
+    output.require_room(_disk_use(inputs, weightless, args), source, preparing.count_parameters(weightless)[1])
     quantize.require_readable(inputs.weightless, flags.quantize, device.own)
 
     if args.process_index == 0:
@@ -207,7 +216,7 @@ def _identity(inputs: Inputs, weightless: Any, args: Any) -> RunIdentity:
     toward = inputs.objective.settings() | (inputs.rewards.identity() if inputs.rewards else {})
     toward[OBJECTIVE_CLASS] = type(inputs.objective).__name__
     tuning = pick(Tuning, inputs.settings, objective=inputs.objective.name, objective_settings=toward)
-    identity = RunIdentity.of(inputs.source, tuning, args, inputs.data)
+    identity = RunIdentity.of(inputs.source, tuning, args, inputs.data, inputs.step_cards)
     if isinstance(weightless, PeftModel):
         return replace(identity, lora_changes=functools.partial(lora_settings.changes_since, weightless))
     return identity
@@ -220,25 +229,27 @@ def _job(inputs: Inputs, identity: RunIdentity, args: TrainingArguments, lora: d
     return job | {"LoraConfig": lora, "DeepSpeed config": args.deepspeed, "reward code": reward_code}
 
 
-def _require_disk(inputs: Inputs, weightless: Any, args: Any, folder: Path | None) -> None:
-    trained, weights = preparing.count_parameters(weightless)
-    saving, has_heldout = pick(SaveOptions, inputs.settings), bool(inputs.data.heldout)
-    use = disk.estimate(saving, trained, args.bf16 or args.fp16, bool(args.deepspeed), has_heldout)
-    disk.require_room(use, folder, inputs.source, weights)
+def _disk_use(inputs: Inputs, weightless: Any, args: Any) -> disk.DiskUse:
+    saving, stage = pick(SaveOptions, inputs.settings), args.deepspeed_plugin.zero_stage if args.deepspeed else None
+    trained = preparing.count_parameters(weightless)[0]
+    return disk.estimate(saving, trained, args.bf16 or args.fp16, stage, bool(inputs.data.heldout))
 
 
 def _check_without_starting(inputs: Inputs, weightless: Any, plan: Plan, configs: ZeroConfigs) -> None:
     """Make the checks that follow the plan in a run. With --chip, this machine's folder and disk say nothing."""
     flags, device, cards = inputs.settings, inputs.device, plan.setup.cards
-    settings = arguments.checked_settings(flags, device, inputs.data, cards) | {"deepspeed": plan.setup.deepspeed}
+    settings = arguments.checked_settings(flags, device, inputs.data, inputs.step_cards)
+    settings["deepspeed"] = plan.setup.deepspeed
     args: Any = arguments.rehearse(settings, device, configs, cards, is_for_another_machine=bool(flags.chip))
     if flags.chip:
         return
-    if device.type == "npu" and began_with.settings(flags).get("optim") == "adamw_torch":
+    if device.type == "npu" and recorded_settings(flags).get("optim") == "adamw_torch":
         args.optim = "adamw_torch"  # which takes the fused one's place after a check on the card
     folder = Path(flags.output_dir)
-    resuming.candidate(args, _identity(inputs, weightless, args), len(inputs.data.train), checkpoint.whole_in(folder))
-    _require_disk(inputs, weightless, args, folder)
+    resuming.candidate(args, _identity(inputs, weightless, args), inputs.steps_in_an_epoch, checkpoint.whole_in(folder))
+    disk.require_room(
+        _disk_use(inputs, weightless, args), folder, inputs.source, preparing.count_parameters(weightless)[1]
+    )
     quantize.require_readable(inputs.weightless, flags.quantize, device.own)
 
 
@@ -250,7 +261,7 @@ def loading(run: Run) -> Iterator[BaseWeights]:
     """
     folder, device = str(run.inputs.source.folder(weights=True)), run.inputs.device
     if (ranks := Ranks.current()).world_size > ranks.local_world_size:  # one rank of each machine reads its files
-        run.peers.require_same(None if ranks.local_rank else agreement.weights_in(Path(folder)))
+        agreement.require_same(run.peers, None if ranks.local_rank else agreement.weights_in(Path(folder)))
     with console.advising_on_memory(run.plan.next_to_try), preparing.loading(folder, device):
         yield BaseWeights(run, folder, preparing.device_map(device))
     set_seed(run.args.seed)
@@ -293,6 +304,8 @@ def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable = fast
                 inputs.data.heldout, keeps_the_last=inputs.flags.load_best_model_at_end is False
             ),
         ],
+        "step_cards": inputs.step_cards,
+        "tokens_per_step": inputs.settings.tokens_per_step,
         "fast": fast,
         "micro_batch_tokens": setup.micro_batch_tokens,
         "held_tokens": setup.held_tokens,
@@ -309,21 +322,22 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
     """
     run, inputs, flags = ready.run, ready.run.inputs, ready.run.inputs.settings
     edited = run.identity.edits_in(trainer.args, trainer.step_size, edits.optimizer_of(trainer))
-    run.peers.require_same(edited)
-    run.output.checkpoints.record_edits(edited, run.output.resume_from)
+    agreement.require_same(run.peers, edited)
+    run.output.checkpoints.record_edits(edited)
+    settings = vars(flags) | {"deepspeed": run.plan.setup.deepspeed, "micro_batch_tokens": trainer.builder.max_tokens}
+    settings |= {name: value for name, value in edited.items() if name in flags}
+    of_the_rewards = {"reward_calls": inputs.rewards.describe_calls()} if inputs.rewards else {}
+    known = report.how_it_is_held(trainer, inputs.device) | of_the_rewards
+    trainer.add_callback(outputs.UnderWay(inputs.data, inputs.source, inputs.chat_format, settings, known))
     with console.advising_on_memory(run.plan.next_to_try):
         if flags.trial:
             trial.run(trainer, run.plan, inputs.device, flags.peak_tflops)
             return
         trainer.train(resume_from_checkpoint=run.output.resume_from)
         trainer.save_model()
-    facts = report.facts(trainer, inputs.device, flags.peak_tflops)
-    if inputs.rewards:
-        facts["reward_calls"] = inputs.rewards.describe_calls()
+    facts = report.facts(trainer, inputs.device, flags.peak_tflops) | of_the_rewards
     if trainer.args.should_save:
-        chosen = {"deepspeed": run.plan.setup.deepspeed, "micro_batch_tokens": trainer.builder.max_tokens}
-        chosen |= {name: value for name, value in edited.items() if name in flags}
-        _write_the_files_beside_the_weights(run, trainer, vars(flags) | chosen, facts)
+        _write_the_files_beside_the_weights(run, trainer, settings, facts)
         if afterwards:
             afterwards()
         outputs.say_where(trainer.args.output_dir)
@@ -333,17 +347,17 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
 def _write_the_files_beside_the_weights(
     run: Run, trainer: PackedTrainer, settings: dict[str, Any], facts: dict[str, Any]
 ) -> None:
-    """Write the tokenizer, an adapter's `serve.sh` and, last since it marks the run as finished, the summary."""
+    """Write the tokenizer, `serve.sh` and, last since it marks the run as finished, the summary."""
     inputs, args = run.inputs, trainer.args
     data, source, chat_format = inputs.data, inputs.source, inputs.chat_format
     outputs.save_model_files(args, source, inputs.tokenizer, trainer.model.generation_config.to_diff_dict())
+    folder, weights = Path(args.output_dir), preparing.count_parameters(inputs.weightless)[1]
+    chat = ChatSettings.of({"settings": data.settings, "training_rows": data.describe_training_rows()})
+    served = ServedModel(folder.resolve().name, chat_format, chat, weights, inputs.device.name, settings["yarn_factor"])
     if run.lora:
-        folder, weights = Path(args.output_dir), preparing.count_parameters(inputs.weightless)[1]
-        chat = ChatSettings.of({"settings": data.settings, "training_rows": data.describe_training_rows()})
-        served = ServedModel(
-            folder.resolve().name, chat_format, chat, weights, inputs.device.name, settings["yarn_factor"]
-        )
         script.write_for_an_adapter(folder, served, source)
+    else:
+        script.write_for_a_model(folder, served, is_bf16=trainer.model.dtype == torch.bfloat16)
     outputs.write_summary(args, trainer.state, trainer.meter, data, source, chat_format, settings, facts, inputs.chosen)
 
 

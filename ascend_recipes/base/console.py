@@ -115,6 +115,14 @@ def has_a_rank_failed() -> bool:
     return any(path.exists() for path in _error_marker_files())
 
 
+def end_from_a_thread(message: str, status: int) -> None:
+    """End the process at once, for a thread that has found the main one stuck."""
+    with contextlib.suppress(OSError):
+        if _is_first_error():
+            os.write(2, f"\n{printable(message)}\n".encode())
+    os._exit(status)
+
+
 def _end(message: str) -> None:
     sys.exit(printable(message) if _is_first_error() else 1)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import ipaddress
 import os
 import shutil
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 LOOPBACK = "127.0.0.1"
 # By default, each of these libraries listens on the machine's network card.
 COLLECTIVES_ON_THE_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "HCCL_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_HCCL_WAITS, _HCCL_WAITS_AT_MOST = 1_836, 17_340  # seconds: its default, and the most that every chip takes
 
 
 def host_memory() -> int:
@@ -46,6 +48,39 @@ def keep_collectives_on_the_loopback() -> None:
         with contextlib.suppress(OSError):  # outside Linux, the loopback has another name
             socket.if_nametoindex(interface)
             os.environ.setdefault(name, interface)
+
+
+def send_collectives_toward(address: str) -> None:
+    """Have the ranks use the interface that leads to machine 0, unless the user has named one.
+
+    By itself, gloo takes the address of the host's name, and HCCL the first interface in the alphabet.
+    """
+    if interface := _interface_toward(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        for name in ("HCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, f"={interface}")  # without the sign, it would be a prefix
+
+
+def _interface_toward(address: str) -> str:
+    """Return the interface by which this machine reaches an address, or "" if that is unknown or the loopback."""
+    import psutil
+
+    try:
+        family, _, _, _, target = socket.getaddrinfo(address, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # which only looks up the route, and sends nothing
+            own = probe.getsockname()[0]
+    except OSError:
+        return ""
+    if ipaddress.ip_address(own).is_loopback:  # as a machine's own name may resolve. No other machine is there
+        return ""
+    return next((name for name, found in psutil.net_if_addrs().items() if own in [one.address for one in found]), "")
+
+
+def let_hccl_wait(seconds: int) -> None:
+    """Raise the time that a card waits for another, if `seconds` is beyond its default."""
+    if seconds > _HCCL_WAITS:
+        os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(min(seconds, _HCCL_WAITS_AT_MOST)))
 
 
 def free_port() -> str:

@@ -12,6 +12,8 @@ SOURCE_CANN = (
     "`source /usr/local/Ascend/cann/set_env.sh` (before CANN 8.5: ascend-toolkit/set_env.sh)."
 )
 TOO_HIGH_A_RATE = "The learning rate is probably too high"  # by which a sweep knows a run that has diverged
+CAUSES_OF_A_STALL = "The network between the machines may be down, or a card, a disk or code of your own may hang."
+GOING_ON = "The same command continues from the last checkpoint, if there is one."
 _NOT_LOADED = "Failed to load the backend extension: torch_npu"  # what torch says of any failure to import it
 _OUT_OF_MEMORY = r"(NPU|CUDA) out of memory|\bEL0004\b|\b207001\b"
 _AVOID_SDPA = (
@@ -44,8 +46,8 @@ _KNOWN = {
         "An operator ran on the host's CPU, which is correct but slow. If that happens in every step, report it."
     ),
     r"\bEI0002\b|Notify register times out|\b50704[68]\b": (
-        "A card waited too long for another, whose process died or lagged. Read the first error of all processes. If "
-        "it was only slow, raise HCCL_EXEC_TIMEOUT."
+        "A card waited too long for another, whose process died or lagged, or whose network is down. Read the first "
+        "error of all processes. If it was only slow, raise --ddp_timeout, or HCCL_EXEC_TIMEOUT if you have set that."
     ),
     r"\bEI0006\b|Getting socket times out": (
         "The processes reached HCCL's set-up too far apart, or the cards' network is down. Raise "
@@ -104,9 +106,15 @@ _NO_ROOM = {
 _IS_INTACT = "What was saved before is intact, and the same command continues from there."
 _OUTSIDE = {
     **{pattern: f"{advice} {_IS_INTACT}" for pattern, advice in _NO_ROOM.items()},
+    r"gloo/transport.*(Timed out waiting|Connection timed out|No route to host|Network is unreachable)": (
+        f"A rank waited too long for another. {CAUSES_OF_A_STALL} If it was only slow, raise --ddp_timeout. {GOING_ON}"
+    ),
+    "Gloo connectFullMesh failed": (
+        "The machines met, but can't reach each other's ranks. Give machine 0's IP address as MASTER_ADDR, or name the "
+        "interface between the machines in GLOO_SOCKET_IFNAME. No firewall may stand between them."
+    ),
     r"gloo/transport.*(Connection (closed|reset) by peer|Read error|Broken pipe)": (
-        "Another process of this run has ended, on this machine or another; its own output says why. The same command "
-        "continues from the last checkpoint."
+        f"Another process of this run has ended, on this machine or another; its own output says why. {GOING_ON}"
     ),
 }
 

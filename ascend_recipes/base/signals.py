@@ -15,9 +15,10 @@ def is_under_nohup() -> bool:
     return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
 
-def say_stopped(step: int) -> None:
+def say_stopped(step: int, can_go_on: bool = True) -> None:
     """Tell the user that the run was stopped and saved, and how to continue it."""
-    console.say(f"Stopped, and saved at step {step}. The same command continues from there.")
+    way_on = "The same command continues from there." if can_go_on else "With --save_only_model, the run can't go on."
+    console.say(f"Stopped, and saved at step {step}. {way_on}")
 
 
 class StopRequest:

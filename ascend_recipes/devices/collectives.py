@@ -22,6 +22,13 @@ def total(number: int, device: torch.device | str) -> int:
     return int(all_reduce(torch.tensor([float(number)], device=device)).item())
 
 
+def broadcast(content: bytes, sender: int, device: torch.device | str) -> bytes:
+    """Return the sender's bytes. Every rank gives as many."""
+    tensor = torch.frombuffer(bytearray(content), dtype=torch.uint8).to(device)
+    dist.broadcast(tensor, sender)
+    return tensor.cpu().numpy().tobytes()
+
+
 def gather(own: _Value) -> list[_Value]:
     """Return every rank's Python object, in the order of the ranks."""
     if not dist.is_initialized() or dist.get_world_size() == 1:

@@ -1,5 +1,6 @@
 """Making a run's plan from its flags, and holding the run to it."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -51,18 +52,21 @@ def make_plan(
         recompute=AUTO if is_open else recompute.layer_count(weightless, options.recompute, device.type),
     )
     shape, (optimizer, _) = ModelShape.of(weightless), optimizer_for(options.optim, device)
-    formula = memory(
-        shape, workload.survey(data, samples_in_a_step(options)), device, optimizer, zero_configs=zero_configs
-    )
+    step_size = samples_in_a_step(options, options.step_cards or requested.cards)
+    if options.tokens_per_step:
+        step_size = math.ceil(options.tokens_per_step / data.train.tokens().mean())
+    for_a_card = math.ceil(step_size / requested.cards)
+    formula = memory(shape, workload.survey(data, for_a_card), device, optimizer, zero_configs=zero_configs)
     if requested.deepspeed and requested.deepspeed != "auto":
         zero_configs.require_shardable(requested.deepspeed, requested.quantize)
     fitter = _fitter(formula, options)
     setup = fitter.resolve(requested)
 
-    use = disk.estimate(saving, shape.trained, device.precision != "fp32", bool(setup.deepspeed), bool(data.heldout))
+    stage = zero_configs.stage(setup.deepspeed) if setup.deepspeed else None
+    use = disk.estimate(saving, shape.trained, device.precision != "fp32", stage, bool(data.heldout))
     weights = 2 * (shape.frozen + shape.trained)
     download = weights if options.chip else model.bytes_to_fetch(weights)
-    files = {"download": download, "checkpoints": use.checkpoint * use.at_once, "result": use.result}
+    files = {"download": download, "checkpoints": use.checkpoints, "result": use.result}
     return Plan(fitter, setup, [] if fitter.fits(setup) else fitter.remedies(requested), files, requested)
 
 

@@ -27,7 +27,7 @@ from ascend_recipes.data.batches.packing import Sample
 from ascend_recipes.data.batches.sampler import StepSampler
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import collectives
-from ascend_recipes.runs.folder import best_model, checkpoint
+from ascend_recipes.runs.folder import best_model
 from ascend_recipes.runs.folder.progress import bar
 from ascend_recipes.runs.folder.rewards import ChangeOfReward
 from common.objectives import MISMATCH, PolicyGradient
@@ -78,10 +78,12 @@ class RewardTrainer(PackedTrainer):
         except _StepFailed as failure:
             if not self.state.global_step or self.args.save_strategy == "no":
                 raise
-            saved = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
-            if self.is_in_train and not checkpoint.read_marker(saved):  # afterwards, the last step has been saved
+            if self.is_in_train:  # afterwards, the last step has been saved
                 self.save_checkpoint_now()
             raise UserError(f"{failure}\nThe steps so far are saved: the same command goes on from there.") from None
+
+    def activity(self) -> str:
+        return f"the reward {self._rewards.running}" if self._rewards.running else ""
 
     def _collator(self) -> Callable[[list[Sample]], Any]:
         return _as_prompts

@@ -13,10 +13,10 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
-from ascend_recipes.base import score_names, upstream
+from ascend_recipes.base import host, score_names, upstream
 from ascend_recipes.base.commands import missing_extra
 from ascend_recipes.base.console import UserError, first_line, say
-from ascend_recipes.base.ranks import Ranks
+from ascend_recipes.base.parser import pick
 from ascend_recipes.data.batches.sampler import samples_in_a_step
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.devices.choices import OperatorChoices
@@ -24,20 +24,18 @@ from ascend_recipes.devices.hardware import Device
 from ascend_recipes.devices.optimizer import optimizer_for
 from ascend_recipes.devices.selfcheck import passes_self_check
 from ascend_recipes.fast.cards import npu
+from ascend_recipes.runs.folder.disk import SaveOptions
 from common import ds_config
 from common.ds_config import ZeroConfigs
 
 
-def checked_settings(flags: Namespace, device: Device, data: Data, cards: int | None = None) -> dict[str, Any]:
-    """Return the fields of `TrainingArguments` for this run, and refuse flags that the data can't honour.
-
-    `cards` is the number that a plan is for, where they have not been started.
-    """
+def checked_settings(flags: Namespace, device: Device, data: Data, step_cards: int) -> dict[str, Any]:
+    """Return the fields of `TrainingArguments` for this run, and refuse flags that the data can't honour."""
     settings = {field.name: getattr(flags, field.name) for field in dataclasses.fields(TrainingArguments) if field.init}
     needs_best = flags.load_best_model_at_end or flags.save_strategy == "best"
     _check_evaluation(flags, needs_best, has_heldout=bool(data.heldout))
-    if flags.dataloader_drop_last:
-        _check_dropping(len(data.train), samples_in_a_step(flags, cards or Ranks.current().world_size))
+    if flags.dataloader_drop_last and not flags.tokens_per_step:  # whose steps are never short
+        _check_dropping(len(data.train), samples_in_a_step(flags, step_cards))
     missing = set(flags.report_to) - set(get_available_reporting_integrations())
     if missing and flags.report_to not in (["none"], ["all"]):
         raise UserError(f"--report_to {min(missing)} is not installed. Install it, or use only tensorboard or none.")
@@ -52,6 +50,7 @@ def checked_settings(flags: Namespace, device: Device, data: Data, cards: int | 
         "activation_checkpointing": False,  # `recompute.enable` chooses the layers
         "gradient_checkpointing": None,
         "load_best_model_at_end": bool(flags.load_best_model_at_end or flags.patience),
+        "save_total_limit": pick(SaveOptions, flags).limit,
         "optim": _optimizer(flags.optim, device),
         "eval_strategy": flags.eval_strategy if data.heldout else "no",
         "metric_for_best_model": flags.metric_for_best_model or ("loss" if needs_best or flags.patience else None),
@@ -63,6 +62,8 @@ def start_ranks(settings: dict[str, Any], device: Device, configs: ZeroConfigs) 
 
     All ranks must call this, after the data is prepared: no rank should wait on a card for that.
     """
+    if device.type == "npu":
+        host.let_hccl_wait(settings["ddp_timeout"])
     if name := settings["deepspeed"]:
         ds_config.require_installed()
         config = ds_config.complete_config(name, configs.read(name), settings, device.precision)

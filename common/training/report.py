@@ -17,16 +17,23 @@ def facts(trainer: PackedTrainer, device: Device, peak_tflops: float | None = No
     args, meter, fast = trainer.args, trainer.meter, trainer.builder.fast
     checked_adamw = ["fused_adamw"] if device.type == "npu" and args.optim == "adamw_torch_fused" else []
     work = flops.model_flops(trainer.model, fast, meter.counts)
+    return {
+        **how_it_is_held(trainer, device),
+        **flops.utilisation(work, meter.seconds * args.world_size, device, peak_tflops),
+        "peak_memory_bytes": peak_memory(trainer, device),
+        "fast_paths": fast.names + checked_adamw,
+        "versions": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate", "datasets")},
+    }
+
+
+def how_it_is_held(trainer: PackedTrainer, device: Device) -> dict[str, Any]:
+    """Return those of the entries that are known from the start."""
     quantization = getattr(trainer.model.config, "quantization_config", None)
     return {
         "device": device.type,
         "device_name": device.name,
         "dtype": device.precision,
         "quantization": quantization.to_dict() if quantization else None,  # as train.py made it, for the tools
-        **flops.utilisation(work, meter.seconds * args.world_size, device, peak_tflops),
-        "peak_memory_bytes": peak_memory(trainer, device),
-        "fast_paths": fast.names + checked_adamw,
-        "versions": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate", "datasets")},
     }
 
 

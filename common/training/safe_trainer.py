@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import math
 import shutil
 import sys
@@ -12,18 +13,20 @@ import torch
 import torch.distributed as dist
 from peft import PeftModel
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import Trainer, TrainerState
+from transformers import Trainer, TrainerState, TrainingArguments
 from transformers.integrations import TensorBoardCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
 from ascend_recipes.base import upstream
 from ascend_recipes.base.signals import StopRequest, say_stopped
-from ascend_recipes.devices import collectives
-from ascend_recipes.models import adapters
-from ascend_recipes.runs.folder import best_model
+from ascend_recipes.devices import collectives, roll_call, zero_checkpoints
+from ascend_recipes.models import saved_weights
+from ascend_recipes.runs.folder import best_model, checkpoint
 from ascend_recipes.runs.folder.bad_steps import Skips
+from ascend_recipes.runs.folder.peers import Peers
 from ascend_recipes.runs.folder.progress import Meter
+from ascend_recipes.runs.folder.stalls import Stage, StallWatch
 
 PRIVATE_OVERRIDES = (
     "_load_optimizer_and_scheduler",
@@ -41,10 +44,22 @@ def require_private_methods() -> None:
     upstream.require(Trainer, *PRIVATE_OVERRIDES)
 
 
+def peers_of(args: TrainingArguments) -> Peers:
+    total, broadcast = (
+        functools.partial(one, device=args.device) for one in (collectives.total, collectives.broadcast)
+    )
+    return Peers(args.process_index, args.world_size, total, broadcast)
+
+
 class SafeTrainer(Trainer):
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, *, args: TrainingArguments, **kwargs: Any) -> None:
         require_private_methods()
-        super().__init__(**kwargs)
+        # Under DeepSpeed, Trainer refuses to go back to weights alone, which `_load_best_model` can.
+        with upstream.replaced(args, "save_only_model", False):
+            super().__init__(args=args, **kwargs)
+        others = roll_call.RollCall(args.device) if args.world_size > 1 else None
+        self._stalls = StallWatch(args.ddp_timeout, self.activity, others.exchange if others else None)
+        self.add_callback(self._stalls)
         self.meter, self.skips, self._stop = Meter(), Skips(), StopRequest()
         self._agreed_signal, self._saved_step, self._save_is_due = 0, 0, False
         self._is_finite: bool | None = None
@@ -53,10 +68,21 @@ class SafeTrainer(Trainer):
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> TrainOutput:
         self._agreed_signal = self._saved_step = 0
         if isinstance(resume_from_checkpoint, str):
+            if self.is_deepspeed_enabled:
+                zero_checkpoints.expect(Path(resume_from_checkpoint), self.accelerator.state.deepspeed_plugin)
             self._continue_tensorboard(Path(resume_from_checkpoint))
             self._resolve_fractional_steps(Path(resume_from_checkpoint, TRAINER_STATE_NAME))
-        with contextlib.nullcontext() if self.args.save_strategy == "no" else self._stop.listening():
+        listening = contextlib.nullcontext() if self.args.save_strategy == "no" else self._stop.listening()
+        with listening, self._stalls.watching(), zero_checkpoints.restoring_the_weights():
             return super().train(resume_from_checkpoint, **kwargs)
+
+    def activity(self) -> str:
+        """Return which of the user's own code is running, for the notice of a stall. Another thread calls it."""
+        return ""
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        self._stalls.begin(Stage.EVALUATION)
+        return super().evaluate(*args, **kwargs)
 
     def end(self) -> None:
         """Leave the process group in step with the other ranks, all of which must call this."""
@@ -67,9 +93,9 @@ class SafeTrainer(Trainer):
             atexit.register([dist.group.WORLD].clear)
         super().end()
 
-    def _continue_tensorboard(self, checkpoint: Path) -> None:
+    def _continue_tensorboard(self, resumed: Path) -> None:
         """Go on in the earlier TensorBoard folder, with the steps after the checkpoint struck out."""
-        earlier, step = sorted(Path(self.args.output_dir).glob("runs/*/")), checkpoint.name.rpartition("-")[2]
+        earlier, step = sorted(Path(self.args.output_dir).glob("runs/*/")), resumed.name.rpartition("-")[2]
         for board in self.callback_handler.callbacks:
             if isinstance(board, TensorBoardCallback) and earlier and step.isdecimal() and self.args.should_save:
                 board.tb_writer = board._SummaryWriter(str(earlier[-1]), purge_step=int(step) + 1)
@@ -81,11 +107,11 @@ class SafeTrainer(Trainer):
             if 0 < (share := getattr(self.args, name) or 0) < 1 and saved.max_steps:
                 setattr(self.args, name, math.ceil(share * saved.max_steps))
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    def _load_optimizer_and_scheduler(self, resumed: str | None) -> None:
         """Load both, then take the rate from today's schedule: a finished run that is made longer saved a zero."""
-        super()._load_optimizer_and_scheduler(checkpoint)
+        super()._load_optimizer_and_scheduler(resumed)
         schedule = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
-        if checkpoint and isinstance(schedule, LambdaLR):
+        if resumed and isinstance(schedule, LambdaLR):
             schedule.last_epoch -= 1
             schedule.step()
 
@@ -124,21 +150,24 @@ class SafeTrainer(Trainer):
         if self._agreed_signal and not self.control.should_training_stop:
             self.save_checkpoint_now()
             self.callback_handler.on_train_end(self.args, self.state, self.control)
-            say_stopped(self.state.global_step)
+            say_stopped(self.state.global_step, can_go_on=not self.args.save_only_model)
             self.end()
             sys.exit(128 + self._agreed_signal)
 
     def save_checkpoint_now(self) -> None:
         """Save a checkpoint of the last finished step, unless there is one. All ranks must call this."""
-        if self._saved_step != self.state.global_step:
+        saved = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        if not peers_of(self.args).from_the_first(lambda: bool(checkpoint.read_marker(saved))):
             self._save_checkpoint(self.model_wrapped, None)
             self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._saved_step == self.state.global_step:  # writing over it in place would put a whole one at risk
             return
+        self._stalls.begin(Stage.CHECKPOINT)
         try:
-            super()._save_checkpoint(model, trial)
+            with zero_checkpoints.without_a_copy_of_the_weights(self.deepspeed):
+                super()._save_checkpoint(model, trial)
         except Exception:  # most often a full disk, which needs the room back
             shutil.rmtree(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"), ignore_errors=True)
             raise
@@ -154,18 +183,12 @@ class SafeTrainer(Trainer):
             super().save_model(output_dir, _internal_call)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if isinstance(self.model, PeftModel):
-            adapters.load(self.model, resume_from_checkpoint)
-        else:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        saved_weights.load(self.model, resume_from_checkpoint)
 
     def _load_best_model(self) -> None:
-        if not best_model.announce_delivery(self.args, self.state):
-            return
-        if self.is_deepspeed_enabled:
-            super()._load_best_model()
-        else:
-            self._load_from_checkpoint(self.state.best_model_checkpoint)
+        self._stalls.begin(Stage.DELIVERY)
+        if best := best_model.announce_delivery(self.args, self.state, peers_of(self.args)):
+            saved_weights.load_from_the_first_rank(self.model, best, self.deepspeed)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self.is_in_train:

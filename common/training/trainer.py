@@ -13,7 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ascend_recipes.answers.judging.generated_scores import GeneratedScores
 from ascend_recipes.data.batches.packing import Sample
-from ascend_recipes.data.batches.sampler import StepSampler, samples_in_a_step, shuffling_seed
+from ascend_recipes.data.batches.sampler import StepSampler, sampler_for, samples_in_a_step, shuffling_seed
 from ascend_recipes.data.batches.schedule import Action
 from ascend_recipes.devices import collectives, hardware
 from ascend_recipes.fast.fast_path import FastPath
@@ -32,7 +32,8 @@ class PackedTrainer(SafeTrainer):
     """A step's loss is the objective's sum over its denominator, however the step is spread over pieces and ranks.
 
     The data sets are lists of samples. `fast` is what `fast_path.enable` returned for this model. `run_callbacks` keep
-    the run's folder, and `callbacks` are the script's own.
+    the run's folder, and `callbacks` are the script's own. A step has
+    `tokens_per_step`, or else the samples that it would have on `step_cards`.
     """
 
     train_dataset: Any
@@ -50,13 +51,16 @@ class PackedTrainer(SafeTrainer):
         objective: Objective | None = None,
         generated_scores: GeneratedScores | None = None,
         held_tokens: int = 0,
+        step_cards: int | None = None,
+        tokens_per_step: int | None = None,
         run_callbacks: Sequence[TrainerCallback] = (),
         callbacks: Sequence[TrainerCallback] | None = None,
         **kwargs: Any,
     ) -> None:
         edits.refuse_unhonoured(kwargs)
         edits.refuse_unsupported(args)
-        self.step_size = samples_in_a_step(args, args.world_size)
+        self.step_size = samples_in_a_step(args, step_cards or args.world_size)
+        self.tokens_per_step = tokens_per_step
         self.objective = objective or NextToken()
         ranks = args.process_index, args.world_size, bool(args.deepspeed)
         self.builder = builder(fast, micro_batch_tokens, *ranks, objective=self.objective, held_tokens=held_tokens)
@@ -89,7 +93,7 @@ class PackedTrainer(SafeTrainer):
         This is `--trial`, which takes the place of `train`.
         """
         self.train_dataset, self.eval_dataset = [sample for step in steps for sample in step], None
-        self.step_size, self.largest_step = len(steps[0]), len(steps)
+        self.step_size, self.tokens_per_step, self.largest_step = len(steps[0]), None, len(steps)
         self.args.max_steps, self.args.train_sampling_strategy = len(steps), "sequential"
         self.skips.is_the_whole_run = False
         self.train()
@@ -98,8 +102,8 @@ class PackedTrainer(SafeTrainer):
         return bool(self.eval_dataset) and not resumed
 
     def get_train_dataloader(self, skip: int = 0) -> StepLoader:
-        seed, drop_last = shuffling_seed(self.args), self.args.dataloader_drop_last
-        sampler = StepSampler(len(self.train_dataset), self.step_size, seed, drop_last, skip=skip)
+        order = {"seed": shuffling_seed(self.args), "drop_last": self.args.dataloader_drop_last, "skip": skip}
+        sampler = sampler_for(self.train_dataset, self.step_size, self.tokens_per_step, **order)
         return self._loader(self.train_dataset, sampler)
 
     def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:

@@ -33,8 +33,9 @@ def run(trainer: PackedTrainer, plan: Plan, device: Device, peak_tflops: float |
 
     One step warms up, three are timed, and the largest comes last, when the optimizer's state is there too.
     """
-    args, samples, step_size = trainer.args, trainer.train_dataset, trainer.step_size
+    args, samples = trainer.args, trainer.train_dataset
     in_an_epoch = len(trainer.get_train_dataloader())
+    step_size = len(samples) // in_an_epoch if trainer.tokens_per_step else trainer.step_size
     total = total_steps(args.max_steps, args.num_train_epochs, in_an_epoch)
     usual = workload.usual_steps(samples, step_size, 16)
     timed = (usual * _TIMED_STEPS)[:_TIMED_STEPS]

@@ -22,11 +22,14 @@ def main() -> None:
         deepspeed="auto",  # the lightest config that fits
         num_train_epochs="auto",  # by the size of the data
         learning_rate="auto",  # by the model's width and the length of the run
-        lr_scheduler_type="cosine",
+        lr_scheduler_type="auto",  # a cosine, which on plain text ends at a tenth
         warmup_steps="auto",
+        weight_decay="auto",  # 0.1 on plain text, and 0 on chats
+        adam_beta2="auto",  # 0.95 on plain text, and 0.999 on chats
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,
-        save_total_limit=1,  # and the best; each is over 100 GiB
+        tokens_per_step="auto",  # on plain text, in place of those two
+        save_total_limit="auto",  # the newest, which takes 100 GiB, and the weights of the best
     )
     device = recipe.choose_device(flags)
     # The loss is the mean over a step's trained tokens. With its head trained, a base model can learn to end a turn.

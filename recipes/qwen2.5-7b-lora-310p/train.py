@@ -37,6 +37,7 @@ def main() -> None:
         lr_scheduler_type="cosine",
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,
+        tokens_per_step="auto",  # on plain text, in place of those two
     )
     if flags.deepspeed:
         raise recipe.UserError("--deepspeed is not supported: it can't see an overflow on these chips. Leave it out.")

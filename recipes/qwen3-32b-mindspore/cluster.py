@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from ascend_recipes.base import chips, console, host
@@ -101,6 +102,11 @@ class Cluster:
     def total(self, number: int) -> int:
         """Return the sum of `number` over all ranks."""
         return int(self.sum(Tensor([float(number)], ms.float32)).asnumpy()[0])
+
+    def broadcast(self, content: bytes, sender: int) -> bytes:
+        """Return the sender's bytes. They go as a sum of fp32 numbers, in which the other ranks' are zeros."""
+        own = np.frombuffer(content if self.rank == sender else bytes(len(content)), np.uint8)
+        return self.sum(Tensor(own.astype(np.float32))).asnumpy().astype(np.uint8).tobytes()
 
     def wait_for_everyone(self) -> None:
         self.total(0)

@@ -19,7 +19,7 @@ from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, T
 from ascend_recipes.base.signals import StopRequest, say_stopped
 from ascend_recipes.data.batches.assignment import SplitStep, split_step
 from ascend_recipes.data.batches.packing import pack
-from ascend_recipes.data.batches.sampler import StepSampler, samples_in_a_step, shuffling_seed, total_steps
+from ascend_recipes.data.batches.sampler import StepSampler, shuffling_seed, total_steps
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.runs.folder import best_model, outputs
@@ -60,10 +60,12 @@ class Loop:
         cluster: Cluster,
         output: OpenFolder,
         base: str,
+        step_size: int,
         keeps_the_last: bool,
     ) -> None:
         self._model, self._args, self._data, self._cluster, self._base = model, args, data, cluster, base
-        self._sampler = StepSampler(len(data.train), samples_in_a_step(args, cluster.ranks), shuffling_seed(args))
+        self._sampler = StepSampler(len(data.train), step_size, shuffling_seed(args))
+        self._peers = output.machines.peers
         steps = total_steps(args.max_steps, args.num_train_epochs, len(self._sampler))
         self._optimizer, self.state = AdamW(args, steps, model.adapter.weights.shape), TrainerState()
         if output.resume_from:
@@ -98,8 +100,13 @@ class Loop:
                     if self._control.should_training_stop:
                         break
         self._call_callbacks("on_train_end")
-        if best := best_model.announce_delivery(args, state):
-            self._model.adapter.load(best)
+        if best := best_model.announce_delivery(args, state, self._peers):
+            if args.should_save:  # the other machines may lack the folder
+                self._model.adapter.load(best)
+            adapter = self._model.adapter
+            adapter.weights = self._cluster.sum(
+                adapter.weights if args.should_save else mint.zeros_like(adapter.weights)
+            )
         if self._data.heldout and (best or not best_model.is_last_step_evaluated(state)):
             self._evaluate()
 

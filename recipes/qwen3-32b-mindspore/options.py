@@ -52,7 +52,8 @@ def checked(flags: Flags) -> Flags:
         if not steps or (steps > 1 and steps % 1):
             raise UserError(f"--{kind}_steps {steps:g} makes no sense. Give a whole number, or a share of the run.")
     is_a_warm_up = flags.warmup_steps == AUTO or flags.warmup_steps >= 0
-    if not (is_a_warm_up and 0 <= flags.adam_beta1 < 1 and 0 <= flags.adam_beta2 < 1):
+    is_a_beta = flags.adam_beta2 == AUTO or 0 <= flags.adam_beta2 < 1
+    if not (is_a_warm_up and 0 <= flags.adam_beta1 < 1 and is_a_beta):
         raise UserError("--warmup_steps can't be negative, and --adam_beta1 and --adam_beta2 lie from 0 to below 1.")
     if flags.load_best_model_at_end and "no" in (flags.save_strategy, flags.eval_strategy):
         raise UserError("--load_best_model_at_end needs evaluations and checkpoints. Leave out the strategy `no`.")
@@ -75,7 +76,6 @@ def training_arguments(flags: Flags, cluster: Cluster, data: Data) -> Namespace:
         "world_size": cluster.ranks,
         "should_save": not cluster.rank,
         "local_process_index": Ranks.current().local_rank,
-        "distributed_state": cluster,
         "bf16": cluster.precision == "bf16",
         "fp16": cluster.precision == "fp16",
         "optim": "adamw_mindspore",  # so that neither kind of recipe tries the other's checkpoints

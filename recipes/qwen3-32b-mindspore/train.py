@@ -13,10 +13,12 @@ from ascend_recipes.base.console import say
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.base.parser import pick
+from ascend_recipes.data.batches.sampler import steps_in_an_epoch
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import lengths
 from ascend_recipes.runs.folder import agreement, began_with, best_model, disk, opening, outputs
 from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
+from ascend_recipes.runs.folder.peers import Peers
 from ascend_recipes.runs.options import automatic, recipe_flags
 from common.tokenization.encoder import Tokenization
 
@@ -52,7 +54,7 @@ def main() -> None:
     source = ModelSource(flags.model, flags.hub, model_files.TrainedOn.of_an_adapter(flags.adapter))
     tokenizer = model_files.load_tokenizer(str(source.folder()))
     chat_format, positions = Tokenization(tokenizer), lengths.limit_of(str(source.folder()))
-    data = began_with.prepare_data(flags, pick(ReadOptions, flags), chat_format, positions)
+    data = began_with.prepare_data(flags, began_with.settings(flags), pick(ReadOptions, flags), chat_format, positions)
     flags = options.with_length(flags, data)
     config = model.read_config(str(source.folder()), len(tokenizer), data.longest)
     ranks = cluster.start(flags.dtype, flags.use_cpu)
@@ -60,35 +62,37 @@ def main() -> None:
     ranks.require_room(frozen)
     adapter = Adapter(model.projections(config), config.num_hidden_layers, pick(LoraOptions, flags))
     of_the_model = automatic.ModelFacts(config.hidden_size, frozen, config.model_type, ranks.precision)
-    chosen = automatic.choose(flags, of_the_model, data, ranks.ranks, began_with.settings_and_length(flags))
+    peers = Peers(ranks.rank, ranks.ranks, ranks.total, ranks.broadcast)
+    recorded = peers.from_the_first(lambda: began_with.settings(flags))
+    step_cards = began_with.step_cards(flags, ranks.ranks, recorded)
+    began_with.say_if_on_other_cards(flags, ranks.ranks, step_cards)
+    chosen = automatic.choose(flags, of_the_model, data, step_cards, recorded)
     chosen |= best_model.automatic_delivery(flags, data.heldout)
     automatic.announce(chosen)
     keeps_the_last = flags.load_best_model_at_end is False
     flags = flags.replace(**{name: one.value for name, one in chosen.items()})
     args = options.training_arguments(flags, ranks, data)
 
-    identity = RunIdentity.of(source, pick(Tuning, flags), args, data)
-    peers = agreement.Peers(ranks.rank, ranks.ranks, ranks.total)
-    peers.require_same(agreement.job_of(vars(flags), identity.describe() | identity.further_settings))
+    identity = RunIdentity.of(source, pick(Tuning, flags), args, data, step_cards)
+    agreement.require_same(peers, agreement.job_of(vars(flags), identity.describe() | identity.further_settings))
     read_paths = opening.paths_read(source, flags.data, flags.eval_data, flags.adapter)
-    output = opening.open_folder(args, identity, len(data.train), read_paths, flags.patience, ranks.total)
     saving = pick(disk.SaveOptions, flags)
-    use = disk.estimate(
-        saving, adapter.weights.size, is_16_bit=False, has_deepspeed=False, has_heldout=bool(data.heldout)
-    )
-    disk.require_room(use, Path(args.output_dir) if args.should_save else None, source, frozen)
+    in_an_epoch = steps_in_an_epoch(data.train, flags, step_cards)
+    output = opening.open_folder(args, saving, identity, in_an_epoch, read_paths, flags.patience, peers)
+    use = disk.estimate(saving, adapter.weights.size, is_16_bit=False, zero_stage=None, has_heldout=bool(data.heldout))
+    output.require_room(use, source, frozen)
     operators = fused.checked(config, ranks) if ranks.device == "npu" and not flags.plain else fused.Operators()
 
     folder = str(source.folder(weights=True))
     if int(os.environ.get("NNODES", "1")) > 1:
-        peers.require_same(None if args.local_process_index else agreement.weights_in(Path(folder)))
+        agreement.require_same(peers, None if args.local_process_index else agreement.weights_in(Path(folder)))
     qwen3 = model.Qwen3(config, folder, adapter, ranks, operators)
     packing = [] if flags.plain else ["packing", "shared_prefixes"]
     fast_paths = [*packing, "chunked_loss", *operators.names]
     say(f"Trainable parameters: {adapter.weights.size:,}, beside {frozen:,} frozen ones.")
     say(f"Fast path: {', '.join(fast_paths)}. Every layer is recomputed.")
 
-    training = loop.Loop(qwen3, args, data, ranks, output, folder, keeps_the_last)
+    training = loop.Loop(qwen3, args, data, ranks, output, folder, identity.step_size, keeps_the_last)
     training.train()
     facts = loop.facts(ranks, fast_paths)
     if args.should_save:

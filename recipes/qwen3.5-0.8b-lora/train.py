@@ -36,6 +36,7 @@ def main() -> None:
         lr_scheduler_type="cosine",
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,
+        tokens_per_step="auto",  # on plain text, in place of those two
     )
     device = recipe.choose_device(flags)
     inputs = recipe.read_inputs(flags, device, NextToken())  # the loss: the mean over a step's answer tokens

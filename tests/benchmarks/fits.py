@@ -72,6 +72,7 @@ def plan(recipe, scratch, *flags):
         contextlib.redirect_stderr(io.StringIO()),
     ):
         common = ["--model", scratch / "model", "--data", scratch / "rows.jsonl", "--output_dir", scratch / "out"]
+        common += ["--per_device_train_batch_size", 1]  # the rows are text, but stand for chats too
         support.run_script(recipe / "train.py", *common, "--plan", "--eval_fraction", 0, *flags)
     found = json.loads((scratch / "out/plan.json").read_text())
     shutil.rmtree(scratch / "out")

@@ -84,7 +84,7 @@ def test_a_trial_meets_its_plan(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 16}
     model = tiny.save_model(tmp_path / "model", **{**WIDE, **sizes})
     rows = support.write_jsonl(tmp_path / "rows.jsonl", [{"text": f"{i} " + "late " * 2000} for i in range(16)])
-    printed = launch(model, rows, tmp_path / "out", "--trial", "--eval_fraction", 0)
+    printed = launch(model, rows, tmp_path / "out", "--trial", "--eval_fraction", 0, "--gradient_accumulation_steps", 8)
     ((real, planned),) = re.findall(r"Peak memory: ([\d.]+) GiB, and ([\d.]+) GiB by the plan", printed)
     assert float(planned) == pytest.approx(float(real), rel=0.1)
 

@@ -197,10 +197,10 @@ def train(model, rows, output, *more, recipe=RECIPE, extras=False):
     return json.loads((output / "summary.json").read_text(encoding="utf-8"))
 
 
-def launch_with_fault(fault, recipe, argv, ranks, **env):
-    """As `run.sh` does, with the recipe inside `planted.py`."""
+def launch_with_fault(fault, recipe, argv, ranks, inside=(), **env):
+    """As `run.sh` does, with the recipe inside `planted.py`. `inside` are the words that come before the command."""
     program = ["-c", 'source common/env.sh && launch tests/programs/planted.py "$@"', "-", recipe / "train.py"]
-    return _bash([*program, *argv], ROOT, NPROC=str(ranks), PLANTED=fault, **env)
+    return _bash([*program, *argv], ROOT, inside, NPROC=str(ranks), PLANTED=fault, **env)
 
 
 def launch(argv, cwd=None, recipe=RECIPE, **env):
@@ -208,9 +208,9 @@ def launch(argv, cwd=None, recipe=RECIPE, **env):
     return _bash([recipe / "run.sh", *argv], cwd, **env)
 
 
-def _bash(argv, cwd, **env):
+def _bash(argv, cwd, inside=(), **env):
     env = {**os.environ, "PYTHON": sys.executable, "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo", **env}
-    command = ["bash", *map(str, argv)]
+    command, env = [*inside, "bash", *map(str, argv)], {name: value for name, value in env.items() if value is not None}
     return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=600, check=False)
 
 

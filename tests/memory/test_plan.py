@@ -163,6 +163,7 @@ def test_the_parts_are_the_known_figures(plan):
     assert sum(full["parts"][part] for part in ("weights", "gradients", "optimizer")) / GIB == pytest.approx(26.6, 0.01)
     assert plan("--chip", "910B4", "--quantize", "nf4")["parts"]["weights"] / GIB == pytest.approx(5.45 + 0.15, 0.01)
     assert full["disk_bytes"]["download"] == 2 * 7_615_616_512
+    assert sum(full["disk_bytes"].values()) < 250 * GIB
     titles = ("Weights", "Gradients", "Optimizer", "Activations", "Loss", "Reserve", "Host memory", "Disk")
     assert all(title in full["printed"] for title in titles)
 
@@ -403,7 +404,7 @@ def test_a_trial_scales_its_time_to_the_run_and_ends_with_the_largest_step(model
     monkeypatch.setattr(
         "ascend_recipes.runs.folder.progress.time", type("Clock", (), {"perf_counter": lambda: float(sum(taken))})
     )
-    flags = ["--eval_fraction", 0, "--num_train_epochs", 2]
+    flags = ["--eval_fraction", 0, "--num_train_epochs", 2, "--gradient_accumulation_steps", 8]
     run_script(RECIPE / "train.py", *recipe_flags(model_folder, rows, tmp_path / "out", *flags, "--trial"))
     hours, largest = float(re.search(r"about ([\d.]+) hours", capsys.readouterr().out)[1]), taken[-1]
     taken.clear()

@@ -4,7 +4,10 @@ import contextlib
 import os
 import runpy
 import signal
+import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
@@ -14,6 +17,7 @@ import common.preflight  # noqa: F401
 # isort: split
 import torch
 
+from ascend_recipes.runs.folder import stalls
 from common.training.trainer import PackedTrainer
 
 
@@ -44,6 +48,12 @@ def plant(patch, fault, step):
                 )
             if fault == "out_of_memory":
                 raise torch.OutOfMemoryError("NPU out of memory. Tried to allocate 1.16 GiB")
+            if fault == "hang_with_sigterm":
+                threading.Timer(1, os.kill, [os.getppid(), signal.SIGTERM]).start()
+            if fault.startswith("hang"):
+                time.sleep(600)
+            if fault == "link_down":
+                subprocess.run(["ip", "link", "set", "dev", os.environ["GLOO_SOCKET_IFNAME"], "down"], check=True)
             if fault == "bug":
                 raise ZeroDivisionError("the planted one")
         return training_step(trainer, *args, **kwargs)
@@ -56,10 +66,12 @@ def plant(patch, fault, step):
             loss.register_hook(lambda gradient: gradient * (torch.inf if "infinite" in fault else torch.nan))
         return loss
 
-    def save_to_a_full_disk(trainer, folder=None, **kwargs):
-        save_model(trainer, folder, **kwargs)
+    def save_to_a_full_disk(trainer, folder=None, *args, **kwargs):
+        save_model(trainer, folder, *args, **kwargs)
         if fault == "full_disk" and trainer.state.global_step == step:
-            Path(folder, "scheduler.pt").symlink_to("/dev/full")
+            rank = trainer.args.process_index
+            Path(folder).mkdir(exist_ok=True)
+            Path(folder, f"rng_state_{rank}.pth" if rank else "scheduler.pt").symlink_to("/dev/full")
 
     patch(PackedTrainer, "training_step", faulty_step)
     patch(PackedTrainer, "compute_loss", faulty_loss)
@@ -68,7 +80,8 @@ def plant(patch, fault, step):
 
 if __name__ == "__main__":
     fault, step, rank = os.environ["PLANTED"].split()
-    if rank == os.environ.get("RANK", "0"):
+    stalls.LEAST_PATIENCE = float(os.environ.get("LEAST_PATIENCE", stalls.LEAST_PATIENCE))
+    if rank in (os.environ.get("RANK", "0"), "all"):
         plant(setattr, fault, int(step))
     sys.argv.pop(0)
     sys.path.insert(0, str(Path(sys.argv[0]).parent))

@@ -39,6 +39,10 @@ USED_UPSTREAM = {
     "scaler": "accelerate.optimizer",
     "tqdm": "modelscope_hub._download",
     "__compatible_ops__": "deepspeed.comm.torch",
+    "module_state_dict": "deepspeed.runtime.engine",
+    "deepspeed_load_checkpoint": "transformers.trainer",
+    "_hf_deepspeed_config_weak_ref": "transformers.integrations.deepspeed",
+    "save_only_model": "transformers.trainer",
     "support_avx512bf16_for_cpu": "bitsandbytes.nn.modules",
     "_terminate_process_handler": "torch.distributed.elastic.multiprocessing.api",
     **dict.fromkeys(
@@ -57,6 +61,10 @@ USED_UPSTREAM = {
 CALLED = {
     "_pytree": "torch.utils._pytree",
     "_reader": "openpyxl.worksheet._reader:WorkSheetParser",
+    "_world": "torch.distributed.distributed_c10d:_world.pg_map",
+    "_get_default_store": "torch.distributed.distributed_c10d:_get_default_store",
+    "_get_backend": "torch.distributed:ProcessGroup._get_backend",
+    "_get_sequence_number_for_group": "torch.distributed:ProcessGroupGloo._get_sequence_number_for_group",
     "_grouped_mm": "torch._grouped_mm",
     "_flash_attention_forward": "torch:ops.aten._flash_attention_forward",
     "_linear_pointwise": "torch:ops.mkldnn._linear_pointwise",

@@ -2,14 +2,12 @@
 
 import json
 import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ascend_recipes.base.console import UserError
-from ascend_recipes.runs.folder.agreement import Peers
+from ascend_recipes.runs.folder import agreement
 from common import cli
+from tests.helpers import machines
 from tests.helpers.support import RECIPE, read_jsonl, recipe_flags, refusal, run_script, train
 
 TRAINER = "PackedTrainer(**ready.trainer_options)"
@@ -150,25 +148,7 @@ def test_a_plan_refuses_the_flags_the_folder_and_the_disk_that_the_run_would(
 
 
 def refusals_of(jobs):
-    """What each of several ranks ends with, when threads play them."""
-    barrier, numbers = threading.Barrier(len(jobs), timeout=60), [0] * len(jobs)
-
-    def play(rank):
-        def total(number):
-            assert 0 <= number < 2**24
-            numbers[rank] = number
-            barrier.wait()
-            result = sum(numbers)
-            barrier.wait()
-            return result
-
-        try:
-            return Peers(rank, len(jobs), total).require_same(jobs[rank])
-        except UserError as error:
-            return str(error)
-
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        return list(pool.map(play, range(len(jobs))))
+    return machines.played_by_threads(len(jobs), lambda peers: agreement.require_same(peers, jobs[peers.rank]))
 
 
 def test_every_rank_hears_which_rank_differs_and_in_what():

@@ -147,12 +147,6 @@ def test_two_machines_with_different_jobs_both_stop_and_say_what_differs(other, 
         assert (ended.returncode, "Rank 1, on machine 1" in ended.stderr, said in ended.stderr) == (1, True, True)
 
 
-def test_two_machines_that_share_no_folder_are_refused(argv, tmp_path):
-    for ended in on_two_machines(lambda rank: argv(RECIPE, "--output_dir", tmp_path / str(rank)), **warm.variables()):
-        assert ended.returncode == 1
-        assert "not the same folder on every machine" in ended.stderr
-
-
 @pytest.mark.parametrize("config", ["none", "zero2"])
 def test_qlora_on_two_ranks_equals_one(config, rows, assert_equals_one_process, tmp_path):
     model = tiny.save_model(tmp_path / "qwen3", "qwen3", "qwen3", **tiny.IN_WHOLE_BLOCKS)

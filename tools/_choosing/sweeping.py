@@ -25,7 +25,7 @@ FORMAT_VERSION = 1  # of sweep.json
 _TIMES_THE_FIRST = (0.5, 2, 0.25)
 _FINISHED = 2  # rates. An early score favours a high rate, so the second best gets its chance too
 _FEW_ROWS = 50
-_NO_WHOLE_RUN = ("--plan", "--trial", "--resume_from_checkpoint")
+_NO_WHOLE_RUN = ("--plan", "--trial", "--resume_from_checkpoint", "--save_only_model")
 
 
 @dataclass

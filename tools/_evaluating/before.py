@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ascend_recipes.answers.judging.task import TEXT, Task
-from ascend_recipes.base.console import UserError
+from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.data.samples.row_files import EarlierRun
 from ascend_recipes.runs.results import finished_run
@@ -37,6 +37,9 @@ def choose(run: FinishedRun, options: Namespace) -> Before:
         if run.is_base_named and other.base_weights == run.base_weights:  # it has moved for both
             other = replace(other, base=run.base, is_base_named=True)
         return Before("other", other.name, other)
+    if run.has_lost_its_base and not options.against:
+        say(f"The run's start, {run.base}, is no longer there, so only the result is scored. --model says where it is.")
+        return Before("none")
     if not (start := run.start_adapter):
         return base
     folder = Path(start["folder"]).expanduser().resolve()

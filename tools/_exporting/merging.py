@@ -113,7 +113,7 @@ def _carry_over(run: FinishedRun, weights: TunedWeights, out: Path) -> None:
     added_tokens.write(run, out)
     _change(out / "config.json", _config_changes(config, weights.rounds_to, weights))
     _drop_the_makers_code(out / "config.json")
-    if run.yarn_factor:
+    if run.yarn_factor and not run.has_lost_its_base:  # its own config has that already
         _change(out / "config.json", _yarn_changes(read_json(out / "config.json"), base, run.yarn_factor))
     listed = read_json(generation if generation.exists() else out / "config.json").get("eos_token_id")
     if not isinstance(listed, list):

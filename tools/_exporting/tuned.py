@@ -74,7 +74,7 @@ class TunedWeights:
 
 def _checked_base(run: FinishedRun) -> Path:
     """Return the folder that has the maker's config: the base's, with its weights if they are needed."""
-    if run.is_merged:
+    if run.is_merged or run.has_lost_its_base:
         return run.folder
     preparing.without_weights(str(run.base_folder(weights=False)), run.base_tokenizer(), 1)  # refuses a quantised base
     if run.settings.get("quantize", "none") != "none":

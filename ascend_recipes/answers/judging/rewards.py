@@ -89,6 +89,7 @@ class Rewards:
         surveyed = [expected_in(json.loads(record)) for record in _spread(parts[0], _ROWS_SURVEYED).records()]
         self.functions, self._tokenizer = functions or [reward_functions.default_reward(surveyed)], tokenizer
         self._stops, self._state = stop_ids(tokenizer), state or TrainerState(max_steps=1)
+        self.running = ""  # the name of the user's function that is being called
         self._takes_text: dict[str, bool] = dict(calls["takes_text"]) if calls else {}
         self._columns: dict[str, None] = dict.fromkeys(calls["columns"]) if calls else {}
         own = [one for one in self.functions if one.function]
@@ -128,7 +129,9 @@ class Rewards:
         batch = self._batch(prompts, answers, state)
         for one in self.functions if prompts else ():
             if one.function:
+                self.running = one.name
                 values = self._call_or_name_the_row(one, batch)
+                self.running = ""
             else:
                 pairs = zip(prompts, answers, strict=True)
                 values = [reward_functions.score(one.name, self._read(p, ids), p.expected) for p, ids in pairs]

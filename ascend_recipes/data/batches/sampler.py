@@ -3,8 +3,10 @@
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 
 @dataclass
@@ -24,11 +26,51 @@ class StepSampler:
         return steps - self.skip
 
     def __iter__(self) -> Iterator[list[int]]:
+        order = self._order()
+        for step in range(self.skip, self.skip + len(self)):
+            yield order[step * self.step_size : (step + 1) * self.step_size]
+
+    def _order(self) -> list[int]:
         order = list(range(self.samples))
         if self.seed is not None:
             random.Random(f"{self.seed}/{self.epoch}").shuffle(order)
-        for step in range(self.skip, self.skip + len(self)):
-            yield order[step * self.step_size : (step + 1) * self.step_size]
+        return order
+
+
+@dataclass
+class TokenSampler(StepSampler):
+    """Cuts each epoch's order into steps of about `step_size` tokens. Every epoch has as many, and none is short."""
+
+    tokens: np.ndarray = field(kw_only=True)  # of each sample
+
+    def __len__(self) -> int:
+        steps = round(int(self.tokens.sum()) / self.step_size)
+        return min(max(steps, 1), self.samples) - self.skip
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order, steps = self._order(), len(self) + self.skip
+        middles = np.cumsum(self.tokens[order]) - self.tokens[order] / 2
+        ends = np.searchsorted(middles, np.arange(1, steps + 1) * (self.tokens.sum() / steps)).tolist()
+        start = 0
+        for step, end in enumerate(ends):
+            most = self.samples - (steps - step - 1)  # a sample may be longer than a step, and each step needs one
+            stop = min(max(end, start + 1), most)
+            if step >= self.skip:
+                yield order[start:stop]
+            start = stop
+
+
+def sampler_for(samples: Any, step_size: int, tokens_per_step: int | None, **options: Any) -> StepSampler:
+    """Return the sampler of steps of `tokens_per_step` or, without that, of `step_size` samples."""
+    if tokens_per_step:
+        return TokenSampler(len(samples), tokens_per_step, **options, tokens=samples.tokens())
+    return StepSampler(len(samples), step_size, **options)
+
+
+def steps_in_an_epoch(samples: Any, flags: Any, cards: int) -> int:
+    """Return how many steps an epoch has under these flags, on that many cards."""
+    step_size, drop_last = samples_in_a_step(flags, cards), flags.dataloader_drop_last
+    return len(sampler_for(samples, step_size, flags.tokens_per_step, drop_last=drop_last))
 
 
 def samples_in_a_step(args: Any, ranks: int = 1) -> int:

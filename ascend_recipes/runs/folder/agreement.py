@@ -1,20 +1,15 @@
-"""Checking that all ranks run the same job. Each machine has its own copy of the data, the model and the command.
-
-It needs only a sum of numbers over the ranks, which MindSpore's recipe has too.
-"""
+"""Checking that all ranks run the same job. Each machine has its own copy of the data, the model and the command."""
 
 import hashlib
 import json
-import os
-import socket
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ascend_recipes.base.console import UserError, some
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.runs.folder.checkpoint import checksum_of
+from ascend_recipes.runs.folder.peers import Peers, this_machine
 
 # Flags that name files, whose contents are compared instead, and flags that have no effect on the result.
 _MAY_DIFFER = """model hub data eval_data columns encoding adapter reward deepspeed output_dir resume_from_checkpoint
@@ -23,50 +18,29 @@ _MAY_DIFFER = """model hub data eval_data columns encoding adapter reward deepsp
     dataloader_prefetch_factor dataloader_persistent_workers dataloader_multiprocessing_context run_name"""
 _KNOWN_BY_CONTENT = ("model", "model weights", "model shards", "adapter")  # of the identity
 _LONGEST_SHOWN = 20  # characters of a value; a longer one is compared by its hash
-_BYTES_IN_A_NUMBER = 3  # a sum is exact up to 2**24
 _HASHED = "#"
 
 
-@dataclass(frozen=True)
-class Peers:
-    """This process among the others. `total` sums a number over them all."""
+def require_same(peers: Peers, job: Mapping[str, Any] | None) -> None:
+    """Stop every rank unless each describes its job as the first does. All must call this.
 
-    rank: int
-    world_size: int
-    total: Callable[[int], int]
-
-    def require_same(self, job: Mapping[str, Any] | None) -> None:
-        """Stop every rank unless each describes its job as the first does. All must call this.
-
-        A rank other than the first may give None, and is then not compared.
-        """
-        if self.world_size == 1:
-            return
-        own = json.dumps({name: _shortened(value) for name, value in (job or {}).items()}, sort_keys=True)
-        digest = hashlib.sha256(own.encode()).hexdigest()[:12]
-        differs = self._text_of(0, digest) != digest and job is not None
-        if not self.total(int(differs)):
-            return
-        other = next(rank for rank in range(self.world_size) if self.total(int(differs and rank == self.rank)))
-        first, theirs = (json.loads(self._text_of(rank, own)) for rank in (0, other))
-        here = f"machine {os.environ.get('NODE_RANK', '0')} ({socket.gethostname()})"
-        first_machine, their_machine = (self._text_of(rank, here) for rank in (0, other))
-        names = [name for name in first | theirs if first.get(name) != theirs.get(name)]
-        differences = [_difference(name, theirs.get(name), first.get(name)) for name in names]
-        raise UserError(
-            f"Rank {other}, on {their_machine}, differs from rank 0, on {first_machine}, in: {some(differences, 10)}. "
-            "Give every machine the same command, and copies of the same files. Their paths may differ."
-        )
-
-    def _text_of(self, rank: int, own: str) -> str:
-        """Return the text that one rank has, on every rank."""
-        sent = own.encode() if rank == self.rank else b""
-        received = b""
-        length = self.total(len(sent))
-        for start in range(0, length, _BYTES_IN_A_NUMBER):
-            number = self.total(int.from_bytes(sent[start : start + _BYTES_IN_A_NUMBER], "little"))
-            received += number.to_bytes(_BYTES_IN_A_NUMBER, "little")
-        return received[:length].decode()
+    A rank other than the first may give None, and is then not compared.
+    """
+    if peers.world_size == 1:
+        return
+    own = {name: _shortened(value) for name, value in sorted((job or {}).items())}
+    first_machine, first = peers.from_the_first(lambda: [this_machine(), own])
+    differs = own != first and job is not None
+    if not peers.total(int(differs)):
+        return
+    other = next(rank for rank in range(peers.world_size) if peers.total(int(differs and rank == peers.rank)))
+    their_machine, theirs = peers.from_rank(other, lambda: [this_machine(), own])
+    names = [name for name in first | theirs if first.get(name) != theirs.get(name)]
+    differences = [_difference(name, theirs.get(name), first.get(name)) for name in names]
+    raise UserError(
+        f"Rank {other}, on {their_machine}, differs from rank 0, on {first_machine}, in: {some(differences, 10)}. "
+        "Give every machine the same command, and copies of the same files. Their paths may differ."
+    )
 
 
 def job_of(flags: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:

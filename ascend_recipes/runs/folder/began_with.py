@@ -1,11 +1,14 @@
 """The settings that a stopped run began with, for those defaults that a run works out by itself."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ascend_recipes.base.console import count, say
 from ascend_recipes.base.fetching.model_files import read_json
+from ascend_recipes.data.batches.sampler import samples_in_a_step
 from ascend_recipes.data.read_options import DATA_VERSION, ReadOptions
 from ascend_recipes.data.samples import lengths, run_data
 from ascend_recipes.data.samples.chat_format import ChatFormat
@@ -17,18 +20,31 @@ _STATE = "trainer_state.json"
 
 
 def settings(flags: Namespace) -> dict[str, Any]:
-    """Return what the checkpoint that this command would continue has recorded, or nothing for a new run."""
+    """Return what the checkpoint that this command would continue has recorded, or nothing for a new run.
+
+    `steps` is the length that the run was to have.
+    """
     candidates = _checkpoints(flags)
     marker = checkpoint.read_marker(candidates[-1]) if candidates else {}
-    return marker.get("run", {}) | marker.get("further_settings", {})
-
-
-def settings_and_length(flags: Namespace) -> dict[str, Any]:
-    """Return those settings, and the `steps` that the run was to take."""
-    for path in reversed(_checkpoints(flags)):
+    recorded = marker.get("run", {}) | marker.get("further_settings", {})
+    for path in reversed(candidates if recorded else []):
         if not checkpoint.damaged_file(path, prefix=_STATE) and (steps := read_json(path / _STATE).get("max_steps")):
-            return settings(flags) | {"steps": steps}
-    return settings(flags)
+            return recorded | {"steps": steps}
+    return recorded
+
+
+def step_cards(flags: Namespace, cards: int, recorded: Mapping[str, Any]) -> int:
+    """Return the number of cards in a step's size. The same command keeps its run's step on any number of cards."""
+    if flags.tokens_per_step:  # which has no cards in it
+        return 1
+    is_the_same_command = recorded.get("step size") == samples_in_a_step(flags)
+    return recorded.get("world_size", cards) if is_the_same_command else cards
+
+
+def say_if_on_other_cards(flags: Namespace, cards: int, step_cards: int) -> None:
+    if step_cards != cards and not flags.tokens_per_step:
+        step = count(samples_in_a_step(flags, step_cards), "sample")
+        say(f"The run began on {count(step_cards, 'card')}, and keeps its step of {step} on {cards}.")
 
 
 def _checkpoints(flags: Namespace) -> list[Path]:
@@ -36,9 +52,10 @@ def _checkpoints(flags: Namespace) -> list[Path]:
     return [named] if named else checkpoint.whole_in(Path(flags.output_dir).expanduser())
 
 
-def prepare_data(flags: Flags, options: ReadOptions, chat_format: ChatFormat, limit: int) -> Data:
+def prepare_data(
+    flags: Flags, recorded: Mapping[str, Any], options: ReadOptions, chat_format: ChatFormat, limit: int
+) -> Data:
     """Prepare the data of the flags, with `--max_length auto` up to `limit`. A resumed run gets it as it first did."""
-    recorded = settings(flags)
     version = recorded.get("data_version", 1) if recorded else DATA_VERSION
     options = replace(options, data_version=version)
     if flags.max_length == lengths.AUTO and version == 1:  # which had no `auto`

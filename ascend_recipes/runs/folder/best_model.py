@@ -11,6 +11,7 @@ from ascend_recipes.base.console import count, say
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.runs.folder import checkpoint
 from ascend_recipes.runs.folder.curves import Curves, points_of
+from ascend_recipes.runs.folder.peers import Peers
 from ascend_recipes.runs.options.automatic import Chosen
 
 ROWS_THAT_TELL = 50  # held out. Among fewer, the best score is mostly luck
@@ -32,13 +33,18 @@ def automatic_delivery(flags: Namespace, heldout: Samples) -> dict[str, Chosen]:
 class BestModel(TrainerCallback):
     """Keeps `state.best_model_checkpoint` right. With `patience`, it stops after that many evaluations without gain."""
 
-    def __init__(self, folder: Path, patience: int | None, score: str) -> None:
-        self._folder, self._patience, self._score = folder, patience, score
+    def __init__(self, folder: Path, patience: int | None, score: str, peers: Peers) -> None:
+        self._folder, self._patience, self._score, self._peers = folder, patience, score, peers
 
     def update(self, state: TrainerState) -> str | None:
-        """Name the best of the whole checkpoints in the state, and return it."""
-        if ranked := _best_first(self._folder, state, self._score):
-            state.best_model_checkpoint, state.best_global_step = str(ranked[0]), checkpoint.step_of(ranked[0])
+        """Name the best of the first machine's checkpoints in the state, and return it. All ranks must call this."""
+
+        def on_the_first() -> list[Any]:
+            if ranked := _best_first(self._folder, state, self._score):
+                return [str(ranked[0]), checkpoint.step_of(ranked[0])]
+            return [state.best_model_checkpoint, state.best_global_step]
+
+        state.best_model_checkpoint, state.best_global_step = self._peers.from_the_first(on_the_first)
         return state.best_model_checkpoint
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -52,15 +58,12 @@ class BestModel(TrainerCallback):
         if not control.should_training_stop:
             self._apply_patience(state, control)
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.update(state)
-
     def _apply_patience(self, state: TrainerState, control: TrainerControl) -> None:
         costs = _costs(state, self._score)
         if not costs or not self._patience:
             return
         best = min(costs, key=costs.__getitem__)
-        if best == state.global_step and not (self._folder / f"checkpoint-{best}").exists():
+        if best == state.global_step and not self._peers.from_the_first((self._folder / f"checkpoint-{best}").exists):
             control.should_save = True  # whatever --save_steps says, since these weights may be the ones delivered
         if sum(step > best for step in costs) >= self._patience:
             evaluations = count(self._patience, "evaluation")
@@ -97,8 +100,6 @@ class BestAfterABadEnd(TrainerCallback):
     def _decide(self, args: TrainingArguments, state: TrainerState) -> None:
         best = state.best_model_checkpoint
         can_go_back = best and checkpoint.step_of(Path(best)) < state.global_step and not self._keeps_the_last
-        if getattr(args, "deepspeed", None) and args.save_only_model:  # DeepSpeed loads only its own files
-            can_go_back = False
         curves = self._curves.with_history(state.log_history)
         by_loss = score_names.chosen(args.metric_for_best_model) == "loss"
         has_ended_badly = curves.divergence() or (by_loss and curves.has_overfitted())
@@ -111,7 +112,7 @@ def delivered(args: TrainingArguments, state: TrainerState) -> str | None:
     return Path(best).name if args.load_best_model_at_end and best else None
 
 
-def announce_delivery(args: TrainingArguments, state: TrainerState) -> str | None:
+def announce_delivery(args: TrainingArguments, state: TrainerState, peers: Peers) -> str | None:
     """If a run ends with its best checkpoint's weights in place of its last, say so, and return that checkpoint.
 
     All ranks must call this. A damaged checkpoint is set aside, and the next best takes its place.
@@ -119,7 +120,8 @@ def announce_delivery(args: TrainingArguments, state: TrainerState) -> str | Non
     if not (args.load_best_model_at_end and state.best_model_checkpoint):
         return None
     score = score_names.chosen(args.metric_for_best_model)
-    state.best_model_checkpoint, title = _best_undamaged(args, state, score), score_names.in_a_sentence(score)
+    state.best_model_checkpoint = peers.from_the_first(lambda: _best_undamaged(Path(args.output_dir), state, score))
+    title = score_names.in_a_sentence(score)
     if state.best_model_checkpoint:
         say(f"Delivering the weights of {state.best_model_checkpoint}, which has the best held-out {title}.")
     else:
@@ -127,16 +129,11 @@ def announce_delivery(args: TrainingArguments, state: TrainerState) -> str | Non
     return state.best_model_checkpoint
 
 
-def _best_undamaged(args: TrainingArguments, state: TrainerState, score: str) -> str | None:
-    """Return the best checkpoint whose files are as they were saved. The first rank reads those of the run's folder."""
-    folder = Path(args.output_dir)
-    if args.should_save:
-        for path in _best_first(folder, state, score):
-            if not checkpoint.set_aside_if_damaged(path):
-                break
-    args.distributed_state.wait_for_everyone()
-    if ranked := _best_first(folder, state, score):
-        return str(ranked[0])
+def _best_undamaged(folder: Path, state: TrainerState, score: str) -> str | None:
+    """Return the best checkpoint whose files are as they were saved."""
+    for path in _best_first(folder, state, score):
+        if not checkpoint.set_aside_if_damaged(path):
+            return str(path)
     elsewhere = Path(state.best_model_checkpoint)  # as after --resume_from_checkpoint of another folder
     return str(elsewhere) if elsewhere.is_dir() and not checkpoint.damaged_file(elsewhere) else None
 

@@ -1,20 +1,37 @@
 """A checkpoint on the disk: a folder that Trainer wrote, and our marker, which says that it is whole."""
 
 import json
+import re
 import shutil
 import tempfile
 import zlib
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.runs.folder import run_folder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARKER = "complete.json"  # written last: Trainer saves in place, so a folder without it may be half-written
 _FILES_AT_ONCE = 8  # that are read for their checksums; under ZeRO, each rank has written one
 _NEVER_START_WITH_ZEROS = (".pt", ".pth", ".safetensors", ".json")
+_SHARD = re.compile(r"zero_pp_rank_(\d+)_")  # in the name of a file that only that rank writes and reads
+# What a run needs in order to go on, beside the weights.
+_TRAINING_STATE = ("global_step*", "latest", "zero_to_*.py", "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*")
+
+Listing = dict[str, list[int]]  # by a file's name, its size and its checksum
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How a checkpoint differs from one that has all of a run's state in its own folder."""
+
+    elsewhere: Listing = field(default_factory=dict)  # the shards that other machines keep
+    weights_only: bool = False
+    may_be_reduced: bool = False  # to its weights, once a newer one is whole
 
 
 def step_of(checkpoint: Path) -> int:
@@ -38,7 +55,9 @@ def read_marker(checkpoint: Path) -> dict[str, Any]:
     return marker if intact else {}
 
 
-def write_marker(checkpoint: Path, run: dict[str, Any], further_settings: dict[str, Any]) -> None:
+def write_marker(
+    checkpoint: Path, run: dict[str, Any], further_settings: dict[str, Any], kind: Kind | None = None
+) -> None:
     """Mark a checkpoint as whole, once all its files are on the disk.
 
     `run` and `further_settings` say which run it belongs to. Release 0.1 fails on a key of `run` that it does not know.
@@ -46,13 +65,76 @@ def write_marker(checkpoint: Path, run: dict[str, Any], further_settings: dict[s
     run_folder.require_written(checkpoint)
     files = {name: length for name, length in run_folder.sizes(checkpoint).items() if name != MARKER}
     marker = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 2,
         "run": run,
         "further_settings": further_settings,
         "files": files,
         "crc32": _checksums(checkpoint, list(files)),
     }
-    run_folder.write_last(checkpoint / MARKER, json.dumps(marker), after=[*checkpoint.rglob("*"), checkpoint.parent])
+    marker |= {name: value for name, value in vars(kind or Kind()).items() if value}
+    _write(checkpoint, marker, after=[*checkpoint.rglob("*"), checkpoint.parent])
+
+
+def _write(checkpoint: Path, marker: dict[str, Any], after: list[Path]) -> None:
+    """Write the marker. It says version 3 only if a reader of version 2 would miss something in the folder."""
+    if marker.get("elsewhere") or marker.get("weights_only") or marker["run"].get("ZeRO stage") == 2:
+        marker = marker | {"format_version": FORMAT_VERSION}
+    run_folder.write_last(checkpoint / MARKER, json.dumps(marker), after)
+
+
+def can_be_resumed(checkpoint: Path) -> bool:
+    return not read_marker(checkpoint).get("weights_only")
+
+
+def reduce_to_weights(checkpoint: Path) -> None:
+    """Remove a checkpoint's training state, if it was saved on that understanding. It stays a whole model."""
+    marker = read_marker(checkpoint)
+    if not marker.get("may_be_reduced"):
+        return
+    if not marker.get("weights_only"):  # the marker first, so that a kill leaves it whole
+        state = {path.name for pattern in _TRAINING_STATE for path in checkpoint.glob(pattern)}
+        kept = [name for name in marker["files"] if Path(name).parts[0] not in state]
+        lists = {key: {name: marker[key][name] for name in kept} for key in ("files", "crc32")}
+        _write(checkpoint, marker | lists | {"weights_only": True, "elsewhere": {}}, after=[])
+    remove_training_state(checkpoint)
+
+
+def remove_training_state(checkpoint: Path) -> None:
+    for path in [path for pattern in _TRAINING_STATE for path in checkpoint.glob(pattern)]:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def rank_of_shard(name: str) -> int | None:
+    """Return the rank that a file of ZeRO's belongs to, or None for any other file."""
+    found = _SHARD.search(name)
+    return int(found[1]) if found else None
+
+
+def cards_of_the_shards(marker: dict[str, Any]) -> int:
+    """Return on how many cards a checkpoint was saved under ZeRO, or 0 if it has no shards."""
+    names = [*marker.get("files", {}), *marker.get("elsewhere", {})]
+    return len({rank_of_shard(name) for name in names} - {None})
+
+
+def read_back_shards(checkpoint: Path, ranks: Collection[int]) -> Listing:
+    """Wait until these ranks' shards are on the disk, and read them for their checksums."""
+    shards = {name: length for name, length in run_folder.sizes(checkpoint).items() if rank_of_shard(name) in ranks}
+    if not shards:
+        return {}
+    run_folder.require_written(checkpoint)
+    for path in (*checkpoint.rglob("*"), checkpoint, checkpoint.parent):
+        run_folder.flush(path)
+    return {name: [shards[name], checksum] for name, checksum in _checksums(checkpoint, list(shards)).items()}
+
+
+def intact_among(checkpoint: Path, files: Listing) -> list[str]:
+    """Return those of the listed files that are in this folder, as they were saved."""
+    here = run_folder.sizes(checkpoint)
+    found = _checksums(checkpoint, [name for name, (length, _) in files.items() if here.get(name) == length])
+    return [name for name, checksum in found.items() if checksum == files[name][1]]
 
 
 def damaged_file(checkpoint: Path, prefix: str = "") -> str:

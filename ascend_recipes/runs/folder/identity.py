@@ -24,7 +24,7 @@ from ascend_recipes.runs.folder.run_folder import ELSEWHERE
 
 # A checkpoint would overrule a change to these fields of `TrainingArguments`, or no longer fit.
 _FIXED = """learning_rate lr_scheduler_type warmup_steps optim weight_decay adam_beta1 adam_beta2 adam_epsilon seed
-    data_seed train_sampling_strategy dataloader_drop_last bf16 fp16 world_size"""
+    data_seed train_sampling_strategy dataloader_drop_last bf16 fp16"""
 _FOLLOW_THE_HELDOUT_LOSS = ("reduce_lr_on_plateau", "greedy")  # schedules that each evaluation moves
 _LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_targets", "lora_variant")
 _OF_LORA = (*_LORA_SHAPE, "lora_dropout")
@@ -35,7 +35,7 @@ OBJECTIVE_CLASS = "class of objective"  # a further setting, since a subclass ma
 NEXT_TOKEN = "next_token"  # the objective of a checkpoint that names none
 # What a marker means if it lacks the key.
 _WHERE_UNSTATED = {"quantize": "none", "adapter": "", "ZeRO stage": 0, "objective": NEXT_TOKEN, "yarn_factor": None}
-_WHERE_UNSTATED |= {"lora_variant": "plain", "add_tokens": None}
+_WHERE_UNSTATED |= {"lora_variant": "plain", "add_tokens": None, "tokens_per_step": None}
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Tuning:
     objective_settings: dict[str, Any] = field(default_factory=dict)
     lora_variant: str | None = None
     add_tokens: list[str] | None = None
+    tokens_per_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,10 @@ class RunIdentity:
     lora_changes: Callable[[Path], list[str]] | None = None
 
     @classmethod
-    def of(cls, model: ModelSource, tuning: Tuning, args: TrainingArguments, data: Data) -> "RunIdentity":
+    def of(
+        cls, model: ModelSource, tuning: Tuning, args: TrainingArguments, data: Data, step_cards: int | None = None
+    ) -> "RunIdentity":
+        """Describe a run. Its step is that of `step_cards`, where those are not the cards that it runs on."""
         settings = {
             "data": data.fingerprint(),
             "step size": samples_in_a_step(args),
@@ -75,10 +79,11 @@ class RunIdentity:
             "lora_alpha": tuning.lora_alpha,
             "lora_targets": tuning.lora_targets,
             **{name: getattr(args, name) for name in _FIXED.split()},
+            "world_size": step_cards or args.world_size,
         }
         if tuning.objective != NEXT_TOKEN:  # or release 0.1, which lacks the key, could not read the marker
             settings["objective"] = tuning.objective
-        for name in ("yarn_factor", "lora_variant", "add_tokens"):
+        for name in ("yarn_factor", "lora_variant", "add_tokens", "tokens_per_step"):
             if (value := getattr(tuning, name)) and value != _WHERE_UNSTATED[name]:
                 settings[name] = value
         further = {
@@ -95,6 +100,11 @@ class RunIdentity:
             further |= {name: getattr(args, name) for name in ("eval_strategy", "eval_steps", "eval_delay")}
         return cls(model, settings, further)
 
+    @property
+    def step_size(self) -> int:
+        """The samples in a step, over all cards."""
+        return _with_the_whole_step(self.settings)["step size"]
+
     def describe(self) -> dict[str, Any]:
         """Return what a checkpoint's marker records. The sample of the weights is empty until they are fetched."""
         folder = self.model.folder()
@@ -108,7 +118,8 @@ class RunIdentity:
 
     def require_same(self, checkpoint: Path, recorded: dict[str, Any]) -> None:
         """Refuse a checkpoint whose marker describes another run."""
-        now, earlier = _WHERE_UNSTATED | self.describe() | self.further_settings, _WHERE_UNSTATED | recorded
+        now = _with_the_whole_step(_WHERE_UNSTATED | self.describe() | self.further_settings)
+        earlier = _with_the_whole_step(_WHERE_UNSTATED | recorded)
         if not now["model weights"]:
             earlier.pop("model weights", None)
         if not has_weights(self.model.folder()):  # a download that was cut short has only some
@@ -128,7 +139,8 @@ class RunIdentity:
         """Return what a script has changed in its trainer's `args` since this was made, with `more`, as JSON has it."""
         at_first = self.settings | self.further_settings
         now = {name: getattr(args, name) for name in (*_FIXED.split(), "max_grad_norm")}
-        now |= {"step size": step_size // args.world_size, "lr_scheduler_kwargs": args.lr_scheduler_kwargs or {}}
+        now["step size"] = step_size // self.settings["world_size"]
+        now["lr_scheduler_kwargs"] = args.lr_scheduler_kwargs or {}
         now = json.loads(json.dumps(now | dict(more), default=str))
         return {name: value for name, value in now.items() if value != at_first.get(name)}
 
@@ -138,11 +150,22 @@ def refuse_changes(checkpoint: Path, changed: list[str]) -> None:
     if changed:
         message = f"{checkpoint} is of a run with another {some(changed)}. {ELSEWHERE}, or repeat that run's command."
         if not any(name in _SHAPE for name in changed):
-            flag = "--adapter" if (checkpoint / "adapter_config.json").exists() else "--model"
-            message += f" To start the new run from its weights, add {flag} {checkpoint}."
+            message += f" {starting_from(checkpoint)}"
         if changed == ["data"]:
             message += " If you have upgraded, and the files are the same, see CHANGELOG.md for how to go on."
         raise UserError(message)
+
+
+def starting_from(checkpoint: Path) -> str:
+    """Return the advice for a checkpoint that can't be continued."""
+    flag = "--adapter" if (checkpoint / "adapter_config.json").exists() else "--model"
+    return f"To start the new run from its weights, add {flag} {checkpoint}."
+
+
+def _with_the_whole_step(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with the step of all cards together, which is what the result depends on."""
+    others = {name: value for name, value in settings.items() if name != "world_size"}
+    return others | {"step size": settings["step size"] * settings.get("world_size", 1)}
 
 
 def _is_same(name: str, earlier: Any, now: Any) -> bool:

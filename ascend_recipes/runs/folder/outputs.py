@@ -28,6 +28,7 @@ from ascend_recipes.runs.options.automatic import Chosen
 from ascend_recipes.runs.serving import answer_files, stock_files
 
 FORMAT_VERSION = 2  # of summary.json, and of the JSONL files beside it
+UNDER_WAY = "under_way.json"  # until there is a summary, the part of it that the tools need for a checkpoint
 _START = "start adapter"  # in Trainer's saved state, the hash of its weights as the run began
 
 
@@ -63,6 +64,43 @@ class Metrics(TrainerCallback):
             for entry in (entry for entry in entries if "loss" in entry):
                 line = {"step": entry["step"], **entry, **scores.get(entry["step"], {})}
                 print(json.dumps(_with_nulls(line)), file=out)
+
+
+class UnderWay(TrainerCallback):
+    """Writes what lets the tools open a checkpoint before the run has ended. It must come after `Metrics`."""
+
+    def __init__(
+        self,
+        data: Data,
+        model: ModelSource,
+        chat_format: ChatFormat,
+        settings: Mapping[str, Any],
+        facts: dict[str, Any],
+    ) -> None:
+        self._data, self._model, self._chat_format = data, model, chat_format
+        self._settings, self._facts = settings, facts
+        self._is_written = False
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if args.should_save and not self._is_written:
+            self._is_written, folder = True, Path(args.output_dir)
+            self._chat_format.tokenizer.save_pretrained(folder)
+            described = self._facts | _for_the_tools(args, state, self._data, self._model, self._settings)
+            run_folder.write_last(folder / UNDER_WAY, json.dumps(described, indent=2, ensure_ascii=False) + "\n", [])
+
+
+def _for_the_tools(
+    args: TrainingArguments, state: TrainerState, data: Data, model: ModelSource, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return what the tools need, which may start in another folder, and after the model's files were replaced."""
+    honoured = {name: value for name, value in settings.items() if name not in stock_flags.REFUSED}
+    return {
+        "format_version": format_version_for(settings),
+        "base_model": model.describe(),
+        "start_adapter": _describe_adapter(settings.get("adapter"), state),
+        "training_rows": data.describe_training_rows(),
+        "settings": {**honoured, **data.settings, "optim": args.optim},
+    }
 
 
 def _is_older_than_the_run(adapter: Path, args: TrainingArguments) -> bool:
@@ -120,7 +158,6 @@ def write_summary(
     evaluations = [_evaluation(entry, kind) for entry in history if score_names.is_an_evaluation(entry)]
     score = score_names.chosen(args.metric_for_best_model)
     curves = Curves.of(history, data.heldout)
-    honoured = {name: value for name, value in settings.items() if name not in stock_flags.REFUSED}
     summary = {
         "format_version": format_version_for(settings),
         **facts,
@@ -138,11 +175,7 @@ def write_summary(
         "overfitted": curves.has_overfitted(),
         "undertrained": bool(curves.recent_fall()),
         "automatic_settings": {name: asdict(one) for name, one in chosen.items()},
-        # For the tools, which may start in another folder, and after the model's files were replaced.
-        "base_model": model.describe(),
-        "start_adapter": _describe_adapter(settings.get("adapter"), state),
-        "training_rows": data.describe_training_rows(),
-        "settings": {**honoured, **data.settings, "optim": args.optim},
+        **_for_the_tools(args, state, data, model, settings),
     }
     steps, shown = [entry for entry in history if "loss" in entry], kind.own_score if score == "loss" else score
     rewards.plot(folder / "rewards.png", steps, evaluations, kind.plots, summary["reward_changed_at"])
@@ -151,6 +184,7 @@ def write_summary(
     answer_files.write(folder, data.answer_set)
     written = [path for path in folder.iterdir() if path.is_file()]
     run_folder.write_last(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n", written)
+    (folder / UNDER_WAY).unlink(missing_ok=True)
     _say_result(summary, shown)
     for advice in curves.advice(args.load_best_model_at_end, state.best_model_checkpoint, by_loss=score == "loss"):
         say(advice)
@@ -163,7 +197,7 @@ def _say_undertrained(args: TrainingArguments, at_half: float, at_the_end: float
         command = this_recipe_again("--max_steps", 2 * args.max_steps)
     else:
         command = this_recipe_again("--num_train_epochs", f"{2 * args.num_train_epochs:g}")
-    can_go_on = checkpoint.whole_in(Path(args.output_dir))
+    can_go_on = any(map(checkpoint.can_be_resumed, checkpoint.whole_in(Path(args.output_dir))))
     say(
         f"The model is undertrained: in the run's second half, the held-out loss still fell from {at_half:.3f} to "
         f"{at_the_end:.3f}. {'To go on' if can_go_on else 'To train for longer, with a new --output_dir'}: {command}"

@@ -1,29 +1,24 @@
-"""A run's output folder: it is ours, nobody else trains in it, every machine sees it, and its files are whole."""
+"""A run's output folder: it is ours, nobody else trains in it, and its files are whole."""
 
 import errno
 import fcntl
 import json
 import os
 import re
-import secrets
 import shutil
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.data.files.sources import RUN_MARKER
-
-if TYPE_CHECKING:
-    from transformers import TrainingArguments
 
 ELSEWHERE = "Choose another --output_dir"
 _WRITTEN = [  # what a run may write into its folder, beside the marker
     *("summary.json", "summary.tmp", "plan.json", "metrics.jsonl", "heldout.jsonl", "rejected.jsonl", "loss.png"),
     *("heldout_origins.jsonl", "trained_questions.npy", "checkpoint-*", "runs", "training_args.bin"),
     *("choices.json", "choices.tmp", "rewards.png", "serve.sh", "serving_template.jinja", "rollouts.jsonl"),
-    *("rollout_adapters", "rollout_server", "training_examples.jsonl"),
+    *("rollout_adapters", "rollout_server", "training_examples.jsonl", ".resuming", "under_way.*"),
     *("answer_labels.json", "answer_labels.gbnf", "answer_schema.json"),
     *("README.md", "adapter_*", "config.json", "generation_config.json", "model*.safetensors*", "model-*-of-*"),
     *("tokenizer*", "chat_template.jinja", "chat_template.json", "additional_chat_templates"),
@@ -80,25 +75,6 @@ def _is_ours(folder: Path) -> bool:
     if content is None or not _OUR_MARKER.fullmatch(content):
         raise UserError(f"The run would write into or over {path}, which is not one of ours. {ELSEWHERE}.")
     return True
-
-
-def require_shared(folder: Path, args: "TrainingArguments", total: Callable[[int], int]) -> None:
-    """Refuse a folder that not every rank sees: each writes its part of a checkpoint, and reads the others'.
-
-    All ranks must call this. `total` sums a number over them.
-    """
-    probe = folder / f".probe-{total(secrets.randbelow(2**24) if args.should_save else 0)}"  # exact in fp32
-    if args.should_save:
-        probe.touch()
-    args.distributed_state.wait_for_everyone()
-    is_shared = not total(not probe.exists())
-    if args.should_save:
-        probe.unlink()
-    if not is_shared:
-        raise UserError(
-            f"{folder} is not the same folder on every machine, so no checkpoint would be whole. Put --output_dir on "
-            "storage that they share, or pass --save_strategy no."
-        )
 
 
 def require_written(folder: Path) -> None:

@@ -1,20 +1,22 @@
-"""The settings that choose themselves: the learning rate, the number of epochs and the warm-up.
+"""The settings that choose themselves: the learning rate, the length of the run, and those for plain text.
 
 docs/settings.md gives the rule, and the published results that its constants come from.
 """
 
+import json
 import math
+import shlex
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ascend_recipes.base.console import count, say
-from ascend_recipes.data.batches.sampler import StepSampler, samples_in_a_step, total_steps
+from ascend_recipes.data.batches.sampler import steps_in_an_epoch, total_steps
 from ascend_recipes.data.samples.run_data import Data
 
 AUTO = "auto"
-FLAGS = ("learning_rate", "num_train_epochs", "warmup_steps")
+FLAGS = ("learning_rate", "num_train_epochs", "warmup_steps", "weight_decay", "adam_beta2")
 
 _RATE, _WIDTH, _ALPHA = 4e-4, 4096, 32  # LoRA's rate in a short run, for a model of that width and with that alpha
 _HIGHEST_RATE, _HIGHEST_RATE_OF_A_LLAMA = 1e-3, 2e-3
@@ -27,6 +29,11 @@ _MOST_SAMPLES_SEEN = 25_000  # in all epochs together, unless one epoch alone ha
 _STEPS_FOR_EXACT_ANSWERS, _STEPS_FOR_FREE_TEXT = 200, 64  # that a run on little data should reach
 _WARM_UP = 0.05  # of the steps
 _WITHOUT_A_WARM_UP = ("constant", "reduce_lr_on_plateau", "greedy")
+_FEWEST_TOKENS_IN_A_STEP, _MOST_TOKENS_IN_A_STEP = 2**12, 2**19
+_STEPS_FOR_A_CORPUS = 200  # that an epoch should have, before its steps grow
+_ON_TEXT = {"weight_decay": 0.1, "adam_beta2": 0.95, "lr_scheduler_type": "cosine_with_min_lr"}
+_ON_CHATS = {"weight_decay": 0.0, "adam_beta2": 0.999, "lr_scheduler_type": "cosine"}
+_FLOOR = {"min_lr_rate": 0.1}
 KEPT = "the run keeps what it had"
 
 
@@ -50,16 +57,35 @@ def choose(
     flags: Namespace, model: ModelFacts, data: Data, cards: int, began_with: Mapping[str, Any]
 ) -> dict[str, Chosen]:
     """Return a value for each of the flags that is `auto`. `began_with` is a resumed run's, which keeps its own."""
-    step_size = samples_in_a_step(flags, cards)
-    in_an_epoch = max(1, len(StepSampler(len(data.train), step_size, drop_last=flags.dataloader_drop_last)))
+    in_an_epoch = max(1, steps_in_an_epoch(data.train, flags, cards))
     chosen = _length(flags, data, in_an_epoch, began_with) if flags.num_train_epochs == AUTO else {}
     length = vars(flags) | {name: one.value for name, one in chosen.items()}
     steps = total_steps(length["max_steps"], length["num_train_epochs"], in_an_epoch)
     by_the_rule = {"learning_rate": _rate(flags, model, data, steps), "warmup_steps": _warm_up(flags, steps)}
+    usual, why = (
+        (_ON_CHATS, "the usual one for chats") if data.has_chats else (_ON_TEXT, "the usual one for plain text")
+    )
+    by_the_rule |= {name: Chosen(value, why) for name, value in usual.items()}
     for name, one in by_the_rule.items():
         if getattr(flags, name) == AUTO:
             chosen[name] = Chosen(began_with[name], KEPT) if name in began_with else one
+    schedule = chosen.get("lr_scheduler_type")
+    if schedule and schedule.value == _ON_TEXT["lr_scheduler_type"] and not flags.lr_scheduler_kwargs:
+        floor = began_with.get("lr_scheduler_kwargs")
+        chosen["lr_scheduler_kwargs"] = Chosen(floor, KEPT) if floor else Chosen(_FLOOR, "the rate ends at a tenth")
     return chosen
+
+
+def tokens_per_step(data: Data, began_with: Mapping[str, Any]) -> Chosen | None:
+    """Return the size of a step for plain text, whose rows may have any length. Other steps are counted in samples."""
+    if began_with:
+        return Chosen(began_with["tokens_per_step"], KEPT) if began_with.get("tokens_per_step") else None
+    if data.has_chats:
+        return None
+    total = int(data.train.tokens().sum())
+    wanted = 2 ** int(math.log2(max(1, total / _STEPS_FOR_A_CORPUS)))
+    tokens = min(max(wanted, _FEWEST_TOKENS_IN_A_STEP), _MOST_TOKENS_IN_A_STEP)
+    return Chosen(tokens, f"for plain text of {total:,} tokens, on any number of cards")
 
 
 def announce(chosen: Mapping[str, Chosen]) -> None:
@@ -69,6 +95,8 @@ def announce(chosen: Mapping[str, Chosen]) -> None:
 
 
 def _as_typed(value: Any) -> str:
+    if isinstance(value, dict):
+        return shlex.quote(json.dumps(value))
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
 
@@ -76,6 +104,8 @@ def _length(flags: Namespace, data: Data, in_an_epoch: int, began_with: Mapping[
     if flags.max_steps > 0:
         return {"num_train_epochs": Chosen(flags.max_steps / in_an_epoch, "it follows from --max_steps")}
     if not (steps := began_with.get("steps")):
+        if flags.lora_rank is None and not data.has_chats:
+            return {"num_train_epochs": Chosen(1, "the usual one for training all weights on plain text")}
         return {"num_train_epochs": _epochs(data, in_an_epoch)}
     chosen = {"num_train_epochs": Chosen(steps / in_an_epoch, KEPT)}
     return chosen | {"max_steps": Chosen(steps, KEPT)} if steps % in_an_epoch else chosen

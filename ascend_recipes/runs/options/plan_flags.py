@@ -30,6 +30,8 @@ class PlanOptions:
     plan: bool = False
     chip: str | None = None
     cards: int | None = None
+    tokens_per_step: int | None = None
+    step_cards: int | None = None  # no flag: the cards in the step's size, which a resumed run keeps
 
 
 def add(parser: Parser) -> None:

@@ -11,7 +11,7 @@ from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import adapter_config, clients
 from ascend_recipes.base.parser import Parser, number
 from ascend_recipes.data.files import sources
-from ascend_recipes.runs.options import foreign_flags, plan_flags, stock_flags
+from ascend_recipes.runs.options import automatic, foreign_flags, plan_flags, stock_flags
 from ascend_recipes.runs.options.flags import add_eval_fraction, add_model_flags, add_reading_flags
 
 Adjust = Callable[[Parser], object]
@@ -21,7 +21,7 @@ FlagsOfAConfig = Callable[[str, int, int], dict[str, Any]]
 StoppedRun = Callable[[argparse.Namespace], dict[str, Any]]
 
 _DATA_FLAGS = ("data", "eval_data")
-# The values of the flags that a recipe without LoRA or without quantisation does not take.
+# The values of the flags that a recipe does not take unless its defaults name them.
 _NOT_TAKEN = {
     "lora_rank": None,
     "lora_alpha": None,
@@ -31,7 +31,9 @@ _NOT_TAKEN = {
     "add_tokens": None,
     "adapter": None,
     "quantize": "none",
+    "tokens_per_step": None,
 }
+_SIZING_A_STEP = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class Flags(argparse.Namespace):
@@ -91,6 +93,13 @@ def _make_parser(description: str | None, defaults: Mapping[str, Any], adjust: A
     add("--plain", action="store_true", help="stock attention and loss, one sample at a time")
     add("--patience", type=number(int, 1), metavar="N", help="stop after N evaluations with no better held-out score")
     add("--free_answers", action="store_true", help="score the held-out answers without holding them to labels or keys")
+    if "tokens_per_step" in defaults:
+        add(
+            "--tokens_per_step",
+            type=stock_flags.auto_or_a_count,
+            metavar="N",
+            help="on all cards; auto is for plain text",
+        )
     if "quantize" in defaults:
         add("--quantize", choices=["none", "nf4", "int8"], help="how the frozen base is held (%(default)s)")
 
@@ -161,12 +170,27 @@ def _read(
             )
     if flags_of_a_config and flags.deepspeed != "auto" and not stock_flags.is_off(flags.deepspeed):
         flags = _with_the_values_of_its_zero_config(parser, argv, flags, flags_of_a_config)
+    if vars(flags).get("tokens_per_step"):
+        _choose_how_a_step_is_sized(parser, argv, flags)
     if "add_tokens" in flags:
         flags.add_tokens = _listed(flags.add_tokens) or None
     if isinstance(vars(flags).get("lora_targets"), list):
         names = re.findall(r"[^\s,，]+", " ".join(flags.lora_targets))
         flags.lora_targets = "all-linear" if names in (["all-linear"], ["all"], []) else names
     return flags
+
+
+def _choose_how_a_step_is_sized(parser: Parser, argv: Sequence[str] | None, flags: argparse.Namespace) -> None:
+    """Have a batch size from the command line take the place of the recipe's --tokens_per_step."""
+    now = {name: parser.get_default(name) for name in (*_SIZING_A_STEP, "tokens_per_step")}
+    parser.set_defaults(**dict.fromkeys(now))
+    typed = vars(parser.read(argv))
+    parser.set_defaults(**now)
+    given = [name for name in _SIZING_A_STEP if typed[name] is not None]
+    if given and typed["tokens_per_step"] not in (None, automatic.AUTO):
+        raise UserError(f"--tokens_per_step and --{given[0]} both size a step. Give only one of them.")
+    if given:
+        flags.tokens_per_step = None
 
 
 def _with_its_own_layers(
@@ -190,6 +214,8 @@ def _with_the_values_of_its_zero_config(
     if not (values := flags_of_a_config(flags.deepspeed, flags.per_device_train_batch_size, cards)):
         return flags
     parser.set_defaults(**values)
+    if "tokens_per_step" in flags and values.keys() & set(_SIZING_A_STEP):
+        parser.set_defaults(tokens_per_step=None)
     again = parser.read(argv)
     if taken := [f"--{name} {value}" for name, value in values.items() if vars(again)[name] != vars(flags)[name]]:
         say(f"From {flags.deepspeed}: {' '.join(taken)}")

@@ -30,9 +30,9 @@ _REFUSED_BECAUSE = {
         "do_predict"
     ),
     "a checkpoint must let the run continue exactly": (
-        "save_only_model save_on_each_node enable_jit_checkpoint ignore_data_skip "
-        "restore_callback_states_from_checkpoint"
+        "enable_jit_checkpoint ignore_data_skip restore_callback_states_from_checkpoint"
     ),
+    "a run finds out by itself whether the machines share a folder": "save_on_each_node",
     "the output folder holds rows of your data; upload the adapter yourself": (
         "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"
     ),
@@ -102,6 +102,8 @@ def add(parser: Parser) -> None:
             action.nargs = "+"
         elif action.dest in automatic.FLAGS:
             action.type = _auto_or_a_number
+        elif action.dest == "save_total_limit":
+            action.type = auto_or_a_count
         group._add_action(action)
     # Unlike the other twins, it takes fewer values than our flag, for which 1 is one step.
     ratio = ("--warmup_ratio", "--warmup-ratio")
@@ -116,6 +118,10 @@ def _auto_or_a_number(text: str) -> str | float:
         return automatic.AUTO if text.lower() == automatic.AUTO else float(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor auto") from None
+
+
+def auto_or_a_count(text: str) -> str | int:
+    return automatic.AUTO if text.lower() == automatic.AUTO else number(int, 0)(text)
 
 
 def _auto_or_a_share(text: str) -> str | float:

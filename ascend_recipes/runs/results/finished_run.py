@@ -10,7 +10,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from ascend_recipes.base.commands import quoted, tool
-from ascend_recipes.base.console import UserError, first_line, say
+from ascend_recipes.base.console import UserError, first_line, say, some
 from ascend_recipes.base.fetching import model_files, yarn
 from ascend_recipes.base.parser import Remembered, pick
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
@@ -20,8 +20,7 @@ from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import labels
 from ascend_recipes.data.samples.run_data import shared_prompt
-from ascend_recipes.runs.folder import outputs
-from ascend_recipes.runs.folder.checkpoint import MARKER
+from ascend_recipes.runs.folder import checkpoint, outputs
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
 
 MERGED_SUMMARY = "tuning.json"  # in a merged folder: what the tools need of the run's summary
@@ -111,7 +110,13 @@ class FinishedRun:
     @property
     def is_merged(self) -> bool:
         """Whether it is a standalone model, and no run's own folder."""
-        return not (self.folder / "summary.json").is_file()
+        return not any((self.folder / name).is_file() for name in ("summary.json", outputs.UNDER_WAY))
+
+    @property
+    def has_lost_its_base(self) -> bool:
+        """Whether it is a fully tuned run whose start has been deleted. Only a comparison with that needs it."""
+        is_gone = self.base.startswith("/") and not Path(self.base).exists()
+        return is_gone and not (self.is_adapter or self.is_merged or self.is_base_named)
 
     @property
     def is_adapter(self) -> bool:
@@ -180,6 +185,8 @@ class FinishedRun:
 
     def base_tokenizer(self) -> PreTrainedTokenizerBase:
         """Return the base model's own tokenizer, which lacks any tokens that the run added."""
+        if self.has_lost_its_base:  # full tuning adds none
+            return self.tokenizer()
         return model_files.load_tokenizer(str(self.base_folder(weights=False)))
 
     def base_folder(self, weights: bool = True) -> Path:
@@ -210,9 +217,10 @@ class FinishedRun:
 
 def say_how_to_ship(run: FinishedRun, name: str) -> None:
     """Name the commands that put a run to use. `name` is the run as the user typed it."""
-    if not run.is_merged:
+    has_its_own_script = not run.is_adapter and run.weights == run.folder and (run.folder / "serve.sh").is_file()
+    if not (run.is_merged or has_its_own_script):
         say(f"To serve it with vLLM: {tool('merge', quoted(name), 'my-model')}")
-    elif (run.folder / "serve.sh").is_file():  # a maker's own model has none
+    elif has_its_own_script:  # a maker's own model has none
         say(f"To serve it with vLLM: `bash {quoted(Path(name, 'serve.sh'))}`")
     say(f"To run it in Ollama: {tool('export_gguf', quoted(name), 'my-gguf')}")
 
@@ -242,19 +250,24 @@ def _open_run(name: str, model: str | None, hub: str | None) -> FinishedRun:
         raise UserError(f"{name} is not a folder. {_GIVE}")
     _refuse_named_kernels(weights)
     folder = weights if (weights / RUN_MARKER).exists() or not _is_checkpoint(weights) else weights.parent
-    if not (folder / "summary.json").is_file():
+    described_in = folder / "summary.json"
+    if weights != folder and not described_in.is_file():
+        described_in = folder / outputs.UNDER_WAY
+    if not described_in.is_file():
         if (folder / RUN_MARKER).exists():
+            whole = checkpoint.whole_in(folder) if (folder / outputs.UNDER_WAY).is_file() else []
+            meanwhile = f" Meanwhile, give one of its checkpoints: {some(map(str, whole))}." if whole else ""
             raise UserError(
                 f"The run in {folder} is unfinished. Wait for it or, if it was interrupted, give its training command "
-                "again, which resumes."
+                f"again, which resumes.{meanwhile}"
             )
         if (folder / "config.json").is_file():
             raise UserError(f"{folder} is a model, and no run. If it was merged from one, give that. {_GIVE}")
         inside = sorted(str(path.parent) for path in folder.glob("*/summary.json"))
         raise UserError(f"{folder} is no run: it has no summary.json. {f'Try {inside[0]}.' if inside else _GIVE}")
-    if weights != folder and not (weights / MARKER).is_file():
+    if weights != folder and not (weights / checkpoint.MARKER).is_file():
         raise UserError(f"{weights} is only half written. {_GIVE}")
-    summary, base = read_summary(folder / "summary.json")
+    summary, base = read_summary(described_in)
     run = FinishedRun(folder, weights, summary, model or base, bool(model), hub)
     if not any(weights.glob("adapter_model.safetensors" if run.is_adapter else "model*.safetensors")):
         raise UserError(f"{weights} lacks the trained weights or their config. Copy the whole folder again.")

@@ -19,7 +19,10 @@ from ascend_recipes.models import adapters
 from ascend_recipes.runs.folder import best_model, checkpoint, resuming, run_folder
 from ascend_recipes.runs.folder.curves import Curves
 from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
+from ascend_recipes.runs.folder.machines import Machines
+from ascend_recipes.runs.folder.peers import Peers
 from tests.helpers import support, tiny
+from tests.helpers.machines import played_by_threads
 from tests.helpers.support import RECIPE, ROOT, recipe_flags, refusal, train
 
 GBK = os.fsdecode("订单".encode("gbk"))  # as `unzip` leaves the names of a Windows archive
@@ -165,8 +168,9 @@ def saved(model_folder, args):
     return folders
 
 
-def choose(model, args, total=None, **tuning):
-    return resuming.choose_checkpoint(args, identity(model, args, **tuning), 99, total)
+def choose(model, args, peers=None, **tuning):
+    folders = Machines(Path(args.output_dir), peers or Peers())
+    return str(resuming.choose_checkpoint(args, identity(model, args, **tuning), 99, folders).path)
 
 
 def drop_from_marker(folder, *keys):
@@ -183,14 +187,10 @@ def test_only_the_candidates_for_resuming_are_read(saved, model_folder, args):
 
 
 def test_the_other_ranks_follow_the_first_without_reading(saved, model_folder, args):
-    sums = iter([0, 1, 0, 0])  # for each candidate: all have arrived, and whether the first rank found damage
-    second_rank = {"should_save": False, "world_size": 2}
-    with (
-        mock.patch.multiple(TrainingArguments, **second_rank),
-        mock.patch.object(RunIdentity, "require_same"),
-        mock.patch.object(checkpoint, "checksum_of", side_effect=AssertionError),
-    ):
-        assert choose(model_folder, args, lambda _: next(sums)) == str(saved[1])
+    zero_the_end(saved[2] / "optimizer.pt")
+    with mock.patch.object(checkpoint, "checksum_of", wraps=checkpoint.checksum_of) as read:
+        assert played_by_threads(3, lambda peers: choose(model_folder, args, peers)) == [str(saved[1])] * 3
+    assert read.call_count == 2
 
 
 def test_a_damaged_checkpoint_that_was_named_is_refused_and_kept(saved, model_folder, args):
@@ -220,9 +220,9 @@ def test_a_damaged_best_checkpoint_is_not_delivered(saved, args):
     state = TrainerState(log_history=history, best_model_checkpoint=str(saved[1]))
     args.load_best_model_at_end = True
     zero_the_end(saved[1] / "optimizer.pt")
-    assert best_model.announce_delivery(args, state) == state.best_model_checkpoint == str(saved[0])
+    assert best_model.announce_delivery(args, state, Peers()) == state.best_model_checkpoint == str(saved[0])
     zero_the_end(saved[0] / "optimizer.pt")
-    assert best_model.announce_delivery(args, state) is state.best_model_checkpoint is None
+    assert best_model.announce_delivery(args, state, Peers()) is state.best_model_checkpoint is None
 
 
 @pytest.mark.parametrize(

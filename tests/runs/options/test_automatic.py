@@ -19,7 +19,8 @@ from tests.helpers.support import FULL, QLORA, RECIPE, read_jsonl, run_script, w
 SEVEN_B = ModelFacts(3584, 7.6e9, "qwen2", "bf16")
 FLAGS = dict.fromkeys(automatic.FLAGS, "auto") | {"max_steps": -1, "lr_scheduler_type": "cosine"}
 FLAGS |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "dataloader_drop_last": False}
-FLAGS |= {"lora_rank": 16, "lora_alpha": 32, "lora_variant": "plain"}
+FLAGS |= {"lora_rank": 16, "lora_alpha": 32, "lora_variant": "plain", "tokens_per_step": None}
+FLAGS |= {"weight_decay": 0.0, "adam_beta2": 0.999}
 
 
 def chosen(model=SEVEN_B, samples=800, cards=1, kind=ANSWERS, exact=False, chats=True, **flags):

@@ -41,7 +41,7 @@ PASSED_ON = {
 }
 # These have tests of their own, need a card, or would change this process for the tests that follow.
 OTHERWISE_HONOURED = """gradient_accumulation_steps fp16 activation_checkpointing gradient_checkpointing report_to
-    deepspeed do_train dataloader_pin_memory full_determinism ddp_backend local_rank"""
+    deepspeed do_train dataloader_pin_memory full_determinism ddp_backend local_rank save_only_model"""
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_honoured_flags_arrive_in_the_trainer_and_in_the_loaders_that_we_build(t
     assert [name for name in PASSED_ON if getattr(given, name) == getattr(defaults, name)] == []
     device, data = hardware.choose_device(given.dtype, use_cpu=True), support.prepare(tokenizer, chats)
     args = arguments.start_ranks(
-        arguments.checked_settings(given.replace(report_to=["none"]), device, data), device, support.ZERO_CONFIGS
+        arguments.checked_settings(given.replace(report_to=["none"]), device, data, 1), device, support.ZERO_CONFIGS
     )
     sets = {"train_dataset": data.train, "eval_dataset": data.heldout}
     trainer = PackedTrainer(model=tiny.model(), args=args, fast=FastPath(), micro_batch_tokens=9, **sets)
