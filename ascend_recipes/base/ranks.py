@@ -3,7 +3,12 @@
 from __future__ import annotations  # the doctor may run under an old Python
 
 import os
+import socket
 from dataclasses import dataclass
+
+
+def this_machine() -> str:
+    return f"machine {os.environ.get('NODE_RANK', '0')} ({socket.gethostname()})"
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ from ascend_recipes.data.batches.sampler import StepSampler
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import collectives
 from ascend_recipes.runs.folder import best_model
-from ascend_recipes.runs.folder.progress import bar
 from ascend_recipes.runs.folder.rewards import ChangeOfReward
+from ascend_recipes.runs.watching.progress import bar
 from common.objectives import MISMATCH, PolicyGradient
 from common.recipe import Ready
 from common.training.steps import Step, StepLoader

@@ -17,8 +17,8 @@ from ascend_recipes.data.batches.packing import Sample, Side
 from ascend_recipes.devices import collectives
 from ascend_recipes.models import reference
 from ascend_recipes.models.reference import WithReference
-from ascend_recipes.runs.folder.progress import Progress, bar
 from ascend_recipes.runs.folder.rewards import CollapseWarning
+from ascend_recipes.runs.watching.progress import Progress, bar
 from common.objectives import AnswerLogprobs, Preference
 from common.training.steps import Step, StepBuilder, StepLoader
 from common.training.trainer import PackedTrainer

@@ -23,10 +23,10 @@ from ascend_recipes.base.signals import StopRequest, say_stopped
 from ascend_recipes.devices import collectives, roll_call, zero_checkpoints
 from ascend_recipes.models import saved_weights
 from ascend_recipes.runs.folder import best_model, checkpoint
-from ascend_recipes.runs.folder.bad_steps import Skips
 from ascend_recipes.runs.folder.peers import Peers
-from ascend_recipes.runs.folder.progress import Meter
-from ascend_recipes.runs.folder.stalls import Stage, StallWatch
+from ascend_recipes.runs.watching.bad_steps import Skips
+from ascend_recipes.runs.watching.progress import Meter
+from ascend_recipes.runs.watching.stalls import Stage, StallWatch
 
 PRIVATE_OVERRIDES = (
     "_load_optimizer_and_scheduler",

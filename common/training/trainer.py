@@ -19,8 +19,8 @@ from ascend_recipes.devices import collectives, hardware
 from ascend_recipes.fast.fast_path import FastPath
 from ascend_recipes.fast.walk import Walk
 from ascend_recipes.runs.folder import best_model
-from ascend_recipes.runs.folder.bad_steps import require_finite
-from ascend_recipes.runs.folder.progress import Progress, bar
+from ascend_recipes.runs.watching.bad_steps import require_finite
+from ascend_recipes.runs.watching.progress import Progress, bar
 from common.objectives import NextToken, Objective, ScoredTargets
 from common.training import edits
 from common.training.safe_trainer import SafeTrainer

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ascend_recipes.devices import collectives
 from ascend_recipes.devices.overflow import LARGEST, Watch
-from ascend_recipes.runs.folder.bad_steps import require_finite
+from ascend_recipes.runs.watching.bad_steps import require_finite
 from common.training.trainer import PackedTrainer
 
 _FIRST_SCALE, _HIGHEST_SCALE = 2.0**12, 2.0**16  # a higher start would lose a short run's first steps

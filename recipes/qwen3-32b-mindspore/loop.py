@@ -23,9 +23,9 @@ from ascend_recipes.data.batches.sampler import StepSampler, shuffling_seed, tot
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.runs.folder import best_model, outputs
-from ascend_recipes.runs.folder.bad_steps import Skips, require_finite
 from ascend_recipes.runs.folder.opening import OpenFolder
-from ascend_recipes.runs.folder.progress import Meter, Progress, bar
+from ascend_recipes.runs.watching.bad_steps import Skips, require_finite
+from ascend_recipes.runs.watching.progress import Meter, Progress, bar
 
 from cluster import Cluster
 from model import Qwen3

@@ -27,7 +27,7 @@ from ascend_recipes.memory.formulas import MemoryFormula, ModelShape, Setup
 from ascend_recipes.memory.plan import Plan
 from ascend_recipes.memory.workload import PassSize, Workload
 from ascend_recipes.models import adapters
-from ascend_recipes.runs.folder.bad_steps import Skips
+from ascend_recipes.runs.watching.bad_steps import Skips
 from common.tokenization.encoder import Tokenization
 from common.training.steps import StepBuilder
 from tests.benchmarks import fits as tables
@@ -80,7 +80,8 @@ def adapted_once():
 def plan(seven_b, long_rows, adapted_once, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(adapters, "without_weights", adapted_once)
 
-    def run(*flags, recipe=RECIPE, model=seven_b):
+    def run(*flags, recipe=RECIPE, model=seven_b, step=("--per_device_train_batch_size", 1)):
+        flags = [*step, *flags]  # the rows are text, but stand for chats too
         with pytest.raises(SystemExit) as ended:
             run_script(recipe / "train.py", *recipe_flags(model, long_rows, tmp_path / "out", "--plan", *flags))
         written = json.loads((tmp_path / "out/plan.json").read_text())
@@ -156,6 +157,14 @@ def test_on_cuda_the_plan_counts_what_each_attention_kernel_keeps():
     assert (with_flash.score_bytes(plain)[0], without.score_bytes(plain)[0]) == (0, 28 * 2048**2 * 4)
     behind_a_prefix = job("bf16", PassSize(4096, 32768, 2048, segments=16))
     assert behind_a_prefix.layer(setup).spare >= 3584 * ((4096 + 128 * 16) * 4 + 32768 * 2 * 2)
+
+
+def test_advice_for_steps_in_tokens_fits_when_it_is_pasted(plan):
+    flags = ["--chip", "910B4", "--recompute", "none", "--micro_batch_tokens", 4096]
+    refused = plan(*flags, step=())
+    assert refused["advice"]
+    for way in refused["advice"]:
+        assert plan(*flags, *shlex.split(way["flags"]), "--cards", way["cards"], step=())["fits"]
 
 
 def test_the_parts_are_the_known_figures(plan):
@@ -402,7 +411,7 @@ def test_a_trial_scales_its_time_to_the_run_and_ends_with_the_largest_step(model
 
     monkeypatch.setattr(planted.PackedTrainer, "training_step", step)
     monkeypatch.setattr(
-        "ascend_recipes.runs.folder.progress.time", type("Clock", (), {"perf_counter": lambda: float(sum(taken))})
+        "ascend_recipes.runs.watching.progress.time", type("Clock", (), {"perf_counter": lambda: float(sum(taken))})
     )
     flags = ["--eval_fraction", 0, "--num_train_epochs", 2, "--gradient_accumulation_steps", 8]
     run_script(RECIPE / "train.py", *recipe_flags(model_folder, rows, tmp_path / "out", *flags, "--trial"))

@@ -17,7 +17,7 @@ import common.preflight  # noqa: F401
 # isort: split
 import torch
 
-from ascend_recipes.runs.folder import stalls
+from ascend_recipes.runs.watching import stalls
 from common.training.trainer import PackedTrainer
 
 

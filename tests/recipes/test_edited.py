@@ -7,8 +7,8 @@ import pytest
 
 from ascend_recipes.runs.folder import agreement
 from common import cli
-from tests.helpers import machines
 from tests.helpers.support import RECIPE, read_jsonl, recipe_flags, refusal, run_script, train
+from tests.stand_ins import clusters
 
 TRAINER = "PackedTrainer(**ready.trainer_options)"
 
@@ -148,7 +148,7 @@ def test_a_plan_refuses_the_flags_the_folder_and_the_disk_that_the_run_would(
 
 
 def refusals_of(jobs):
-    return machines.played_by_threads(len(jobs), lambda peers: agreement.require_same(peers, jobs[peers.rank]))
+    return clusters.played_by_threads(len(jobs), lambda peers: agreement.require_same(peers, jobs[peers.rank]))
 
 
 def test_every_rank_hears_which_rank_differs_and_in_what():

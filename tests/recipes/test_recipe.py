@@ -12,7 +12,7 @@ from peft import PeftModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ascend_recipes.runs.folder.progress import Meter
+from ascend_recipes.runs.watching.progress import Meter
 from tests.helpers import support, tiny
 from tests.helpers.reference import assert_close, stock_loss, stock_sequences
 from tests.helpers.support import (

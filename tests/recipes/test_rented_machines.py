@@ -6,10 +6,11 @@ import shutil
 import pytest
 
 from ascend_recipes.runs.folder import checkpoint
-from tests.helpers import machines, support, warm
+from tests.helpers import support, warm
 from tests.helpers.reference import assert_close
 from tests.helpers.support import DPO, FULL, RECIPE, losses, recipe_flags
 from tests.recipes.test_ranks import ROWS, STEPS, TWO, summary, weights
+from tests.stand_ins import clusters
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +59,7 @@ def assert_all_stopped(ends, *said):
 )
 def test_killed_on_one_machine_and_on_both_a_run_resumes_exactly(recipe, config, flags_for, undisturbed, tmp_path):
     folders = [tmp_path / "first", tmp_path / "second"]
-    launch = functools.partial(machines.launch, lambda own: flags_for(recipe, config, 0.3, folders[own]), recipe)
+    launch = functools.partial(clusters.launch, lambda own: flags_for(recipe, config, 0.3, folders[own]), recipe)
     assert_all_stopped(launch(fault="SIGKILL 3 1"), "Another process of this run has ended", "ended by SIGKILL")
     assert all(ended.returncode for ended in launch(fault="SIGKILL 5 all"))
     if config == "none":  # the second machine holds nothing, so another may take its place
@@ -78,7 +79,7 @@ def test_lost_shards_swapped_machines_and_a_full_disk_cost_no_checkpoint(flags_f
     first, second = tmp_path / "first", tmp_path / "second"
 
     def launch(*folders, **more):
-        return machines.launch(lambda own: flags_for(FULL, "zero2", 0.3, folders[own]), FULL, **more)
+        return clusters.launch(lambda own: flags_for(FULL, "zero2", 0.3, folders[own]), FULL, **more)
 
     assert_all_stopped(launch(first, second, fault="full_disk 4 1"), "Another process", "The disk is full")
     assert_all_stopped(launch(second, first), *["give it NODE_RANK=0 again"] * 2)

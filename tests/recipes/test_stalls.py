@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.helpers import machines, support, warm
+from tests.helpers import support, warm
 from tests.helpers.support import GRPO, RECIPE, recipe_flags
+from tests.stand_ins import clusters
 
 pytestmark = pytest.mark.slow
 FLAGS = ["--max_steps", 12, "--eval_fraction", 0, "--save_steps", 99, "--report_to", "none"]
@@ -42,8 +43,8 @@ def test_with_the_link_down_each_machine_gives_a_notice_and_then_the_cause(model
     def flags_of(machine):
         return recipe_flags(model_folder, chats, tmp_path / str(machine), *FLAGS, "--ddp_timeout", 30)
 
-    with machines.namespaces() as inside:
-        ends = machines.launch(flags_of, fault="link_down 6 1", inside=inside, LEAST_PATIENCE="10")
+    with clusters.namespaces() as inside:
+        ends = clusters.launch(flags_of, fault="link_down 6 1", inside=inside, LEAST_PATIENCE="10")
     for ended, other in zip(ends, (1, 0), strict=True):
         notice, _, error = ended.stderr.partition("Error: ")
         assert (ended.returncode, "Traceback" in ended.stderr) == (1, False), ended.stderr

@@ -21,8 +21,8 @@ from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import collectives
-from ascend_recipes.runs.folder.progress import bar
 from ascend_recipes.runs.options.automatic import KEPT, Chosen
+from ascend_recipes.runs.watching.progress import bar
 
 _ROWS_AT_ONCE = 32
 _PIECES_IN_A_BATCH = 2  # without gradients, that many take less memory than the plan has for one piece of a step

@@ -8,8 +8,9 @@ from typing import Any
 
 from ascend_recipes.base.console import UserError, some
 from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.ranks import this_machine
 from ascend_recipes.runs.folder.checkpoint import checksum_of
-from ascend_recipes.runs.folder.peers import Peers, this_machine
+from ascend_recipes.runs.folder.peers import Peers
 
 # Flags that name files, whose contents are compared instead, and flags that have no effect on the result.
 _MAY_DIFFER = """model hub data eval_data columns encoding adapter reward deepspeed output_dir resume_from_checkpoint

@@ -10,9 +10,9 @@ from ascend_recipes.base import score_names
 from ascend_recipes.base.console import count, say
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.runs.folder import checkpoint
-from ascend_recipes.runs.folder.curves import Curves, points_of
 from ascend_recipes.runs.folder.peers import Peers
 from ascend_recipes.runs.options.automatic import Chosen
+from ascend_recipes.runs.watching.curves import Curves, points_of
 
 ROWS_THAT_TELL = 50  # held out. Among fewer, the best score is mostly luck
 

@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ascend_recipes.base.console import UserError, some
+from ascend_recipes.base.ranks import this_machine
 from ascend_recipes.runs.folder import checkpoint
 from ascend_recipes.runs.folder.checkpoint import Listing
-from ascend_recipes.runs.folder.peers import Peers, this_machine
+from ascend_recipes.runs.folder.peers import Peers
 
 
 @dataclass(frozen=True)

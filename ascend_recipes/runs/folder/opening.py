@@ -10,12 +10,13 @@ from transformers import TrainerCallback, TrainingArguments
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching.model_files import ModelSource
+from ascend_recipes.base.ranks import this_machine
 from ascend_recipes.runs.folder import checkpoint, disk, resuming, run_folder, staging
 from ascend_recipes.runs.folder.best_model import BestModel
 from ascend_recipes.runs.folder.disk import DiskUse, SaveOptions
 from ascend_recipes.runs.folder.identity import RunIdentity
 from ascend_recipes.runs.folder.machines import Machines
-from ascend_recipes.runs.folder.peers import Peers, this_machine
+from ascend_recipes.runs.folder.peers import Peers
 from ascend_recipes.runs.folder.saving import Checkpoints
 
 

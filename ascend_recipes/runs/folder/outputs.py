@@ -21,11 +21,11 @@ from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.runs.folder import best_model, checkpoint, resuming, rewards, run_folder
-from ascend_recipes.runs.folder.curves import Curves
-from ascend_recipes.runs.folder.progress import Meter
 from ascend_recipes.runs.options import stock_flags
 from ascend_recipes.runs.options.automatic import Chosen
 from ascend_recipes.runs.serving import answer_files, stock_files
+from ascend_recipes.runs.watching.curves import Curves
+from ascend_recipes.runs.watching.progress import Meter
 
 FORMAT_VERSION = 2  # of summary.json, and of the JSONL files beside it
 UNDER_WAY = "under_way.json"  # until there is a summary, the part of it that the tools need for a checkpoint

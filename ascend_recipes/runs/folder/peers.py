@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +10,6 @@ from typing import Any
 from ascend_recipes.base.console import UserError
 
 _BYTES_AT_ONCE = 2**23  # a sum, which tells the others a length, is exact up to 2**24
-
-
-def this_machine() -> str:
-    return f"machine {os.environ.get('NODE_RANK', '0')} ({socket.gethostname()})"
 
 
 @dataclass(frozen=True)

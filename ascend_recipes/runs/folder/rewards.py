@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import say, some
 from ascend_recipes.data.kinds.row_kind import Plots
-from ascend_recipes.runs.folder.curves import points_of
+from ascend_recipes.runs.watching.curves import points_of
 
 EARLIER = "earlier_"  # in Trainer's log, marks held-out figures that today's code would score otherwise
 _CODE, _SCORES = "reward code", "score versions"  # keys in Trainer's saved state

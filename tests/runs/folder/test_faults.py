@@ -17,13 +17,13 @@ from ascend_recipes.base.fetching import adapter_config
 from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.models import adapters
 from ascend_recipes.runs.folder import best_model, checkpoint, resuming, run_folder
-from ascend_recipes.runs.folder.curves import Curves
 from ascend_recipes.runs.folder.identity import RunIdentity, Tuning
 from ascend_recipes.runs.folder.machines import Machines
 from ascend_recipes.runs.folder.peers import Peers
+from ascend_recipes.runs.watching.curves import Curves
 from tests.helpers import support, tiny
-from tests.helpers.machines import played_by_threads
 from tests.helpers.support import RECIPE, ROOT, recipe_flags, refusal, train
+from tests.stand_ins.clusters import played_by_threads
 
 GBK = os.fsdecode("订单".encode("gbk"))  # as `unzip` leaves the names of a Windows archive
 TUNING = Tuning(lora_rank=2, lora_alpha=4, lora_dropout=0.1, lora_targets=["q_proj", "v_proj"])

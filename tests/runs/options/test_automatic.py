@@ -10,9 +10,9 @@ import pytest
 from ascend_recipes.data.kinds.answers import ANSWERS
 from ascend_recipes.data.kinds.preferences import PREFERENCES
 from ascend_recipes.data.kinds.prompts import PROMPTS
-from ascend_recipes.runs.folder.curves import Curves
 from ascend_recipes.runs.options import automatic
 from ascend_recipes.runs.options.automatic import ModelFacts
+from ascend_recipes.runs.watching.curves import Curves
 from tests.helpers import results, support, tickets, tiny
 from tests.helpers.support import FULL, QLORA, RECIPE, read_jsonl, run_script, write_jsonl
 

@@ -21,8 +21,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ascend_recipes.base import console
 from ascend_recipes.base.console import say, some
 from ascend_recipes.base.known_errors import CAUSES_OF_A_STALL, GOING_ON
-from ascend_recipes.base.ranks import Ranks
-from ascend_recipes.runs.folder.peers import this_machine
+from ascend_recipes.base.ranks import Ranks, this_machine
 
 Report = dict[str, Any]  # a rank's `machine`, its `activity`, and how many `collectives` it has entered
 Exchange = Callable[[Report], dict[int, Report]]  # posts this rank's, and returns the latest of each
