@@ -35,8 +35,11 @@ def recipe(name: str, *words: str) -> str:
     return "`" + " ".join(["bash", _as_typed(HOME / "recipes" / name / "run.sh"), *words]) + "`"
 
 
-def this_recipe_again(flag: str, value: object) -> str:
-    """Return the command that started the running recipe, as `tool` does, with another value for one flag."""
+def this_recipe_again(flag: str, value: object, *more: str) -> str:
+    """Return the command that started the running recipe, as `tool` does, with another value for one flag.
+
+    The words `more` follow, and so override any earlier ones.
+    """
     script, words = Path(sys.argv[0]).resolve(), []
     given = iter(sys.argv[1:])
     for word in given:
@@ -50,7 +53,7 @@ def this_recipe_again(flag: str, value: object) -> str:
         start += ["bash", _as_typed(script.with_name("run.sh"))]
     else:
         start += [_as_typed(Path(sys.executable)), _as_typed(script)]
-    return "`" + " ".join([*start, *words, flag, quoted(value)]) + "`"
+    return "`" + " ".join([*start, *words, flag, quoted(value), *map(quoted, more)]) + "`"
 
 
 def quoted(word: object) -> str:

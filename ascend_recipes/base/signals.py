@@ -17,7 +17,7 @@ def is_under_nohup() -> bool:
 
 def say_stopped(step: int, can_go_on: bool = True) -> None:
     """Tell the user that the run was stopped and saved, and how to continue it."""
-    way_on = "The same command continues from there." if can_go_on else "With --save_only_model, the run can't go on."
+    way_on = "The same command continues from there." if can_go_on else "With --save_only_model, that is weights alone."
     console.say(f"Stopped, and saved at step {step}. {way_on}")
 
 
@@ -54,3 +54,13 @@ class StopRequest:
         # The same signal may end `tee` or the terminal, and a failed write would then end the run unsaved.
         if not console.mute_if_unheard(wait_ms=200) and first and Ranks.current().local_rank == 0:
             os.write(2, b"\nStopping: this step is finished and saved first. Another Ctrl-C stops at once.\n")
+
+
+def _let_a_forked_child_end() -> None:
+    """Have SIGTERM end a child, such as one of a reward's own, and keep its signals from counting as the run's."""
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopRequest):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_let_a_forked_child_end)

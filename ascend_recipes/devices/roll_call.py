@@ -29,5 +29,6 @@ class RollCall:
         entered = 0
         for group in list(distributed_c10d._world.pg_map):
             with contextlib.suppress(RuntimeError, AttributeError):
-                entered += group._get_backend(self._device)._get_sequence_number_for_group()
+                backend: Any = group._get_backend(self._device)
+                entered += backend._get_sequence_number_for_group()
         return entered

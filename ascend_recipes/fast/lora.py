@@ -67,7 +67,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
 
-def merge_in_fp32(decoder_layers: torch.nn.Module) -> None:
+def merge_in_fp32(decoder_layers: Any) -> None:
     """For inference, add each fused layer's update to its weight, if that is fp32. 16 bits would round much of it away.
 
     PEFT takes the update out again when the adapter is switched off.

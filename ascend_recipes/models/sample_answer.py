@@ -27,7 +27,7 @@ def show(
     prompt = list(sequence.input_ids[: sequence.target_offsets()[0]])
     history = record["messages"][: trained_turns(record["messages"])[0]]
     question = [message["content"] for message in history if message["role"] == "user"][-1]
-    _print("A held-out prompt", question if len(question) <= 400 else f"{question[:400]} ...")
+    _print("A held-out prompt, answered freely", question if len(question) <= 400 else f"{question[:400]} ...")
     with adapters.swapped_in(model, start) if start else model.disable_adapter():
         _print("Before", _answer(model, tokenizer, prompt, most_tokens))
     _print("After", _answer(model, tokenizer, prompt, most_tokens))

@@ -45,9 +45,8 @@ def require_private_methods() -> None:
 
 
 def peers_of(args: TrainingArguments) -> Peers:
-    total, broadcast = (
-        functools.partial(one, device=args.device) for one in (collectives.total, collectives.broadcast)
-    )
+    total = functools.partial(collectives.total, device=args.device)
+    broadcast = functools.partial(collectives.broadcast, device=args.device)
     return Peers(args.process_index, args.world_size, total, broadcast)
 
 

@@ -91,11 +91,14 @@ def test_the_best_is_weights_alone_and_the_run_stays_within_its_plan(best_at_ste
     assert "holds only weights" in said and f"--model {best}" in said
 
 
-def test_a_checkpoint_that_was_saved_under_a_number_stays_whole(best_at_step_2, model_folder, chats, tmp_path):
-    train(model_folder, chats, tmp_path, *SIX_STEPS, "--save_total_limit", 1, recipe=FULL)
-    best = checkpoint.whole_in(tmp_path)[0]
-    train(model_folder, chats, tmp_path, *SIX_STEPS, "--max_steps", 7, recipe=FULL)
-    assert (best / "optimizer.pt").exists() and checkpoint.can_be_resumed(best)
+def test_a_longer_run_keeps_its_number_of_checkpoints_and_one_to_resume(best_at_step_2, model_folder, chats, tmp_path):
+    def steps_with_a_state(*flags):
+        train(model_folder, chats, tmp_path / "out", *SIX_STEPS, *flags, recipe=FULL)
+        return sorted(checkpoint.step_of(path.parent) for path in tmp_path.glob("out/*/optimizer.pt"))
+
+    assert steps_with_a_state("--max_steps", 4, "--save_total_limit", 3) == [2, 3, 4]
+    assert steps_with_a_state("--max_steps", 5) == [2, 4, 5]
+    assert steps_with_a_state("--max_steps", 8, "--save_only_model") == [2, 5]
 
 
 def test_weights_alone_are_saved_on_request_and_open_before_the_run_ends(model_folder, chats, tmp_path, monkeypatch):

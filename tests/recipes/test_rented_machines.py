@@ -84,6 +84,7 @@ def test_lost_shards_swapped_machines_and_a_full_disk_cost_no_checkpoint(flags_f
     assert_all_stopped(launch(first, second, fault="full_disk 4 1"), "Another process", "The disk is full")
     assert_all_stopped(launch(second, first), *["give it NODE_RANK=0 again"] * 2)
     assert_all_stopped(launch(first, tmp_path / "empty"), *["the shards of rank 1 are missing or damaged"] * 2)
+    assert_all_stopped(launch(tmp_path / "unmounted", second), *["check machine 0's --output_dir"] * 2)
     assert [path.name for path in checkpoint.whole_in(first)] == ["checkpoint-2"]
 
     # On two cards of each machine, so the shards are gathered, converted and sent back.

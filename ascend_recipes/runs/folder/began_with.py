@@ -27,6 +27,8 @@ def settings(flags: Namespace) -> dict[str, Any]:
     candidates = _checkpoints(flags)
     marker = checkpoint.read_marker(candidates[-1]) if candidates else {}
     recorded = marker.get("run", {}) | marker.get("further_settings", {})
+    if limit := marker.get("save_total_limit"):
+        recorded["save_total_limit"] = int(limit)
     for path in reversed(candidates if recorded else []):
         if not checkpoint.damaged_file(path, prefix=_STATE) and (steps := read_json(path / _STATE).get("max_steps")):
             return recorded | {"steps": steps}

@@ -32,6 +32,7 @@ class Kind:
     elsewhere: Listing = field(default_factory=dict)  # the shards that other machines keep
     weights_only: bool = False
     may_be_reduced: bool = False  # to its weights, once a newer one is whole
+    save_total_limit: str = ""  # if that was a number
 
 
 def step_of(checkpoint: Path) -> int:
@@ -204,11 +205,12 @@ def set_aside(checkpoint: Path, why: str) -> None:
 
 
 def remove_oldest(folder: Path, limit: int | None, best: str | None) -> None:
-    """Remove checkpoints until `limit` are left. The newest and the best stay, whatever the limit."""
+    """Remove checkpoints until `limit` are left. The best, the newest and the newest to resume from all stay."""
     whole = whole_in(folder)
     if not limit or len(whole) <= limit:
         return
-    spare = [path for path in whole[:-1] if str(path) != best]
+    to_resume_from = list(filter(can_be_resumed, whole))[-1:]
+    spare = [path for path in whole[:-1] if str(path) != best and path not in to_resume_from]
     for path in spare[: len(whole) - limit]:
         (path / MARKER).unlink()  # first, so that a half-removed one is never taken for whole
         shutil.rmtree(path)

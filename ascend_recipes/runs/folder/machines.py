@@ -68,18 +68,22 @@ class Machines:
         return [rank for rank, keeper in enumerate(self.keeper_of_rank) if keeper == own]
 
     def require_the_same_first(self) -> None:
-        """Refuse if another machine has whole checkpoints that the first lacks. The run would start anew over them."""
+        """Refuse if another machine has checkpoints that the first lacks. The run would start anew over them."""
         if len(self.keepers) == 1:
             return
         of_the_first = self.peers.from_the_first(self._checksums_by_checkpoint)
+        first_has_any = self.peers.from_the_first(lambda: any(self.folder.glob("checkpoint-*")))
 
         def check() -> None:
             own = self._checksums_by_checkpoint()
-            if unknown := [name for name in own if own[name] != of_the_first.get(name)]:
+            unknown = [name for name in own if own[name] != of_the_first.get(name)]
+            if not first_has_any:  # then shards count too
+                unknown = [path.name for path in self._on_another_machine()]
+            if unknown:
                 raise UserError(
                     f"On {this_machine()}, {self.folder} holds {some(unknown)}, which machine 0 lacks. If that machine "
-                    "was the first one before, give it NODE_RANK=0 again, and its address as MASTER_ADDR. If they are "
-                    "another run's, choose another --output_dir there."
+                    "was the first one before, give it NODE_RANK=0 again, and its address as MASTER_ADDR. Otherwise "
+                    "check machine 0's --output_dir or, to start anew, give both another."
                 )
 
         for keeper in self.keepers[1:]:

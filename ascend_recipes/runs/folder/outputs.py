@@ -193,14 +193,15 @@ def write_summary(
 
 
 def _say_undertrained(args: TrainingArguments, at_half: float, at_the_end: float) -> None:
-    if args.max_steps > 0:
-        command = this_recipe_again("--max_steps", 2 * args.max_steps)
-    else:
-        command = this_recipe_again("--num_train_epochs", f"{2 * args.num_train_epochs:g}")
     can_go_on = any(map(checkpoint.can_be_resumed, checkpoint.whole_in(Path(args.output_dir))))
+    elsewhere = [] if can_go_on else ["--output_dir", f"{Path(args.output_dir)}-longer"]
+    if args.max_steps > 0:
+        command = this_recipe_again("--max_steps", 2 * args.max_steps, *elsewhere)
+    else:
+        command = this_recipe_again("--num_train_epochs", f"{2 * args.num_train_epochs:g}", *elsewhere)
     say(
         f"The model is undertrained: in the run's second half, the held-out loss still fell from {at_half:.3f} to "
-        f"{at_the_end:.3f}. {'To go on' if can_go_on else 'To train for longer, with a new --output_dir'}: {command}"
+        f"{at_the_end:.3f}. {'To go on' if can_go_on else 'To train anew, for longer'}: {command}"
     )
 
 

@@ -60,12 +60,13 @@ class Checkpoints(TrainerCallback):
         if args.should_save:
             if (saved / "config.json").exists():  # a whole model, which a tokenizer makes fit to be a --model
                 self._copy_tokenizer(saved)
-            kind = checkpoint.Kind(elsewhere, options.save_only_model, options.keeps_one_state)
+            limit = "" if options.keeps_one_state else str(options.limit or 0)
+            kind = checkpoint.Kind(elsewhere, options.save_only_model, options.keeps_one_state, limit)
             checkpoint.write_marker(saved, self._run, self._further_settings, kind)
         best = self._best.update(state)
         if args.should_save:
             checkpoint.remove_oldest(machines.folder, options.limit, best)
-            if options.keeps_one_state:
+            if options.keeps_one_state and not options.save_only_model:
                 for older in checkpoint.whole_in(machines.folder)[:-1]:
                     checkpoint.reduce_to_weights(older)
         machines.follow_the_first()

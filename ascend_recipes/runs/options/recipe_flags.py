@@ -155,8 +155,8 @@ def _read(
 ) -> argparse.Namespace:
     """Parse, with the settings of a stopped run, of `--adapter` and of a DeepSpeed config in place of the defaults."""
     flags = parser.read(argv)
-    if stopped_run and not flags.trial:
-        flags = _with_its_own_layers(parser, argv, flags, stopped_run(flags))
+    began_with = stopped_run(flags) if stopped_run and not flags.trial else {}
+    flags = _with_its_own_layers(parser, argv, flags, began_with)
     if adapter := vars(flags).get("adapter"):
         inherited = {name: value for name, value in adapter_config.settings(adapter).items() if value}
         if "add_tokens" in inherited and "add_tokens" not in flags:
@@ -172,6 +172,8 @@ def _read(
         flags = _with_the_values_of_its_zero_config(parser, argv, flags, flags_of_a_config)
     if vars(flags).get("tokens_per_step"):
         _choose_how_a_step_is_sized(parser, argv, flags)
+    if flags.save_total_limit == automatic.AUTO:  # or a resumed run would remove what it was told to keep
+        flags.save_total_limit = began_with.get("save_total_limit", automatic.AUTO)
     if "add_tokens" in flags:
         flags.add_tokens = _listed(flags.add_tokens) or None
     if isinstance(vars(flags).get("lora_targets"), list):

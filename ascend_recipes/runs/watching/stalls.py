@@ -120,10 +120,14 @@ class StallWatch(TrainerCallback):
 
     def _watch(self, signals: socket.socket) -> None:
         while self._is_watching:
+            looked = time.monotonic()
             if select.select([signals], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
                 number = signals.recv(1)[0]
                 if number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) and not self._signal:
                     self._signal, self._signalled_at = number, time.monotonic()
+            if (gap := time.monotonic() - looked) > _SILENCE:  # the process was suspended, which is no stall
+                self._wait.began += gap
+                self._signalled_at += gap
             if self._is_watching:
                 self._look_at(self._wait)
 
@@ -134,7 +138,9 @@ class StallWatch(TrainerCallback):
             wait.is_asking = True
             self._asking.append(threading.Thread(target=self._ask, args=[wait, self._exchange], daemon=True))
             self._asking[-1].start()
-        is_stalled = wait.seconds > wait.patience
+        # A first evaluation or save may well be long.
+        can_tell = wait.earlier or wait.stage is Stage.STEP or self._silent_ranks(wait)
+        is_stalled = wait.seconds > wait.patience and can_tell
         if self._signal:
             is_worth_waiting_for = not is_stalled or wait.stage is Stage.CHECKPOINT
             if not is_worth_waiting_for or time.monotonic() - self._signalled_at > max(self._limit, wait.patience):
@@ -143,9 +149,7 @@ class StallWatch(TrainerCallback):
         if wait.seconds > deadline:
             remedy = f"If it was only slow, raise --ddp_timeout. {GOING_ON}"
             console.end_from_a_thread(f"Error: {wait.describe()} {self._cause(wait)} {remedy}", 1)
-        # A first evaluation or save may well be long.
-        is_worth_a_notice = wait.earlier or wait.stage is Stage.STEP or self._silent_ranks(wait)
-        if is_stalled and is_worth_a_notice and not wait.is_announced:
+        if is_stalled and not wait.is_announced:
             wait.is_announced = True
             ending = f" The run ends if it takes {deadline:,.0f} s (--ddp_timeout)." if wait.earlier else ""
             say(f"{wait.describe()} {self._cause(wait)}{ending}")
