@@ -123,6 +123,7 @@ def test_what_fits_a_910b2(recipe, name, flags, fits, plan, tmp_path):
 def test_a_plan_for_a_chip_is_the_plan_on_that_card(chip, gib, flags, plan, seven_b, long_rows, tmp_path):
     before = plan("--chip", chip, *flags)
     argv = ["--model", seven_b, "--data", long_rows, "--output_dir", tmp_path / "there", "--plan", *flags]
+    argv += ["--per_device_train_batch_size", 1]
     ended = support.launch(argv, **ascend.machine(tmp_path, chip=chip), **ascend.warm_simulator())
     assert ended.returncode == 0, ended.stderr
     there = json.loads((tmp_path / "there/plan.json").read_text())
