@@ -112,6 +112,14 @@ def test_weights_alone_are_saved_on_request_and_open_before_the_run_ends(model_f
     assert scores["after"]["loss"] < scores["before"]["loss"]
 
 
+def test_a_users_own_tools_json_in_the_output_folder_is_left_alone(model_folder, chats, tmp_path):
+    out, mine = tmp_path / "out", '[{"name": "track"}]'
+    out.mkdir()
+    (out / "tools.json").write_text(mine)
+    train(model_folder, chats, out, *QUIET, "--max_steps", 1, "--tools", out / "tools.json", recipe=FULL)
+    assert (out / "tools.json").read_text() == mine
+
+
 def test_a_fully_tuned_run_serves_merges_and_is_scored_without_its_start(chats, tmp_path):
     base, out = tiny.save_model(tmp_path / "base"), tmp_path / "out"
     train(base, chats, out, *QUIET, "--max_steps", 1, recipe=FULL)

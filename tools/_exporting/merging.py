@@ -45,6 +45,8 @@ def merge(options: Namespace) -> None:
             out.name, Tokenization(tokenizer), run.chat_settings, weights.count, chip, run.yarn_factor
         )
         script.write_for_a_model(draft, served, is_bf16=weights.dtype == torch.bfloat16)
+        if tools := run.chat_settings.tools:
+            (draft / "tools.json").write_text(json.dumps(tools, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         stock_files.write(draft / finished_run.MERGED_SUMMARY, run.summary_once_merged())
         if (questions := row_files.read_questions(run.folder)) is not None:
             row_files.write_questions(draft, questions)

@@ -88,9 +88,6 @@ def write_for_a_model(folder: Path, served: ServedModel, is_bf16: bool) -> None:
         flags=_indented(flags),
     )
     _write(folder, script)
-    if served.chat_settings.tools:
-        text = json.dumps(served.chat_settings.tools, indent=2, ensure_ascii=False)
-        (folder / "tools.json").write_text(text + "\n", encoding="utf-8")
 
 
 def write_for_an_adapter(folder: Path, served: ServedModel, base: ModelSource) -> None:
