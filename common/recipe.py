@@ -327,7 +327,7 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
     settings = vars(flags) | {"deepspeed": run.plan.setup.deepspeed, "micro_batch_tokens": trainer.builder.max_tokens}
     settings |= {name: value for name, value in edited.items() if name in flags}
     of_the_rewards = {"reward_calls": inputs.rewards.describe_calls()} if inputs.rewards else {}
-    known = report.how_it_is_held(trainer, inputs.device) | of_the_rewards
+    known = report.device_and_precision(trainer, inputs.device) | of_the_rewards
     trainer.add_callback(outputs.UnderWay(inputs.data, inputs.source, inputs.chat_format, settings, known))
     with console.advising_on_memory(run.plan.next_to_try):
         if flags.trial:

@@ -26,7 +26,7 @@ def to_universal(shards: Path, target: Path) -> None:
         ds_to_universal.main(options)
 
 
-def expect(resumed: Path, plugin: Any) -> None:
+def enable_universal_if_converted(resumed: Path, plugin: Any) -> None:
     """Tell the engine, before it starts, if the checkpoint that it will load is a universal one."""
     if (resumed / "latest_universal").exists():
         plugin.deepspeed_config.setdefault("checkpoint", {})["load_universal"] = True

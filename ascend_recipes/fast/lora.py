@@ -158,14 +158,14 @@ def _runs_fused(layer: Linear) -> bool:
 
 
 def _forward(layer: Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if _is_one_product(layer) and not (args or kwargs or torch.is_grad_enabled()):
+    if _is_merged_without_bias(layer) and not (args or kwargs or torch.is_grad_enabled()):
         return product(x.flatten(0, -2), layer.base_layer.weight.T).unflatten(0, x.shape[:-1])
     if args or kwargs or not _runs_fused(layer):
         return patches.earlier_forward(layer)(x, *args, **kwargs)
     return _project(x.flatten(0, -2), [layer])[0].unflatten(0, x.shape[:-1])
 
 
-def _is_one_product(layer: Linear) -> bool:
+def _is_merged_without_bias(layer: Linear) -> bool:
     """Whether the layer's update is in its weight, and that is all that it computes."""
     return layer.merged and not layer.disable_adapters and _is_plain(layer.base_layer) and layer.base_layer.bias is None
 

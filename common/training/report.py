@@ -18,7 +18,7 @@ def facts(trainer: PackedTrainer, device: Device, peak_tflops: float | None = No
     checked_adamw = ["fused_adamw"] if device.type == "npu" and args.optim == "adamw_torch_fused" else []
     work = flops.model_flops(trainer.model, fast, meter.counts)
     return {
-        **how_it_is_held(trainer, device),
+        **device_and_precision(trainer, device),
         **flops.utilisation(work, meter.seconds * args.world_size, device, peak_tflops),
         "peak_memory_bytes": peak_memory(trainer, device),
         "fast_paths": fast.names + checked_adamw,
@@ -26,8 +26,8 @@ def facts(trainer: PackedTrainer, device: Device, peak_tflops: float | None = No
     }
 
 
-def how_it_is_held(trainer: PackedTrainer, device: Device) -> dict[str, Any]:
-    """Return those of the entries that are known from the start."""
+def device_and_precision(trainer: PackedTrainer, device: Device) -> dict[str, Any]:
+    """Return the summary's entries on the device, the precision and the quantisation."""
     quantization = getattr(trainer.model.config, "quantization_config", None)
     return {
         "device": device.type,

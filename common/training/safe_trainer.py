@@ -68,7 +68,9 @@ class SafeTrainer(Trainer):
         self._agreed_signal = self._saved_step = 0
         if isinstance(resume_from_checkpoint, str):
             if self.is_deepspeed_enabled:
-                zero_checkpoints.expect(Path(resume_from_checkpoint), self.accelerator.state.deepspeed_plugin)
+                zero_checkpoints.enable_universal_if_converted(
+                    Path(resume_from_checkpoint), self.accelerator.state.deepspeed_plugin
+                )
             self._continue_tensorboard(Path(resume_from_checkpoint))
             self._resolve_fractional_steps(Path(resume_from_checkpoint, TRAINER_STATE_NAME))
         listening = contextlib.nullcontext() if self.args.save_strategy == "no" else self._stop.listening()

@@ -115,8 +115,11 @@ class FinishedRun:
     @property
     def has_lost_its_base(self) -> bool:
         """Whether it is a fully tuned run whose start has been deleted. Only a comparison with that needs it."""
-        is_gone = self.base.startswith("/") and not Path(self.base).exists()
-        return is_gone and not (self.is_adapter or self.is_merged or self.is_base_named)
+        return self._is_base_gone and not (self.is_adapter or self.is_merged or self.is_base_named)
+
+    @property
+    def _is_base_gone(self) -> bool:
+        return self.base.startswith("/") and not Path(self.base).exists()
 
     @property
     def is_adapter(self) -> bool:
@@ -200,9 +203,8 @@ class FinishedRun:
         except UserError as error:
             if self.is_base_named:
                 raise
-            is_gone = self.base.startswith("/") and not Path(self.base).exists()
-            cause = "is no longer there" if is_gone else "can not be opened"
-            detail = "" if is_gone else f" {error}"
+            cause = "is no longer there" if self._is_base_gone else "can not be opened"
+            detail = "" if self._is_base_gone else f" {error}"
             raise UserError(
                 f"The run's base model, {self.base}, {cause}. If it has moved, say where it is now with --model "
                 f"FOLDER.{detail}"
