@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview sweep compare evaluate predict chat merge export-onnx export-gguf doctor report monitor test test-slow test-lowest-torch lint bench bench-quality bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-dealing bench-predict bench-npu-costs bench-long npu-operators
+.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview sweep compare evaluate predict chat merge export-onnx export-gguf doctor report monitor test test-slow test-lowest-torch lint bench bench-quality bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-corpus bench-dealing bench-predict bench-npu-costs bench-long npu-operators
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -194,6 +194,9 @@ bench-long: $(TEST_READY) ## Measure how a CPU run's memory grows from 2,048 to 
 
 bench-data: $(TEST_READY) ## Time the preparation of 50,000 and 500,000 rows beside datasets.map
 	$(BIN)/python -m tests.benchmarks.preparing $(ARGS)
+
+bench-corpus: $(TEST_READY) ## Measure the memory of preparing 100 MB and 1 GB of text, and starting on it
+	$(BIN)/python -m tests.benchmarks.corpus $(ARGS)
 
 bench-predict: $(TEST_READY) ## Time predicting beside transformers' batched generate, and ten times the rows
 	bash -c 'source common/env.sh && tune_for_a_cpu && exec "$$@"' - $(BIN)/python -m tests.benchmarks.predicting $(ARGS)

@@ -29,6 +29,6 @@ class RollCall:
         entered = 0
         for group in list(distributed_c10d._world.pg_map):
             with contextlib.suppress(RuntimeError, AttributeError):
-                backend: Any = group._get_backend(self._device)
-                entered += backend._get_sequence_number_for_group()
+                communicator: Any = group._get_backend(self._device)
+                entered += communicator._get_sequence_number_for_group()
         return entered

@@ -7,8 +7,6 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import pyarrow.compute as pc
 import torch
 from peft import PeftModel
 from tokenizers import AddedToken
@@ -57,9 +55,9 @@ class NewTokens:
         """Warn of a token that no training row holds, since it would keep the rows that it starts with."""
         if not self.tokens:
             return
-        used = pc.unique(pc.list_flatten(pc.list_flatten(samples.source.table["input_ids"].take(samples.lines))))
+        used = samples.token_ids()
         say(f"Added {count(len(self.tokens), 'token')}: {some(token.text for token in self.tokens)}.")
-        if unused := [token.text for token in self.tokens if not np.isin(token.id, used.to_numpy())]:
+        if unused := [token.text for token in self.tokens if token.id not in used]:
             say(f"Warning: no training row holds {some(unused)}, so the model won't learn it. Check the spelling.")
 
 

@@ -60,8 +60,7 @@ def preview(options: Namespace) -> None:
     if field := samples.kind.ranking_field:
         _print_answer_lengths(samples.targets_split_by(field))
     _print_labels_and_split(samples, options.eval_fraction)
-    notes = samples.source.table["notes"].combine_chunks().flatten().unique().to_pylist()
-    if hint := samples.kind.hint(notes, [entry.reason for entry in rejected]):
+    if hint := samples.kind.hint(samples.source.notes(), [entry.reason for entry in rejected]):
         say(hint)
     say(f"\nTo train on it: {recipe(samples.kind.recipe, *_flags_to_train_with(options))}")
 

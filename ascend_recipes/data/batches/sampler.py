@@ -2,6 +2,7 @@
 
 import math
 import random
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,13 +29,13 @@ class StepSampler:
     def __iter__(self) -> Iterator[list[int]]:
         order = self._order()
         for step in range(self.skip, self.skip + len(self)):
-            yield order[step * self.step_size : (step + 1) * self.step_size]
+            yield order[step * self.step_size : (step + 1) * self.step_size].tolist()
 
-    def _order(self) -> list[int]:
-        order = list(range(self.samples))
+    def _order(self) -> np.ndarray:
+        order = array("q", range(self.samples))  # a list would take five times the memory
         if self.seed is not None:
             random.Random(f"{self.seed}/{self.epoch}").shuffle(order)
-        return order
+        return np.frombuffer(order, np.int64)
 
 
 @dataclass
@@ -56,7 +57,7 @@ class TokenSampler(StepSampler):
             most = self.samples - (steps - step - 1)  # a sample may be longer than a step, and each step needs one
             stop = min(max(end, start + 1), most)
             if step >= self.skip:
-                yield order[start:stop]
+                yield order[start:stop].tolist()
             start = stop
 
 

@@ -7,10 +7,9 @@ import contextlib
 import functools
 import json
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
-import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -21,8 +20,10 @@ from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.reading import Entry
 from ascend_recipes.data.samples import questions, workers
 from ascend_recipes.data.samples.chat_format import LineEncoder
+from ascend_recipes.data.samples.mapped_table import MappedTable
 
-_ROWS_FOR_EACH_PROCESS = 2_000  # fewer are done before another process has started
+_ROWS_FOR_EACH_PROCESS, _BYTES_FOR_EACH_PROCESS = 2_000, 2**21  # less is done before another process has started
+_ROWS_IN_A_BATCH, _CHARACTERS_IN_A_BATCH = 256, 2**20
 _TEXT, _NUMBERS = pa.string(), pa.list_(pa.int32())
 READ = pa.schema(
     {
@@ -46,7 +47,7 @@ def write_entries(path: Path, entries: Iterator[Entry]) -> tuple[list[Entry], in
     """Write the entries to `path`. Return the bad ones, the number of all, and whether any is a conversation."""
     bad, rows, has_chats = list[Entry](), 0, False
     with pa.ipc.new_stream(str(path), READ) as writer:
-        while batch := list(islice(entries, 1_000)):
+        for batch in _in_batches(entries):
             writer.write_batch(pa.RecordBatch.from_pylist([vars(entry) for entry in batch], READ))
             bad += [entry for entry in batch if entry.reason]
             rows += len(batch)
@@ -54,23 +55,36 @@ def write_entries(path: Path, entries: Iterator[Entry]) -> tuple[list[Entry], in
     return bad, rows, has_chats
 
 
+def _in_batches(entries: Iterator[Entry]) -> Iterator[list[Entry]]:
+    batch, characters = list[Entry](), 0
+    for entry in entries:
+        batch.append(entry)
+        characters += len(entry.record)
+        if len(batch) == _ROWS_IN_A_BATCH or characters >= _CHARACTERS_IN_A_BATCH:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
 def write_samples(path: Path, records_path: Path, encoder: LineEncoder, kind: RowKind) -> tuple[int, int]:
     """Tokenise the records into `path`. Return the number of lines written, and the length of the longest sequence."""
-    records, lines, longest = datasets.Dataset.from_file(str(records_path)).data.table, 0, 0
-    batches, processes = records.to_batches(256), min(workers.cores(), 16, len(records) // _ROWS_FOR_EACH_PROCESS)
+    records, lines, longest = MappedTable([records_path]), 0, 0
+    worthwhile = max(len(records) // _ROWS_FOR_EACH_PROCESS, records_path.stat().st_size // _BYTES_FOR_EACH_PROCESS)
+    processes = min(workers.cores(), 16, worthwhile)
     with contextlib.ExitStack() as stack:
         path.touch(mode=0o600)
         writer = stack.enter_context(pa.ipc.new_stream(str(path), _schema_of(kind)))
         encode = functools.partial(_encode, encoder=encoder, kind=kind)
-        encoded: Iterator[pa.Table] = map(encode, batches)
+        encoded: Iterator[pa.Table] = map(encode, records.batches())
         if processes > 1:
-            encoded = stack.enter_context(workers.encoding(batches, encode, processes, path.parent))
+            encoded = stack.enter_context(workers.encoding(records, encode, processes, path.parent))
         progress = stack.enter_context(ProgressBar(desc="Tokenising", total=len(records), unit=" rows", leave=False))
-        for batch, table in zip(batches, encoded, strict=True):
+        for table in encoded:
             writer.write_table(table)
             lines += len(table)
             longest = max(longest, pc.max(table["length"]).as_py())
-            progress.update(len(batch))
+            progress.update(np.count_nonzero(pc.binary_length(table["record"])))
     return lines, longest
 
 

@@ -77,9 +77,12 @@ def _conflicts(samples: Samples) -> list[str]:
         if messages := json.loads(record).get("messages"):
             prompt = hash(tuple(" ".join(message["content"].split()) for message in messages[:-1]))
             first_lines[prompt].setdefault(split_reasoning(messages[-1])[1].strip(), line)
-    table = samples.source.table
+
+    def place(line: int) -> str:
+        return "{file}:{line}".format(**samples.source.table.line(line, ["file", "line"]))
+
     return [
-        ", ".join(f'{table["file"][line]}:{table["line"][line]} is "{label}"' for label, line in lines.items())
+        ", ".join(f'{place(line)} is "{label}"' for label, line in lines.items())
         for lines in first_lines.values()
         if len(lines) > 1
     ]

@@ -47,7 +47,7 @@ def up_to(limit: int, kind: RowKind) -> dict[str, Any]:
 
 def needed(source: Prepared) -> np.ndarray:
     """Return the length that each sound row needs in order to lose nothing."""
-    lengths = source.table["whole_length"].to_numpy()[source.starts_row]
+    lengths = source.table.column("whole_length")[source.starts_row]
     return lengths[lengths > 0]
 
 

@@ -7,12 +7,11 @@ import dataclasses
 import functools
 import json
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,6 +28,7 @@ from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.reading import Entry
 from ascend_recipes.data.samples import arrow_files, cache, vocabulary
 from ascend_recipes.data.samples.chat_format import ChatFormat
+from ascend_recipes.data.samples.mapped_table import MappedTable
 from ascend_recipes.data.samples.questions import Questions
 from ascend_recipes.data.schemas.columns import Columns
 
@@ -47,7 +47,7 @@ class Prepared:
 
     folder: Path
     manifest: dict[str, Any]
-    table: pa.Table
+    table: MappedTable
 
     @functools.cached_property
     def kind(self) -> RowKind:
@@ -56,19 +56,31 @@ class Prepared:
     @functools.cached_property
     def starts_row(self) -> np.ndarray:
         """Whether each line of the table is the first of its row."""
-        return pc.greater(pc.binary_length(self.table["record"]), 0).to_numpy()
+        return self.table.for_each_line(lambda batch: pc.greater(pc.binary_length(batch["record"]), 0))
 
     @functools.cached_property
     def is_usable(self) -> np.ndarray:
         """Whether each line of the table is a sample, and no rejected row."""
-        return pc.equal(self.table["reason"], "").to_numpy()
+        return self.table.for_each_line(lambda batch: pc.equal(batch["reason"], ""))
+
+    @functools.cached_property
+    def starts_text(self) -> np.ndarray:
+        """Whether each line of the table is the first of a plain text."""
+        return self.table.for_each_line(lambda batch: pc.starts_with(batch["record"], '{"text"'))
+
+    @functools.cached_property
+    def tokens(self) -> np.ndarray:
+        """The number of tokens in each line of the table, summed over its sequences."""
+        return self.table.for_each_line(_tokens_of_each_line)
+
+    def notes(self) -> Counter[str]:
+        """Return the number of rows that have each note."""
+        return Counter(note for batch in self.table.batches() for note in batch["notes"].flatten().to_pylist())
 
     @functools.cached_property
     def questions(self) -> Questions:
         """What the usable rows ask."""
-        batches = self.table.select(["record"]).to_batches(10_000)
-        records = (record for batch in batches for record in batch["record"].to_pylist())
-        return Questions.of(compress(records, self.starts_row & self.is_usable))
+        return Questions.of(self.table.values(np.flatnonzero(self.starts_row & self.is_usable), "record"))
 
     @functools.cached_property
     def row_of_line(self) -> np.ndarray:
@@ -77,11 +89,16 @@ class Prepared:
 
     def entries(self, lines: np.ndarray) -> Iterator[Entry]:
         """Return the rows at these lines of the table."""
-        names = [name for name in arrow_files.READ.names if name in self.table.column_names]
-        entries = (Entry(**{name: self.table[name][int(line)].as_py() for name in names}) for line in lines)
+        names = [name for name in arrow_files.READ.names if name in self.table.schema.names]
+        entries = (Entry(**fields) for batch in self.table.select(lines, names) for fields in batch.to_pylist())
         if self.manifest["format_version"] < 3 and (ignored := Columns(self.manifest["settings"]["columns"]).ignored):
             return (reading.without_ignored(entry, ignored) for entry in entries)
         return entries
+
+
+def _tokens_of_each_line(batch: pa.RecordBatch) -> np.ndarray:
+    ids = batch["input_ids"]
+    return np.bincount(pc.list_parent_indices(ids), pc.list_value_length(ids.flatten()), len(ids)).astype(float)
 
 
 def load(names: list[str], options: ReadOptions, chat_format: ChatFormat, heldout: bool = False) -> Prepared:
@@ -132,8 +149,7 @@ def open_folder(folder: Path) -> Prepared:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise UserError(f"{folder} was prepared by a newer Ascend Recipes. Upgrade, or prepare the data again.")
-        shards = [datasets.Dataset.from_file(str(folder / name)).data.table for name in manifest["shards"]]
-        table = pa.concat_tables(shards)
+        table = MappedTable([folder / name for name in manifest["shards"]])
         if len(table) != manifest["lines"]:
             raise ValueError("part of it is missing")
     except (OSError, ValueError, KeyError, TypeError) as error:

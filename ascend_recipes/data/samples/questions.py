@@ -70,7 +70,7 @@ class Questions:
             as_typed.append(keys.as_typed)
             system.append(keys.system)
             with_system.append(keys.with_system)
-        return cls(*(np.array(numbers, np.int64) for numbers in arrays))
+        return cls(*(np.frombuffer(numbers, np.int64) for numbers in arrays))
 
     @cached_property
     def whole(self) -> np.ndarray:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, say, some
@@ -58,7 +57,7 @@ class Data:
 
     @cached_property
     def has_chats(self) -> bool:
-        return self.train.has_chats()
+        return bool(self.train.chats())
 
     @cached_property
     def labels(self) -> dict[str, int]:
@@ -126,7 +125,7 @@ class Data:
         That includes the 32 smallest row hashes, so that evaluation can detect rows that were trained on.
         """
         return {
-            **shared_prompt(self.train.records()),
+            **shared_prompt(self.train.chats().records()),
             **self._first_rows,
             "lowest_keys": np.unique(self.train.column("key"))[:32].astype("<i8").tobytes().hex(),
             "labels": self.labels,
@@ -136,8 +135,8 @@ class Data:
 
     @cached_property
     def _first_rows(self) -> dict[str, bool]:
-        """What the first thousand training rows have."""
-        records = [json.loads(record) for record in islice(self.train.records(), 1000)]
+        """What the first thousand conversations among the training rows have."""
+        records = [json.loads(record) for record in islice(self.train.chats().records(), 1000)]
         first = [(self.train.kind.to_imitate(record) or record).get("messages", []) for record in records]
         reasons = [any(split_reasoning(m)[0] for m in chat if m["role"] == "assistant") for chat in first if chat]
         has_calls = any("tool_calls" in message for chat in first for message in chat)
@@ -293,8 +292,7 @@ def usable(
     say(f"Read {count(rows, 'row')} from {some(names)}: {len(keys):,} usable, {count(duplicates, 'duplicate')}.")
     if description := samples.kind.describe(samples.stored()):
         say(f"{description}; different prompts: {len(np.unique(samples.split_keys())):,}.")
-    notes = pc.value_counts(pc.list_flatten(source.table["notes"])).to_pylist()
-    reading.say_changes({note["values"]: note["counts"] for note in notes}, rejected)
+    reading.say_changes(source.notes(), rejected)
     if advice:
         say(advice)
     return samples, rejected

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ascend_recipes.data.batches.packing import IGNORE, Sample, Sequence
@@ -26,12 +27,11 @@ class Samples:
         return len(self.lines)
 
     def __getitem__(self, index: int) -> Sample:
-        line, table = int(self.lines[index]), self.source.table
-        sequences = zip(table["input_ids"][line].as_py(), table["trained"][line].as_py(), strict=True)
-        sample = [_sequence(ids, edges) for ids, edges in sequences]
+        line = self.source.table.line(int(self.lines[index]), ["input_ids", "trained", *self.kind.stored_fields])
+        sample = [_sequence(ids, edges) for ids, edges in zip(line["input_ids"], line["trained"], strict=True)]
         if self.kind.stored_fields:
             for number, sequence in enumerate(sample):
-                stored = {name: table[name][line][number].as_py() for name in self.kind.stored_fields}
+                stored = {name: line[name][number] for name in self.kind.stored_fields}
                 sample[number] = replace(sequence, extras=self.kind.extras(stored))
         if self.kind.model_answers:  # whatever judges those answers reads the row
             entry = next(self.source.entries(self.lines[[index]]))
@@ -47,7 +47,7 @@ class Samples:
 
     def stored(self) -> Stored:
         """Return these samples' values of the fields that their kind stores."""
-        return {name: self.source.table[name].take(self.lines).to_pylist() for name in self.kind.stored_fields}
+        return {name: list(self.source.table.values(self.lines, name)) for name in self.kind.stored_fields}
 
     def split_keys(self) -> np.ndarray:
         """Return a hash for each sample. Those that share one are no independent cases, and are held out together."""
@@ -71,17 +71,22 @@ class Samples:
 
     def column(self, name: str) -> np.ndarray:
         """Return these samples' values in one column of the prepared table."""
-        return self.source.table[name].to_numpy()[self.lines]
+        return self.source.table.column(name)[self.lines]
 
     def tokens(self) -> np.ndarray:
         """Return the number of tokens of each sample, summed over its sequences."""
-        ids = self.source.table["input_ids"]
-        lengths = pc.list_value_length(pc.list_flatten(ids)).to_numpy()
-        return np.bincount(pc.list_parent_indices(ids).to_numpy(), lengths, len(ids))[self.lines]
+        return self.source.tokens[self.lines]
+
+    def token_ids(self) -> set[int]:
+        """Return the ids of all tokens that these samples hold."""
+        batches = self.source.table.select(self.lines, ["input_ids"])
+        return {one for batch in batches for one in batch["input_ids"].flatten().flatten().unique().to_pylist()}
 
     def targets_split_by(self, field: str) -> np.ndarray:
         """Return each sample's targets in the sequences where a stored field is true, and false, as [samples, 2]."""
-        table = self.source.table.select(["trained", field]).take(self.lines).combine_chunks()
+        source, names = self.source.table, ["trained", field]
+        schema = pa.schema(map(source.schema.field, names))
+        table = pa.Table.from_batches(source.select(self.lines, names), schema).combine_chunks()
         sample_of_sequence, of_sequences = pc.list_parent_indices(table["trained"]), pc.list_flatten(table["trained"])
         edges = pc.list_flatten(of_sequences).to_numpy()
         sequence_of_edge = pc.list_parent_indices(of_sequences).to_numpy()
@@ -91,15 +96,16 @@ class Samples:
 
     def longest_answer(self) -> int:
         """Return the most tokens that are trained in one stretch."""
-        edges = pc.list_flatten(self._trained_edges()).to_numpy()
-        return int((edges[1::2] - edges[::2]).max(initial=0))
+        in_batches = (of_sequences.flatten().to_numpy() for of_sequences in self._trained_edges())
+        return max((int((edges[1::2] - edges[::2]).max(initial=0)) for edges in in_batches), default=0)
 
     def longest_prompt(self) -> int:
         """Return the most tokens that come before a sequence's first target."""
-        return pc.max(pc.list_element(self._trained_edges(), 0)).as_py()
+        return max(pc.max(pc.list_element(of_sequences, 0)).as_py() for of_sequences in self._trained_edges())
 
-    def _trained_edges(self) -> Any:
-        return pc.list_flatten(self.source.table["trained"].take(self.lines))
+    def _trained_edges(self) -> Iterator[pa.ListArray]:
+        """Yield, a batch at a time, where each sequence's trained stretches start and end."""
+        return (batch["trained"].flatten() for batch in self.source.table.select(self.lines, ["trained"]))
 
     def answers(self) -> Iterator[str]:
         """Yield the visible text of each answer that the model should learn to give."""
@@ -115,10 +121,10 @@ class Samples:
         for record in filter(None, self._to_imitate()):
             yield from labels.answers_as_written(record)
 
-    def has_chats(self) -> bool:
-        """Whether any of these rows is a conversation, and no plain text."""
-        is_text = pc.starts_with(self.source.table["record"], '{"text"').to_numpy()
-        return not is_text[self.rows().lines].all()
+    def chats(self) -> "Samples":
+        """Return the rows that are conversations, and no plain text."""
+        rows = self.rows()
+        return rows.where(~self.source.starts_text[rows.lines])
 
     def _answers_by_row(self) -> Iterator[list[str]]:
         return (labels.answers_in(record) if record else [] for record in self._to_imitate())
@@ -179,7 +185,7 @@ class Samples:
 
     def records(self) -> Iterator[str]:
         """Return the clean record of each row, as JSON."""
-        return (self.source.table["record"][int(line)].as_py() for line in self.rows().lines)
+        return self.source.table.values(self.rows().lines, "record")
 
 
 def _sequence(ids: list[int], edges: list[int]) -> Sequence:

@@ -5,15 +5,19 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
 from ascend_recipes.base.console import UserError
+from ascend_recipes.data.samples.mapped_table import MappedTable
 
+_BATCHES_AHEAD = 4  # for each worker
 _task: Callable[[int], None]  # set before the workers are forked, so that they need no copy of what it uses
 
 
@@ -46,7 +50,7 @@ def cores() -> int:
 
 @contextlib.contextmanager
 def encoding(
-    batches: list[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.Table], processes: int, folder: Path
+    records: MappedTable, encode: Callable[[pa.RecordBatch], pa.Table], processes: int, folder: Path
 ) -> Iterator[Iterator[pa.Table]]:
     """Give the tokenised batches in order, as workers finish them, and end the workers when the block is left.
 
@@ -55,13 +59,16 @@ def encoding(
     """
 
     def write(number: int) -> None:
-        table = encode(batches[number])
+        table = encode(records.batch(number))
         with pa.ipc.new_stream(str(folder / f"{number}.tmp"), table.schema) as writer:
             writer.write_table(table)
 
-    def read(futures: list[Future[None]]) -> Iterator[pa.Table]:
-        for number, future in enumerate(futures):
-            future.result()
+    def read() -> Iterator[pa.Table]:
+        tasks = (_start_task(pool, number) for number in range(records.batch_count))
+        started = deque(islice(tasks, _BATCHES_AHEAD * processes))
+        for number in range(records.batch_count):
+            started.popleft().result()
+            started.extend(islice(tasks, 1))
             path = folder / f"{number}.tmp"
             yield pa.ipc.open_stream(path.read_bytes()).read_all()
             path.unlink()
@@ -71,7 +78,7 @@ def encoding(
     pipe = _ParentPipe()
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), pipe.watch)
     try:
-        yield read(_start_tasks(pool, len(batches)))
+        yield read()
     except (BrokenProcessPool, MemoryError):
         raise UserError(
             "A process that was tokenising the data was killed, most likely because the machine ran out of memory. "
@@ -83,11 +90,11 @@ def encoding(
         del _task  # or the records would stay mapped, and take up the disk, for the whole run
 
 
-def _start_tasks(pool: ProcessPoolExecutor, count: int) -> list[Future[None]]:
+def _start_task(pool: ProcessPoolExecutor, number: int) -> Future[None]:
     # Workers inherit the mask, so a Ctrl-C reaches only this process, which then ends them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        return [pool.submit(_run_task, number) for number in range(count)]
+        return pool.submit(_run_task, number)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
