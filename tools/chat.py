@@ -21,8 +21,8 @@ def main() -> None:
     add("--raw", action="store_true", help="continue the text, with no chat template")
     add("--system", type=flags.typed_text, metavar="TEXT", help="(the run's)")
     add("--tools", type=flags.tools_file, metavar="FILE", help="JSON list of tools (the run's)")
-    add("--max_new_tokens", type=number(int, 1), default=1024, metavar="N", help="(%(default)s)")
-    add("--temperature", type=number(float, 0, 5), default=0, help="0 always takes the likeliest token (0)")
+    add("--max_new_tokens", type=number(int, 1), metavar="N", help="of an answer (1024, or room to reason)")
+    add("--temperature", type=number(float, 0, 5), help="0 takes the likeliest token (0; the maker's, to reason)")
     tool_flags.add_device(parser)
     options = parser.read()
 

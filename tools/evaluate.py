@@ -22,7 +22,7 @@ def main() -> None:
     add("--data", nargs="+", action="extend", help="rows to evaluate on, in place of the held-out ones")
     add("--max_rows", type=whole, metavar="N", help="only N of the rows, the same on every run (all)")
     add("--max_length", type=number(int, 2), help="longest sequence, in tokens (for --data, all that the model reads)")
-    add("--max_new_tokens", type=whole, metavar="N", help="of an answer (half as many again as a long expected one)")
+    add("--max_new_tokens", type=whole, metavar="N", help="of an answer (by the expected ones, or room to reason)")
     add("--batch_size", type=whole, default=16, help="answers at once (%(default)s)")
     add("--against", metavar="RUN|prompted|base|none", help='"before" (the start; told the task for labels or JSON)')
     add("--language", choices=["auto", "en", "zh"], default="auto", help="of the page (as the data is)")

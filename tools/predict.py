@@ -22,7 +22,7 @@ def main() -> None:
     tool_flags.add_data(parser, "files, folders or a hub id. The rows need no answer")
     add("--output", type=Path, metavar="OUT", help="a .xlsx, .csv or .jsonl file (FILE-answered.xlsx)")
     add("--overwrite", action="store_true", help="replace OUT if it exists")
-    add("--max_new_tokens", type=whole, metavar="N", help="of an answer (half as many again as the longest trained)")
+    add("--max_new_tokens", type=whole, metavar="N", help="of an answer (by the trained ones, or room to reason)")
     add("--batch_size", type=whole, default=32, help="answers at once, on each card (%(default)s)")
     tool_flags.add_free_answers(parser)
     tool_flags.add_endpoint(parser, "load no model, and ask this OpenAI-style server")

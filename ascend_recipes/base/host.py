@@ -62,7 +62,7 @@ def send_collectives_toward(address: str) -> None:
 
 
 def _interface_toward(address: str) -> str:
-    """Return the interface by which this machine reaches an address, or "" if that is unknown or the loopback."""
+    """Return the interface by which this machine reaches an address, or "" if that is unknown or not needed."""
     import psutil
 
     try:
@@ -72,9 +72,18 @@ def _interface_toward(address: str) -> str:
             own = probe.getsockname()[0]
     except OSError:
         return ""
-    if ipaddress.ip_address(own).is_loopback:  # as a machine's own name may resolve. No other machine is there
-        return ""
+    if ipaddress.ip_address(own).is_loopback:
+        # Debian resolves a machine's own name so, while the others reach it by that name over the network.
+        return "" if address in ("localhost", target[0]) else _interface_of_the_default_route()
     return next((name for name, found in psutil.net_if_addrs().items() if own in [one.address for one in found]), "")
+
+
+def _interface_of_the_default_route() -> str:
+    with contextlib.suppress(OSError):
+        for interface, destination, *_ in map(str.split, Path("/proc/net/route").read_text().splitlines()):
+            if destination == "00000000":
+                return interface
+    return ""
 
 
 def let_hccl_wait(seconds: int) -> None:

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from ascend_recipes.answers.generation.answers import Answer, Answerer, Request
-from ascend_recipes.answers.generation.local import Batching
+from ascend_recipes.answers.generation.local import FIRST_STAGE, Batching
 from ascend_recipes.answers.holding.held_model import AnswerTokens, HeldModel
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.ranks import Ranks
@@ -76,7 +76,7 @@ class SeveralCards:
     held_to: Callable[[], AnswerTokens] | None
 
     def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
-        batches = self.batching.batches(requests, max_new_tokens, self.positions)
+        batches = self.batching.batches(requests, min(max_new_tokens, FIRST_STAGE), self.positions)
         context = multiprocessing.get_context("spawn")  # a fork would inherit the card's runtime, half started
         pools = [ProcessPoolExecutor(1, context, _start, (self, card)) for card in range(self.cards)]
         others = set(multiprocessing.active_children())

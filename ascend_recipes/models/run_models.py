@@ -12,6 +12,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenize
 
 from ascend_recipes.answers.generation.decoding import Decoder, NotANumber, require_finite
 from ascend_recipes.answers.generation.local import Batching, LocalModel
+from ascend_recipes.answers.generation.sampling import Reasoning, Sampling
 from ascend_recipes.base import host
 from ascend_recipes.base.commands import tool
 from ascend_recipes.base.console import UserError, say, size
@@ -65,6 +66,11 @@ def _refuse_an_overflow() -> None:
     )
 
 
+def reasoning_of(run: FinishedRun) -> Reasoning:
+    """Return when a run's model reasons, and how it is then sampled."""
+    return Reasoning(Sampling.for_reasoning(run.makers_sampling()), run.reasons_unasked)
+
+
 class Models:
     """A run's base model and its tuned model, of which one is in use at a time.
 
@@ -102,7 +108,7 @@ class Models:
         return Decoder(self._model, stop_ids(self.tokenizer), self._plain)
 
     def answerer(self, batching: Batching) -> LocalModel:
-        return LocalModel(self.decoder, self.tokenizer, batching)
+        return LocalModel(self.decoder, self.tokenizer, batching, reasoning=reasoning_of(self._run))
 
     def use(self, tuned: bool) -> None:
         """Switch to the tuned model or to the base, and load it if need be."""

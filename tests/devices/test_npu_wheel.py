@@ -140,3 +140,8 @@ def test_torch_npu_has_what_we_call_on_it(wheel):
     called -= {"backend_tokenizer"}
     assert "set_compile_mode" in called
     assert [name for name in sorted(called) if f'"{name}"' not in exported] == []
+
+
+def test_hccl_counts_its_collectives_as_the_roll_call_asks(wheel):
+    (header,) = (name for name in wheel.namelist() if name.endswith("/ProcessGroupHCCL.hpp"))
+    assert "getSequenceNumberForGroup() override" in wheel.read(header).decode()

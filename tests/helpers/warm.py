@@ -29,14 +29,17 @@ IMPORTED = """ascend_recipes.memory.plan common.training.report common.training.
 
 
 @functools.cache
-def variables(**on_import):
-    """Those with which `run.sh` and torchrun start such processes. `on_import` is added to the first one's."""
+def variables(inside=(), **on_import):
+    """Those with which `run.sh` and torchrun start such processes.
+
+    `on_import` is added to the first one's, and `inside` are the words that come before its command.
+    """
     from tests.helpers.support import script  # not at the top: `ask` runs with the standard library alone
 
     folder = tempfile.TemporaryDirectory()
     address, python = Path(folder.name, "socket"), Path(folder.name, "python")
     env = {**os.environ, "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", **on_import}
-    command = [sys.executable, "-uP", __file__, "serve", address]
+    command = [*inside, sys.executable, "-uP", __file__, "serve", address]
     server = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     atexit.register(folder.cleanup)
     atexit.register(server.stdin.close)

@@ -43,6 +43,12 @@ def undisturbed(flags_for, tmp_path_factory):
     return run
 
 
+@pytest.fixture(scope="module")
+def apart():
+    with clusters.namespaces() as inside:
+        yield inside
+
+
 def assert_all_finished(ends):
     assert [ended.returncode for ended in ends] == [0, 0], "\n".join(ended.stderr for ended in ends)
 
@@ -57,9 +63,11 @@ def assert_all_stopped(ends, *said):
     [(RECIPE, "none"), (DPO, "none"), (FULL, "zero2"), (FULL, "zero3")],
     ids=["lora", "dpo", "full-zero2", "full-zero3"],
 )
-def test_killed_on_one_machine_and_on_both_a_run_resumes_exactly(recipe, config, flags_for, undisturbed, tmp_path):
+def test_killed_on_one_machine_and_on_both_it_resumes_exactly(recipe, config, flags_for, undisturbed, apart, tmp_path):
     folders = [tmp_path / "first", tmp_path / "second"]
-    launch = functools.partial(clusters.launch, lambda own: flags_for(recipe, config, 0.3, folders[own]), recipe)
+    launch = functools.partial(
+        clusters.launch, lambda own: flags_for(recipe, config, 0.3, folders[own]), recipe, inside=apart
+    )
     assert_all_stopped(launch(fault="SIGKILL 3 1"), "Another process of this run has ended", "ended by SIGKILL")
     assert all(ended.returncode for ended in launch(fault="SIGKILL 5 all"))
     if config == "none":  # the second machine holds nothing, so another may take its place
@@ -95,8 +103,8 @@ def test_lost_shards_swapped_machines_and_a_full_disk_cost_no_checkpoint(flags_f
 
 @pytest.mark.parametrize(
     ("recipe", "config"),
-    [(RECIPE, "none"), (RECIPE, "zero2"), (FULL, "zero3")],
-    ids=["lora", "lora-zero2", "full-zero3"],
+    [(RECIPE, "none"), (RECIPE, "zero2"), (FULL, "zero2"), (FULL, "zero3")],
+    ids=["lora", "lora-zero2", "full-zero2", "full-zero3"],
 )
 def test_the_same_command_goes_from_two_cards_to_one_and_back(recipe, config, flags_for, undisturbed, tmp_path):
     dropout = 0.3 if recipe == FULL else 0  # which full tuning lacks, so the earlier run serves again

@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as stock_attention
 from torch_npu import costs, faults, ledger
 
-from ascend_recipes.answers.generation.decoding import GREEDY, Decoder, Sampling
+from ascend_recipes.answers.generation.decoding import Decoder
+from ascend_recipes.answers.generation.sampling import GREEDY, Sampling
 from ascend_recipes.base import known_errors
 from ascend_recipes.base.console import UserError
 from ascend_recipes.devices import hardware, npu_attention, selfcheck
@@ -198,7 +199,7 @@ def cost_of_a_token(prompts, sampling=GREEDY):
     return totals[1] - totals[0]
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(1.0, top_k=5)])
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(1.0, top_k=5, top_p=0.9)])
 @pytest.mark.parametrize("prompts", [[[50] * 9], [[50] * 9, [60] * 4]])
 def test_the_host_waits_once_for_a_token(prompts, sampling, play):
     hardware.choose_device("fp32")

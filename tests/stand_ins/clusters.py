@@ -1,9 +1,9 @@
 """Several machines: as threads, as processes on the loopback, or in network namespaces of their own."""
 
 import contextlib
-import os
 import subprocess
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -48,14 +48,14 @@ def played_by_threads(ranks, play):
 def launch(flags_of, recipe=support.RECIPE, fault="none 0 0", cards=1, inside=((), ()), **env):
     """Run a recipe on two machines, with the flags that `flags_of` gives for each, and return how both ended."""
     env = {"NNODES": "2", "MASTER_PORT": support.free_port(), "OMP_NUM_THREADS": "1", **env}
-    if any(inside):  # a warm fork would be outside the namespace
+    if any(inside):
         env |= {"MASTER_ADDR": ADDRESSES[0], "GLOO_SOCKET_IFNAME": None}
     else:
-        env |= warm.variables()
+        warm.variables()  # once, and not by both threads
 
     def on(machine):
-        flags = flags_of(machine)
-        return support.launch_with_fault(fault, recipe, flags, cards, inside[machine], NODE_RANK=str(machine), **env)
+        own = (warm.variables(inside[machine]) if any(inside) else warm.variables()) | {"NODE_RANK": str(machine)}
+        return support.launch_with_fault(fault, recipe, flags_of(machine), cards, inside[machine], **env, **own)
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(on, range(2)))
@@ -64,7 +64,7 @@ def launch(flags_of, recipe=support.RECIPE, fault="none 0 0", cards=1, inside=((
 @contextlib.contextmanager
 def namespaces():
     """Yield, for each of two network namespaces that a link joins, the words that run a command in it."""
-    names = [f"ascend-recipes-{os.getpid()}-{number}" for number in range(2)]
+    names = [f"ascend-recipes-{uuid.uuid4().hex[:8]}-{number}" for number in range(2)]
 
     def ip(*words):
         subprocess.run(["ip", *words], check=True, capture_output=True)
@@ -80,7 +80,7 @@ def namespaces():
             ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
             for interface in ("lo", "wire"):
                 ip("-n", name, "link", "set", interface, "up")
-        yield [["ip", "netns", "exec", name] for name in names]
+        yield [("ip", "netns", "exec", name) for name in names]
     finally:
         for name in names:
             with contextlib.suppress(OSError, subprocess.CalledProcessError):

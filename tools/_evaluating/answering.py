@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ascend_recipes.answers.generation import journal
+from ascend_recipes.answers.generation import answer_cache, journal
 from ascend_recipes.answers.generation.answers import Answer, Answerer, Request
 from ascend_recipes.answers.generation.endpoint import Endpoint
 from ascend_recipes.answers.generation.local import Batching
@@ -33,13 +33,12 @@ from ascend_recipes.data.files.rows import BadRow
 from ascend_recipes.data.samples import vocabulary
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.devices import hardware
-from ascend_recipes.models.run_models import Models
+from ascend_recipes.models.run_models import Models, reasoning_of
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from common.tokenization.encoder import Encoder, Tokenization
 from common.tokenization.template import Template
 from common.training.steps import TreeSteps
 
-from _evaluating import answer_cache
 from _evaluating.before import Before
 from _evaluating.prompting import TaskPrompt
 from _evaluating.summary import FORMAT_VERSION
@@ -61,10 +60,12 @@ class Answering:
         self._run, self._before, self._eval_set = run, before, eval_set
         self._options, self.max_new_tokens = options, max_new_tokens
         self.answer_set, self.prompt = answer_set, prompt
+        self.sampling = reasoning_of(run).sampling if is_asked_to_reason(run, eval_set) else None
         self._asked = {
             "format_version": FORMAT_VERSION,
             "rows": Data(eval_set.samples, eval_set.samples, []).fingerprint(),
             "max_new_tokens": max_new_tokens,
+            **({"sampling": self.sampling.describe()} if self.sampling else {}),
             **({"may_reason": True} if eval_set.may_reason else {}),
             **({"closes_reasoning": True} if eval_set.closes_reasoning else {}),  # which changes prompts and losses
             **({"held_to": journal.name_for(dataclasses.asdict(answer_set))} if answer_set else {}),
@@ -163,11 +164,11 @@ class Answering:
         return results
 
     def _prompted(self, models: Models, prompt: TaskPrompt, tuned: bool) -> Results:
-        """Return the answers of a model that is told the task, with thinking off. Its prompts allow no loss."""
+        """Return the answers of a model that is told the task. Its prompts allow no loss."""
         models.use(tuned)
         encoder = Encoder(models.tokenizer_in_use, sys.maxsize)
         requests = prompt.requests(self._eval_set.requests(Tokenization(self._run.tokenizer())), encoder)
-        answerer = self._answerer(models, closes_reasoning=True, may_reason=False, detail=Detail.CHOICE)
+        answerer = self._answerer(models, closes_reasoning=True, may_reason=bool(self.sampling), detail=Detail.CHOICE)
         answers = [dataclasses.replace(answer, ids=[]) for answer in self._answers(answerer, requests, "Before")]
         return Results([], answers, models.precision)
 
@@ -220,7 +221,7 @@ class Answering:
                 ids = encoder.prompt({"messages": messages, "tools": tools}, other.reasons)
             except BadRow as fault:
                 raise UserError(f"{other.name} can't be asked a row: {fault.reason}. Give other --data.") from None
-            yield Request(request.number, ids, messages, tools)
+            yield Request(request.number, ids, messages, tools, encoder.template.thinking_switch(other.reasons))
 
     def _results(self, models: Models, title: str, tuned: bool) -> Results:
         models.use(tuned)
@@ -283,6 +284,11 @@ class Answering:
     def _with_progress(self, answers: Iterator[Any], title: str, done: int = 0) -> Iterable[Any]:
         total = len(self._eval_set.questions)
         return ProgressBar(answers, f"{title}: answers", total, initial=done, unit="answer", disable=not total)
+
+
+def is_asked_to_reason(run: FinishedRun, eval_set: EvalSet) -> bool:
+    """Whether any of these questions is asked with thinking on."""
+    return any(run.reasons_unasked or question.expected.reasoning for question in eval_set.questions)
 
 
 def results_from(fields: dict[str, Any]) -> Results:

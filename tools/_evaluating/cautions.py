@@ -80,6 +80,9 @@ def on_the_answers(eval_set: EvalSet, scores: dict[str, Scores], max_new_tokens:
             named = some((f'"{question.history[-1]["content"][:40]}"' for question, _ in failed), 3)
             yield "no answer", {"rows": len(failed), "asked": named, "why": failed[0][1].problem}
         cut = sum(not (answer.stopped or answer.problem) for answer in answers)
+        if name == "before" and (ties := sum(answer.is_cut_in_reasoning for answer in answers)):
+            yield "before was still reasoning", {"rows": ties, "tokens": max_new_tokens}
+            cut -= ties
         if cut > 0.2 * len(answers):
             key = "longer than a label" if eval_set.task.kind == LABELS else "cut"
             yield key, {"model": name, "share": cut / len(answers), "tokens": max_new_tokens}

@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ascend_recipes.answers.generation import journal
+from ascend_recipes.answers.generation import answer_cache, journal
 from ascend_recipes.answers.generation.endpoint import Endpoint, connect
 from ascend_recipes.answers.judging.eval_set import EvalSet
 from ascend_recipes.answers.judging.scores import Results, Scores
@@ -17,10 +17,21 @@ from ascend_recipes.base.commands import quoted, tool
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.samples import lengths
+from ascend_recipes.models import run_models
 from ascend_recipes.runs.results import finished_run, result_folder
 
-from _evaluating import answer_cache, before, entries, judge, report_page, rows, run_rewards, summary, wording
-from _evaluating.answering import Answering, results_from
+from _evaluating import (
+    before,
+    entries,
+    judge,
+    reasoning,
+    report_page,
+    rows,
+    run_rewards,
+    summary,
+    wording,
+)
+from _evaluating.answering import Answering, is_asked_to_reason, results_from
 from _evaluating.prompting import TaskPrompt
 
 
@@ -33,7 +44,7 @@ def evaluate(options: Namespace) -> None:
     if not is_an_evaluation:  # an earlier one may be replaced
         result_folder.require_empty(folder)
     functions = run_rewards.load(run, options)
-    endpoint = connect(options)
+    endpoint = connect(options, reasoning=run_models.reasoning_of(run))
     chosen = rows.read(run, against.run if against.kind == "other" else None, options)
     samples = chosen.samples
     eval_set = EvalSet(samples, run.training_rows_fact("labels", {}), may_reason=run.kind.model_answers)
@@ -62,9 +73,10 @@ def evaluate(options: Namespace) -> None:
         _write_json(draft / "answers.json", {"conditions": answering.conditions(), "results": kept})
 
         scores = {name: Scores(eval_set, one, rewards) for name, one in (results | served).items()}
-        judgement, failure = _judgement(judging_server, eval_set, scores)
-        asking = summary.Asking(answering.max_new_tokens, answering.answer_set, answering.prompt)
-        judged = summary.Summary(run, against, eval_set, scores, chosen, asking, rewards, judgement)
+        compared = reasoning.before_with_ties(eval_set, scores, rewards)
+        judgement, failure = _judgement(judging_server, eval_set, compared, scores["after"])
+        asking = summary.Asking(answering.max_new_tokens, answering.answer_set, answering.prompt, answering.sampling)
+        judged = summary.Summary(run, against, eval_set, scores, compared, chosen, asking, rewards, judgement)
         _write_json(draft / "scores.json", judged.in_words(wording.ENGLISH), indent=2)
         side_by_side = entries.collect(eval_set, scores, chosen.origins, judgement.outcomes if judgement else [])
         entries.write_table(draft / "rows.csv", judged, side_by_side)
@@ -85,16 +97,16 @@ def evaluate(options: Namespace) -> None:
 
 
 def _judgement(
-    server: Endpoint | None, eval_set: EvalSet, scores: dict[str, Scores]
+    server: Endpoint | None, eval_set: EvalSet, before: Scores | None, after: Scores
 ) -> tuple[judge.Judgement | None, UserError | None]:
     """Return the judge's verdicts, or else its failure, which must not cost the answers that were just made."""
-    if not server:
+    if not (server and before):
         return None, None
     kept_in = answer_cache.path_for(
         {"judge": server.identity(), "rows": eval_set.keys.tolist()}, journal.FORMAT_VERSION
     )
     try:
-        return judge.compare(server, eval_set, scores["before"], scores["after"], kept_in), None
+        return judge.compare(server, eval_set, before, after, kept_in), None
     except UserError as failure:
         return None, failure
 
@@ -113,6 +125,8 @@ def _answering(
     if sentence := answer_set.sentence():
         say(sentence)
     usual = run.settings.get("max_new_tokens") or eval_set.enough_tokens(run.training_rows_fact("longest_answer", 0))
+    if is_asked_to_reason(run, eval_set):
+        usual = max(usual, run.chat_settings.room_to_reason(_positions_of(run)))
     prompt = _task_prompt(run, eval_set, options.max_new_tokens or usual) if against.is_prompted else None
     with_limit = functools.partial(Answering, run, against, eval_set, options, answer_set=answer_set, prompt=prompt)
     answering = with_limit(options.max_new_tokens or earlier.get("max_new_tokens", 0))
@@ -123,9 +137,12 @@ def _answering(
 
 def _task_prompt(run: finished_run.FinishedRun, eval_set: EvalSet, max_new_tokens: int) -> TaskPrompt:
     """Return the prompt for "before", in the language of the rows, and short enough for the longest of them."""
-    positions = lengths.limit_of(str(run.config_folder()), run.yarn_factor)
-    room = positions - max(question.start for question in eval_set.questions) - max_new_tokens
+    room = _positions_of(run) - max(question.start for question in eval_set.questions) - max_new_tokens
     return TaskPrompt.of(run, eval_set.task, wording.for_language("auto", eval_set.samples), room)
+
+
+def _positions_of(run: finished_run.FinishedRun) -> int:
+    return lengths.limit_of(str(run.config_folder()), run.yarn_factor)
 
 
 def _earlier(folder: Path) -> tuple[dict[str, Any], dict[str, Results]]:

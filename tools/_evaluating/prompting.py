@@ -62,12 +62,12 @@ class TaskPrompt:
             system = [{"role": "system", "content": text}] if text else []
             messages = [*system, *self.examples, *request.messages[bool(request.system) :]]
             try:
-                ids = encoder.prompt({"messages": messages, "tools": request.tools})
+                ids = encoder.prompt({"messages": messages, "tools": request.tools}, bool(request.thinking))
             except BadRow as fault:
                 raise UserError(
                     f"The start model can't be told the task: {fault.reason}. Use --against base."
                 ) from None
-            yield replace(request, ids=ids, messages=messages)
+            yield replace(request, ids=ids, messages=messages, thinking=bool(request.thinking))
 
 
 def _how_many_fit(sizes: Iterable[int], room: int) -> int:

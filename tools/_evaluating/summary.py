@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ascend_recipes.answers.generation.answers import Answer
+from ascend_recipes.answers.generation.sampling import Sampling
 from ascend_recipes.answers.judging.classes import Classified
 from ascend_recipes.answers.judging.eval_set import EvalSet
 from ascend_recipes.answers.judging.metrics import is_right
@@ -18,7 +19,7 @@ from ascend_recipes.base.score_names import OF_PREFERENCES, REWARD, TITLES, show
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
-from _evaluating import cautions, comparing, preferences
+from _evaluating import cautions, comparing, preferences, reasoning
 from _evaluating.before import Before
 from _evaluating.judge import Judgement
 from _evaluating.prompting import TaskPrompt
@@ -37,6 +38,7 @@ class Asking:
     max_new_tokens: int
     answer_set: AnswerSet
     prompt: TaskPrompt | None  # of "before"
+    sampling: Sampling | None  # of the answers with reasoning, if any was asked for
 
 
 class Summary:
@@ -48,6 +50,7 @@ class Summary:
         before: Before,
         eval_set: EvalSet,
         scores: dict[str, Scores],
+        compared: Scores | None,
         rows: Rows,
         asking: Asking,
         rewards: Rewards | None,
@@ -66,7 +69,7 @@ class Summary:
             *cautions.on_the_answers(eval_set, scores, asking.max_new_tokens),
             *(cautions.on_the_labels(eval_set, after, commonest) if commonest else ()),
         ]
-        differences = comparing.compare(scores["before"], after) if "before" in scores else {}
+        differences = comparing.compare(compared, after) if compared else {}
         if rows.were_trained:
             differences = {name: change | {"verdict": None} for name, change in differences.items()}
         self.figures: dict[str, Any] = {
@@ -91,8 +94,11 @@ class Summary:
             "confusion": _confusion(after),
             "by_confidence": _by_confidence(after) if eval_set.task.kind != TEXT and not rows.were_trained else None,
             "preferences": preferences.figures(eval_set, scores),
+            "reasoning": None,
             "precision": after.results.precision,
         }
+        if asking.sampling:
+            self.figures["reasoning"] = reasoning.figures(eval_set, scores, asking.sampling, run.tokenizer())
         if served := scores.get("endpoint"):
             same = sum(map(Answer.says_the_same, after.results.answers, served.results.answers))
             self.figures["deployment"] = {"same_answers": same, "differences": comparing.compare(after, served)}
@@ -111,6 +117,7 @@ class Summary:
         only_the_loss_moved &= self._has_questions and judged["verdict"] != comparing.ONLY_GUESSING
         judged["about_before"] = _about_before(figures["against"], words) if changes else ""
         judged["about_the_judge"] = _about_the_judge(figures["judge"], words) if figures["judge"] else []
+        judged["about_the_reasoning"] = reasoning.sentences(figures, words)
         judged["qualifier"] = words("only in loss") if only_the_loss_moved else ""
         judged["cautions"] = [
             words(key, **values | {"model": words(values.get("model", "after"))}) for key, values in self._cautions
@@ -208,6 +215,7 @@ def show(summary: Summary) -> None:
             line += f"  {finding} ({interval})" if interval else f"  {finding}"
         print(line)
     lines = ["", *preferences.sentences(scores, ENGLISH), *scores["about_the_judge"], *_details(scores)]
+    lines += scores["about_the_reasoning"]
     if scores["differences"]:
         lines.append(scores["about_before"])
     if scores["rows_were_trained"]:

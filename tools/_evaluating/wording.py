@@ -165,7 +165,26 @@ _SENTENCES = {
     "judged: tie": ("The judge prefers neither", "裁判认为不分高下"),
     "judged: loss": ("The judge prefers the other", "裁判认为更差"),
     "judged: unreadable": ("No verdict", "裁判未给出结论"),
+    # Reasoning.
+    "sampled": (
+        "Answers with reasoning were sampled (temperature {temperature:g}, top_p {top_p:g}, top_k {top_k}), with room "
+        "for {tokens:,} tokens.",
+        "带思考过程的回答采用随机采样（temperature {temperature:g}，top_p {top_p:g}，top_k {top_k}），"
+        "最长 {tokens:,} 个 token。",
+    ),
+    "reasoning length": (
+        "{model}: the reasoning has {mean_tokens:,.0f} tokens on average, and {most_tokens:,} at most. Answers with "
+        "reasoning: {answers:,}.",
+        "{model}：{answers:,} 个回答带有思考过程，平均 {mean_tokens:,.0f} 个 token，最长 {most_tokens:,} 个。",
+    ),
+    "no reasoning": ("{model}: no answer has reasoning.", "{model}：回答都没有思考过程。"),
     # Cautions.
+    "before was still reasoning": (
+        "Answers in which before was still reasoning after {tokens:,} tokens: {rows:,}. Its own scores count them as "
+        "wrong, but the differences and the verdict count them as ties. A higher --max_new_tokens lets it finish.",
+        "“之前”的模型有 {rows:,} 个回答写满 {tokens:,} 个 token 时仍在思考。它自己的得分按答错计，"
+        "但差值和结论按平局计。调大 --max_new_tokens 可以让它思考完。",
+    ),
     "unreadable verdicts": (
         "Pairs that are not counted, since the judge's verdict could not be read: {rows:,}.",
         "有 {rows:,} 对回答的评判结果无法解析，没有计入。",

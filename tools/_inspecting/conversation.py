@@ -7,8 +7,8 @@ import torch
 from transformers import TextStreamer
 
 from ascend_recipes.answers.generation.answers import Request
-from ascend_recipes.answers.generation.decoding import Sampling
 from ascend_recipes.answers.generation.local import read_completion
+from ascend_recipes.answers.generation.sampling import GREEDY, USUAL_TOP_K, Sampling
 from ascend_recipes.base import console
 from ascend_recipes.base.commands import tool
 from ascend_recipes.base.console import UserError, printable, say
@@ -21,7 +21,7 @@ from common.tokenization.encoder import Encoder
 _COMMANDS = """/switch  between the tuned model and the base, which answers the last question again
 /clear   forget the conversation
 /exit    or Ctrl-D. Ctrl-C stops an answer. End a line with \\ to go on in the next"""
-_TOP_K = 50  # when sampling, as in transformers
+_USUAL_LIMIT = 1024  # tokens of an answer without reasoning
 
 
 class _Screen(TextStreamer):
@@ -46,6 +46,12 @@ class Chat:
         self._turns: list[Message] = []
         self._is_tuned = not options.base
         self._models.use(self._is_tuned)
+        self._sampling, self._limit = GREEDY, _USUAL_LIMIT
+        if run.starts_by_reasoning and not self._is_raw:
+            self._sampling = run_models.reasoning_of(run).sampling
+            self._limit = run.chat_settings.room_to_reason(self._models.decoder.positions)
+        if options.temperature is not None:
+            self._sampling = Sampling(options.temperature, USUAL_TOP_K)
         if system and not self._is_raw:
             ellipsis = " ..." if len(system) > 300 else ""
             say(f"System prompt: {system[:300]}{ellipsis}")
@@ -109,9 +115,9 @@ class Chat:
         decoder, tokenizer = self._models.decoder, self._models.tokenizer
         if len(prompt) >= decoder.positions:
             raise UserError(f"The model reads {decoder.positions:,} tokens, and this is more. Shorten it, or /clear.")
-        screen, sampling = _Screen(tokenizer), Sampling(self._options.temperature, _TOP_K)
+        screen, limit = _Screen(tokenizer), self._options.max_new_tokens or self._limit
         (written,) = decoder.complete(
-            [prompt], self._options.max_new_tokens, sampling, on_token=lambda token: screen.put(torch.tensor([token]))
+            [prompt], limit, self._sampling, on_token=lambda token: screen.put(torch.tensor([token]))
         )
         screen.end()
         if not written.stopped:

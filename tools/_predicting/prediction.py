@@ -20,7 +20,7 @@ from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.files import sources
-from ascend_recipes.models import cards
+from ascend_recipes.models import cards, run_models
 from ascend_recipes.runs.results import finished_run
 from ascend_recipes.runs.results.finished_run import FinishedRun, say_how_to_ship
 from ascend_recipes.runs.results.output_file import OutputFile
@@ -43,9 +43,9 @@ def predict(options: Namespace) -> None:
         raise UserError("A prepared folder holds tokens, and not the rows' columns. Give the files themselves.")
     paths = sources.find(options.data, heldout=True, hub=options.hub)
     out = OutputFile(options.output or _output_beside(options.data[0]), output.WRITERS, paths, options.overwrite)
-    endpoint = connect(options)
+    endpoint = connect(options, reasoning=run_models.reasoning_of(run) if run.starts_by_reasoning else None)
     positions = sys.maxsize if endpoint else cards.positions_of(run)
-    max_new_tokens = options.max_new_tokens or _enough_tokens(run)
+    max_new_tokens = options.max_new_tokens or max(_enough_tokens(run), _room_to_reason(run, positions))
     answer_set = AnswerSet() if options.free_answers else run.answer_set
     if sentence := answer_set.sentence():
         say(sentence)
@@ -116,6 +116,10 @@ def _enough_tokens(run: FinishedRun) -> int:
     if not (longest := run.training_rows_fact("longest_answer", 0)):
         return _WITHOUT_A_HINT
     return longest + 8 if run.chat_settings.answers_with_a_label else max(64, int(1.5 * longest))
+
+
+def _room_to_reason(run: FinishedRun, positions: int) -> int:
+    return run.chat_settings.room_to_reason(positions) if run.starts_by_reasoning else 0
 
 
 def _say_result(out: Path, rows: int, table: OutputTable) -> None:

@@ -1,5 +1,5 @@
 """Generating answers, for recipes and tools alike.
 
-In reading order: `answers`, `local`, `decoding`, `key_cache`, `endpoint`, `chat_api`, `client`, `address`,
-`server_errors`, `journal`, `kept_answers`.
+In reading order: `answers`, `sampling`, `local`, `decoding`, `key_cache`, `endpoint`, `chat_api`, `client`,
+`address`, `server_errors`, `journal`, `kept_answers`, `answer_cache`.
 """

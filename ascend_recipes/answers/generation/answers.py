@@ -40,7 +40,7 @@ class Answerer(Protocol):
     """A model in this process, or a server."""
 
     def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, "Answer"]]:
-        """Yield each request's number and its greedy answer, in any order, and read only a little ahead."""
+        """Yield each request's number and its answer, in any order, and read only a little ahead."""
 
 
 @dataclass(frozen=True)

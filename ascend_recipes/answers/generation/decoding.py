@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache, GenerationConfig, LogitsProcessor
 
 from ascend_recipes.answers.generation.key_cache import new_cache
+from ascend_recipes.answers.generation.sampling import GREEDY, Sampling
 from ascend_recipes.base.console import UserError
 from ascend_recipes.devices import collectives
 from ascend_recipes.fast import fast_path, model_parts
@@ -25,17 +26,6 @@ from ascend_recipes.fast.families import FAMILIES
 
 _PADDING_WORTH_A_PASS = 256  # tokens. Another pass has to read the weights and copy the cache again
 _DRAWN_AHEAD = 256  # tokens. Sending random numbers to a card waits for it, so they go in blocks
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How the next token is chosen. At temperature 0 it is the likeliest; otherwise each row draws by its own seed."""
-
-    temperature: float = 0.0
-    top_k: int | None = None
-
-
-GREEDY = Sampling()
 
 
 @dataclass
@@ -51,6 +41,9 @@ class Completion:
     def sampled_ids(self) -> list[int]:
         """All tokens that were chosen, with the one that stopped it."""
         return self.ids if self.stop_id is None else [*self.ids, self.stop_id]
+
+    def followed_by(self, rest: "Completion") -> "Completion":
+        return Completion(self.ids + rest.ids, self.logprobs + rest.logprobs, rest.stopped, rest.stop_id)
 
 
 class Guide(Protocol):
@@ -252,9 +245,10 @@ class _Writer:
 
     def choose(self, logits: Tensor) -> Tensor:
         """Add a token to each row in the batch, and return the tokens as a column. It reads from the device once."""
-        temperature = self._sampling.temperature
-        logprobs = (logits.float() / temperature if temperature else logits.float()).log_softmax(-1)
-        chosen = (self._draw(logprobs) if temperature else logprobs.argmax(-1))[:, None]
+        temperature, logits = self._sampling.temperature, logits.float()
+        tempered = (logits / temperature if temperature else logits).log_softmax(-1)
+        chosen = (self._draw(tempered) if temperature else tempered.argmax(-1))[:, None]
+        logprobs = logits.log_softmax(-1) if temperature and not self._sampling.tempers_logprobs else tempered
         both = torch.cat([chosen.float(), logprobs.gather(1, chosen)], 1).tolist()  # fp32 holds any token's id
         if self._guides:
             both = [self._guided(self._guides, place, pair, logprobs) for place, pair in enumerate(both)]
@@ -289,8 +283,8 @@ class _Writer:
             self._draws = torch.tensor(numbers, device=logprobs.device)
         draws, self._draws = self._draws[0, :, None], self._draws[1:]
         weights = logprobs.exp()
-        if (top_k := self._sampling.top_k) and top_k < weights.shape[1]:
-            weights = weights * (weights >= weights.topk(top_k).values[:, -1:])
+        if top_k := self._sampling.top_k:
+            weights = weights * (weights >= _least_weight(weights, top_k, self._sampling.top_p))
         totals = weights.cumsum(1)
         return (totals < draws * totals[:, -1:]).sum(1)
 
@@ -305,6 +299,13 @@ class _Writer:
             completion.ids.append(token)
             if self._on_token:
                 self._on_token(token)
+
+
+def _least_weight(weights: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Return, as a column, each row's lowest weight that may be drawn."""
+    best = weights.topk(min(top_k, weights.shape[1])).values
+    totals = best.cumsum(1)
+    return best.gather(1, (totals < top_p * totals[:, -1:]).sum(1, keepdim=True))
 
 
 class _ChosenBy(LogitsProcessor):

@@ -16,6 +16,7 @@ from ascend_recipes.answers.generation import chat_api
 from ascend_recipes.answers.generation.address import key_variable
 from ascend_recipes.answers.generation.answers import Answer, Request
 from ascend_recipes.answers.generation.chat_api import Fields
+from ascend_recipes.answers.generation.sampling import Reasoning
 from ascend_recipes.answers.generation.server_errors import NotFound, Refused, RequestFailed, quoted
 from ascend_recipes.base.console import UserError, say, some
 
@@ -28,7 +29,7 @@ _SUSPICIOUS_FAILURES = 5  # rows in a row that fail, after which a row that was 
 class Endpoint:
     """An `Answerer` that asks a server, with `at_once` requests in flight. `body` has the user's own fields.
 
-    `flag` is the one that gave the address.
+    `flag` is the one that gave the address. Without `reasoning`, every request has a temperature of 0.
     """
 
     def __init__(
@@ -39,13 +40,14 @@ class Endpoint:
         with_confidence: bool = True,
         body: Fields | None = None,
         flag: str = "--endpoint",
+        reasoning: Reasoning | None = None,
     ) -> None:
         """Find the model and send it a trial request, so that a dead server shows before any model is loaded."""
         from ascend_recipes.answers.generation.client import Client  # only now, since it is slow to import
 
         self._client, self._flag = Client(url, flag), flag
         self.url, self._at_once, self._with_confidence = self._client.url, at_once, with_confidence
-        self._users_fields = body or {}
+        self._users_fields, self._reasoning = body or {}, reasoning
         self._user_chose_thinking = chat_api.has_a_thinking_switch(self._users_fields)
         self._taken: dict[tuple[bool | None, bool], Fields] = {}  # by a request's `thinking`, and if it has a schema
         self._has_noticed_reasoning = False
@@ -145,7 +147,7 @@ class Endpoint:
         return Answer.none(failure.cause.replace(f"{self.url}/chat/completions", "the server", 1))
 
     def _ask(self, request: Request, fields: Fields, max_new_tokens: int, retry: bool = True) -> Answer:
-        """Send one request with these further fields, and return the server's greedy answer."""
+        """Send one request with these further fields, and return the server's answer."""
         messages = chat_api.as_sent(request.messages)
         body = {"model": self.model, "messages": messages, "max_tokens": max_new_tokens, "temperature": 0, **fields}
         if request.tools:
@@ -210,6 +212,8 @@ class Endpoint:
         kind = (request.thinking, bool(request.schema))
         if kind not in self._taken:
             wanted = {} if self._user_chose_thinking else chat_api.thinking_switches(request.thinking)
+            if self._reasoning and self._reasoning.applies_to(request):
+                wanted |= self._reasoning.sampling.describe()
             if self._with_confidence:
                 wanted["logprobs"] = True
             if request.schema:
@@ -246,11 +250,11 @@ class Endpoint:
             )
 
 
-def connect(options: Namespace, with_confidence: bool = True) -> Endpoint | None:
+def connect(options: Namespace, with_confidence: bool = True, reasoning: Reasoning | None = None) -> Endpoint | None:
     """Return the server of --endpoint, once it has answered a trial request, or None without that flag."""
     if options.endpoint:
         model, body = options.endpoint_model, options.endpoint_body
-        return Endpoint(options.endpoint, model, options.batch_size, with_confidence, body)
+        return Endpoint(options.endpoint, model, options.batch_size, with_confidence, body, reasoning=reasoning)
     if options.endpoint_body:
         raise UserError("--endpoint_body is for a server. Name that with --endpoint, or leave the flag out.")
     return None

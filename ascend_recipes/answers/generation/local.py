@@ -1,7 +1,9 @@
 """A model in this process, which answers requests in batches."""
 
+import functools
 import math
-from collections import Counter
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,9 +12,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.answers.generation.answers import Answer, Request
 from ascend_recipes.answers.generation.decoding import Completion, Decoder, Guide
+from ascend_recipes.answers.generation.sampling import GREEDY, Reasoning, Sampling
 
 _BATCHES_SORTED_TOGETHER = 32  # so many are held at a time, however many rows there are
 _FEWEST_TO_GROUP = 4  # requests with one system prompt, for them to get batches of their own
+FIRST_STAGE = 512  # tokens of an answer, after which the rows that go on are batched anew
 
 
 @dataclass(frozen=True)
@@ -62,15 +66,63 @@ class LocalModel:
     tokenizer: PreTrainedTokenizerBase
     batching: Batching
     new_guide: Callable[[], Guide] | None = None  # makes what restricts one answer's tokens
+    reasoning: Reasoning | None = None  # without it, even reasoning takes the likeliest tokens
 
     def answer(self, requests: Iterable[Request], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
-        for batch in self.batching.batches(requests, max_new_tokens, self.decoder.positions):
-            distinct = list(dict.fromkeys(tuple(request.ids) for request in batch))  # pairs often share a prompt
-            guides = [self.new_guide() for _ in distinct] if self.new_guide else None
-            written = self.decoder.complete([list(ids) for ids in distinct], max_new_tokens, guides=guides)
-            completions = dict(zip(distinct, written, strict=True))
-            for request in batch:
-                yield request.number, read_completion(self.tokenizer, request, completions[tuple(request.ids)])
+        for window in self.batching.windows(requests):
+            if reasoning := self.reasoning:
+                with_reasoning = list(filter(reasoning.applies_to, window))
+                yield from self._in_stages(with_reasoning, max_new_tokens, reasoning.sampling)
+                window = [request for request in window if not reasoning.applies_to(request)]
+            yield from self._in_stages(window, max_new_tokens, GREEDY)
+
+    def _in_stages(self, requests: list[Request], limit: int, sampling: Sampling) -> Iterator[tuple[int, Answer]]:
+        """Write the answers in stages that double, and batch the unfinished ones anew for each.
+
+        A batch with room for a high limit would hold very few rows, and most answers end far sooner.
+        """
+        by_prompt: dict[tuple[int, ...], list[Request]] = defaultdict(list)
+        for request in requests:  # pairs often share a prompt
+            by_prompt[tuple(request.ids)].append(request)
+        drafts = {same[0].number: _Draft(same, self.new_guide) for same in by_prompt.values()}
+        length = 0
+        while drafts:
+            stage = min(max(length, FIRST_STAGE), limit - length)
+            length += stage
+            continued = [draft.as_a_request() for draft in drafts.values()]
+            for batch in self.batching.batches(continued, stage, self.decoder.positions):
+                self._write_on([drafts[request.number] for request in batch], stage, sampling)
+                for request in batch:
+                    has_room = length < limit and len(request.ids) + stage < self.decoder.positions
+                    if drafts[request.number].written.stopped or not has_room:
+                        yield from drafts.pop(request.number).answers(self.tokenizer)
+
+    def _write_on(self, drafts: list["_Draft"], tokens: int, sampling: Sampling) -> None:
+        prompts = [draft.as_a_request().ids for draft in drafts]
+        # So neither the rows' order nor their batch changes a sampled answer.
+        seeds = [zlib.crc32(str(prompt).encode()) for prompt in prompts]
+        guides = [draft.guide for draft in drafts if draft.guide]
+        written = self.decoder.complete(prompts, tokens, sampling, seeds, guides=guides)
+        for draft, rest in zip(drafts, written, strict=True):
+            draft.written = draft.written.followed_by(rest)
+
+
+class _Draft:
+    """The answer so far, to some requests that have one prompt."""
+
+    def __init__(self, requests: list[Request], new_guide: Callable[[], Guide] | None) -> None:
+        self._requests, self._new_guide, self.written = requests, new_guide, Completion()
+
+    @functools.cached_property
+    def guide(self) -> Guide | None:
+        return self._new_guide() if self._new_guide else None
+
+    def as_a_request(self) -> Request:
+        """Return the first request, with the answer so far behind its prompt."""
+        return replace(self._requests[0], ids=self._requests[0].ids + self.written.ids)
+
+    def answers(self, tokenizer: PreTrainedTokenizerBase) -> list[tuple[int, Answer]]:
+        return [(request.number, read_completion(tokenizer, request, self.written)) for request in self._requests]
 
 
 def read_completion(tokenizer: PreTrainedTokenizerBase, request: Request, completion: Completion) -> Answer:

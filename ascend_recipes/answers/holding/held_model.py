@@ -188,8 +188,9 @@ def _ends_reasoning(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> bool:
 
 
 def _continued(requests: list[Request], written: Mapping[int, list[int]]) -> list[Request]:
-    """Return the requests whose numbers are in `written`, each with those tokens after its prompt."""
-    return [replace(one, ids=one.ids + written[one.number]) for one in requests if one.number in written]
+    """Return the requests whose numbers are in `written`, each with that reasoning after its prompt."""
+    chosen = (request for request in requests if request.number in written)
+    return [replace(request, ids=request.ids + written[request.number], thinking=False) for request in chosen]
 
 
 def _finish(searches: list[LabelSearch], model: NextTokens) -> None:

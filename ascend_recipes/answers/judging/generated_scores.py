@@ -10,6 +10,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from ascend_recipes.answers.generation.answers import Answerer
 from ascend_recipes.answers.generation.decoding import Decoder
 from ascend_recipes.answers.generation.local import Batching, LocalModel
+from ascend_recipes.answers.generation.sampling import Reasoning, Sampling
 from ascend_recipes.answers.holding.held_model import AnswerTokens, HeldModel
 from ascend_recipes.answers.holding.label_search import Detail
 from ascend_recipes.answers.judging.eval_set import EvalSet
@@ -77,7 +78,8 @@ class GeneratedScores:
         requests = list(self._eval_set.requests(self._chat_format, is_tuned=self._starts_tuned or step > 0))
         decoder = Decoder(model, stop_ids(self._tokenizer), plain, in_step=is_deepspeed_zero3_enabled())
         batching = Batching(_ROWS_AT_ONCE, _PIECES_IN_A_BATCH * piece_tokens)
-        free = LocalModel(decoder, self._tokenizer, batching)
+        reasoning = Reasoning(Sampling.for_reasoning(model.generation_config.to_diff_dict()))
+        free = LocalModel(decoder, self._tokenizer, batching, reasoning=reasoning)
         answerer: Answerer = free
         if self._held_to:
             answerer = HeldModel(free, self._held_to, self._may_reason, Detail.BEST)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ascend_recipes.answers.generation.decoding import Completion, Decoder, Sampling
+from ascend_recipes.answers.generation.decoding import Completion, Decoder
+from ascend_recipes.answers.generation.sampling import Sampling
 from ascend_recipes.answers.judging.reward_prompts import Prompt
 
 # The limits of one batch. Those in pieces shrink with --micro_batch_tokens, which the plan can then advise.
@@ -74,6 +75,7 @@ class InProcess:
             batch, waiting = waiting[:at_once], waiting[at_once:]
             prompts = [draws[index].prompt.ids for index in batch for _ in range(size)]
             seeds = [draws[index].seed + number for index in batch for number in range(size)]
-            written = self._decoder.complete(prompts, options.max_new_tokens, Sampling(options.temperature), seeds)
+            sampling = Sampling(options.temperature, tempers_logprobs=True)
+            written = self._decoder.complete(prompts, options.max_new_tokens, sampling, seeds)
             answers |= {index: written[place * size : (place + 1) * size] for place, index in enumerate(batch)}
         return [answers[index] for index in range(len(draws))]

@@ -1,6 +1,7 @@
 """A finished run's output folder, read for what the tools need to know."""
 
 import contextlib
+import functools
 import json
 from argparse import Namespace
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import labels
 from ascend_recipes.data.samples.run_data import shared_prompt
 from ascend_recipes.runs.folder import checkpoint, outputs
+from ascend_recipes.runs.serving import stock_files
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
 
 MERGED_SUMMARY = "tuning.json"  # in a merged folder: what the tools need of the run's summary
@@ -106,6 +108,23 @@ class FinishedRun:
     def may_reason(self) -> bool:
         """Whether it may write some reasoning before an answer."""
         return self.chat_settings.has_reasoning or (self.kind.model_answers and not self.closes_reasoning)
+
+    @functools.cached_property
+    def reasons_unasked(self) -> bool:
+        """Whether it learnt from a reward with its template's thinking left on, as Qwen3 then does."""
+        if not self.kind.model_answers or self.closes_reasoning:
+            return False
+        return "<think>" in str(self.tokenizer().chat_template)
+
+    @property
+    def starts_by_reasoning(self) -> bool:
+        """Whether it reasons before it answers a new question."""
+        return self.reasons or self.reasons_unasked
+
+    def makers_sampling(self) -> dict[str, Any]:
+        """Return the sampling of its generation config. An unfinished adapter has only its base's."""
+        has_its_own = (self.folder / "generation_config.json").is_file()
+        return stock_files.makers_sampling(self.folder if has_its_own else self.config_folder())
 
     @property
     def is_merged(self) -> bool:

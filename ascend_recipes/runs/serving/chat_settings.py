@@ -28,4 +28,12 @@ class ChatSettings:
 
     def context_length(self, config: Any) -> int:
         """Return how many tokens a server should allow: room for a chat, but not the memory of the model's limit."""
-        return min(getattr(config, "max_position_embeddings", 8192), max(8192, 2 * self.max_length))
+        return self._context_within(getattr(config, "max_position_embeddings", 8192))
+
+    def room_to_reason(self, positions: int) -> int:
+        """Return the tokens that such a server leaves for an answer behind the longest prompt."""
+        context = self._context_within(positions)
+        return context - min(self.max_length, context // 2)
+
+    def _context_within(self, positions: int) -> int:
+        return min(positions, max(8192, 2 * self.max_length))

@@ -49,8 +49,7 @@ def carry_the_run(folder: Path, chat_format: ChatFormat, chat_settings: ChatSett
 
 def as_judged(folder: Path, chat_settings: ChatSettings) -> dict[str, Any]:
     """Return the folder's generation config, without a penalty for repeats, and without sampling for a classifier."""
-    config = read_json(folder / "generation_config.json")
-    sampling = config.get(_MAKERS, {name: config[name] for name in _SAMPLING if name in config})
+    config, sampling = read_json(folder / "generation_config.json"), makers_sampling(folder)
     others = {name: value for name, value in config.items() if name not in (*_SAMPLING, _MAKERS)}
     if "repetition_penalty" in others:
         others["repetition_penalty"] = 1.0
@@ -59,6 +58,12 @@ def as_judged(folder: Path, chat_settings: ChatSettings) -> dict[str, Any]:
     others.pop("_from_model_config", None)  # with it, transformers 4 may rebuild these settings from config.json
     # transformers goes by the first, and vLLM and llama.cpp by the second.
     return others | {"do_sample": False, "temperature": 0.0, _MAKERS: sampling}
+
+
+def makers_sampling(folder: Path) -> dict[str, Any]:
+    """Return the entries of the folder's generation config with which the model's maker samples."""
+    config = read_json(folder / "generation_config.json")
+    return config.get(_MAKERS, {name: config[name] for name in _SAMPLING if name in config})
 
 
 def add_the_keys_of_transformers_4(folder: Path) -> None:

@@ -5,13 +5,16 @@ import itertools
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ascend_recipes.answers.generation.answers import Request
-from ascend_recipes.answers.generation.decoding import Completion, Decoder, Sampling
-from ascend_recipes.answers.generation.local import Batching, read_completion
+from ascend_recipes.answers.generation.decoding import Completion, Decoder
+from ascend_recipes.answers.generation.local import Batching, LocalModel, read_completion
+from ascend_recipes.answers.generation.sampling import Reasoning, Sampling
 from ascend_recipes.fast import fast_path
 from tests.helpers import tiny
 from tests.helpers.reference import with_lora
@@ -158,3 +161,40 @@ def test_the_confidence_counts_the_end_and_not_the_reasoning(tokenizer):
         written = Completion(first + answer, [-9.0] * len(first) + [-0.1] * (len(answer) + 1), stopped=True)
         read = read_completion(tokenizer, asked, written)
         assert (read.text, read.confidence) == ("refund", pytest.approx(math.exp(-0.1 * (len(answer) + 1))))
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(20, 0.95), (20, 0.3), (50, 0.01), (10_000, 0.2)])
+def test_top_p_keeps_the_tokens_that_stock_keeps_and_leaves_the_confidence_alone(top_k, top_p):
+    model, prompt = tiny.model().eval(), prompts_behind(3)[0]
+    logits = model(torch.tensor([prompt])).logits[:, -1].detach()
+    wanted = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, logits / 0.6))[0].softmax(0)
+    written = Decoder(model, [0]).complete([prompt] * 2000, 1, Sampling(0.6, top_k, top_p), list(range(2000)))
+    drawn = torch.bincount(torch.tensor([one.sampled_ids[0] for one in written]), minlength=len(wanted)) / 2000
+    assert torch.equal(drawn > 0, wanted > 0)
+    assert drawn.tolist() == pytest.approx(wanted.tolist(), abs=0.035)
+    assert written[0].logprobs == pytest.approx([logits[0].log_softmax(0)[written[0].sampled_ids[0]].item()], abs=1e-4)
+
+
+def test_a_high_limit_leaves_the_first_batches_whole_and_the_answers_as_they_are(tokenizer, monkeypatch):
+    monkeypatch.setattr("ascend_recipes.answers.generation.local.FIRST_STAGE", 2)
+    model, prompts = tiny.model().eval(), prompts_behind(3)
+    wanted, shapes = [stock(model, prompt, 11) for prompt in prompts], shapes_of_passes(model)
+    assert {one.stopped for one in wanted} == {True, False}
+    local = LocalModel(Decoder(model, STOPS), tokenizer, Batching(tokens=6 * 19))
+    answers = dict(local.answer([Request(number, ids, []) for number, ids in enumerate(prompts)], 11))
+    assert [answers[number].ids[: len(one.ids)] for number, one in enumerate(wanted)] == [one.ids for one in wanted]
+    assert [answers[number].stopped for number in range(7)] == [one.stopped for one in wanted]
+    assert max(rows for rows, _ in shapes) == 6
+
+
+def test_only_reasoning_is_sampled_and_the_same_in_any_order(tokenizer, monkeypatch):
+    monkeypatch.setattr("ascend_recipes.answers.generation.local.FIRST_STAGE", 4)
+    decoder = Decoder(tiny.model(), [0])
+    requests = [Request(n, ids, [], thinking=[True, False, None][n % 3]) for n, ids in enumerate(prompts_behind(3)[:5])]
+    likeliest = dict(LocalModel(decoder, tokenizer, Batching()).answer(requests, 12))
+    for is_the_default, sampled in ((False, [0, 3]), (True, [0, 2, 3])):
+        local = LocalModel(decoder, tokenizer, Batching(), reasoning=Reasoning(Sampling(1.0, 50), is_the_default))
+        answers = dict(local.answer(requests, 12))
+        assert [number for number in range(5) if answers[number].ids != likeliest[number].ids] == sampled
+        alone = dict(replace(local, batching=Batching(rows=1)).answer(reversed(requests), 12))
+        assert [alone[number].ids for number in range(5)] == [answers[number].ids for number in range(5)]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ascend_recipes.answers.generation.answers import Request
-from ascend_recipes.answers.generation.decoding import Decoder
+from ascend_recipes.answers.generation.decoding import Completion, Decoder
 from ascend_recipes.answers.generation.local import Batching, LocalModel
 from ascend_recipes.answers.holding import label_search
 from ascend_recipes.answers.holding.held_model import AnswerTokens, HeldModel
@@ -161,8 +161,7 @@ def test_a_label_follows_the_models_own_reasoning():
     tokenizer, model = tiny.tokenizer("qwen3"), sharpened()
     answerer, (request,) = held(model, tokenizer, AnswerSet(LABELS), may_reason=True), asked(tokenizer, 1, 0, False)
     reasoning = tokenizer.encode("<think>\nlate\n</think>\n\n")
-    written = mock.Mock(ids=[*reasoning, *tokenizer.encode("no label")], logprobs=[0], stopped=True)
-    written.sampled_ids = written.ids
+    written = Completion([*reasoning, *tokenizer.encode("no label")], [0], stopped=True)
     with mock.patch.object(Decoder, "complete", return_value=[written]):
         answers = dict(answerer.answer([request], 20))
     assert answers[0].reasoning == "late"

@@ -288,7 +288,7 @@ def test_a_qwen3_base_is_told_not_to_reason_where_the_rows_do_not(template, clos
         summary = read(run / "summary.json")
         del summary["settings"]["closes_reasoning"]
         (run / "summary.json").write_text(json.dumps(summary))
-    monkeypatch.setattr(Decoder, "complete", lambda _, batch, __, guides: prompts.extend(batch) or [Completion()])
+    monkeypatch.setattr(Decoder, "complete", lambda _, batch, *__, guides: prompts.extend(batch) or [Completion()])
     evaluate(run, tmp_path / "out")
     tokenizer, (messages,) = AutoTokenizer.from_pretrained(model), results.exchanges(run)
     closed = results.prompt_ids(tokenizer, messages, enable_thinking=False)
