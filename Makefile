@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview sweep compare evaluate predict chat merge export-onnx export-gguf doctor report monitor test test-slow test-lowest-torch lint bench bench-quality bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-corpus bench-dealing bench-predict bench-npu-costs bench-long npu-operators
+.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview sweep compare evaluate predict chat merge export-onnx export-gguf export-w8a8 doctor report monitor test test-slow test-lowest-torch lint bench bench-quality bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-corpus bench-dealing bench-predict bench-npu-costs bench-long npu-operators
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -128,6 +128,9 @@ export-onnx: $(READY) ## Write ONNX and the atc command: make export-onnx RUN=ou
 
 export-gguf: $(READY) ## Write a file for Ollama and llama.cpp: make export-gguf RUN=output/demo OUT=my-gguf
 	@$(TOOL) tools/export_gguf.py "$$RUN" "$${OUT:-$${RUN%/}-gguf}" $(ARGS)
+
+export-w8a8: $(READY) ## Write 8-bit weights for vllm-ascend: make export-w8a8 RUN=output/demo OUT=my-w8a8
+	@$(TOOL) tools/export_w8a8.py "$$RUN" "$${OUT:-$${RUN%/}-w8a8}" $(DATA_FLAG) $(ARGS)
 
 doctor: ## Check this machine, even a broken one: make doctor ARGS=--full
 	@$(DOCTOR) -c 'import sys; sys.exit(sys.version_info < (3, 8) and "Install Python 3.11 or later, then run: make setup")'

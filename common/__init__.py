@@ -7,8 +7,10 @@ Tokens: the package `tokenization` applies the model's chat template, and says w
 
 DeepSpeed: `ds_config` reads and completes its configs, and starts it over HCCL.
 
-A run: `recipe` has the stages, `inputs` those that read the data, and `objectives` the losses. The packages `training`
-and `rollouts` have the trainers. `cli` is the `ascend-recipes` command.
+A run: `recipe` has the stages, `inputs` those that read the data, `run_checks` what a run is held against, and
+`objectives` the losses. The packages `training` and `rollouts` have the trainers.
+
+`cli` is the `ascend-recipes` command.
 """
 
 from pathlib import Path

@@ -34,11 +34,16 @@ from ascend_recipes.data.schemas.preference_rows import Counts
 from ascend_recipes.devices import rendezvous
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.memory.plan import Plan
-from ascend_recipes.models import new_tokens, preparing
+from ascend_recipes.models import loading, new_tokens, preparing
+from ascend_recipes.models.families import lora_targets
+from ascend_recipes.models.families.family import Family
+from ascend_recipes.models.families.known import family_of
+from ascend_recipes.models.families.lora_targets import LoraTargets
 from ascend_recipes.models.new_tokens import NewTokens
 from ascend_recipes.runs.folder import began_with, best_model
 from ascend_recipes.runs.options import automatic, plan_flags
 from ascend_recipes.runs.options.automatic import Chosen, ModelFacts
+from ascend_recipes.runs.options.plan_flags import PlanOptions
 from ascend_recipes.runs.options.recipe_flags import Flags
 from common.objectives import Objective, Preference
 from common.tokenization.encoder import Tokenization
@@ -55,6 +60,7 @@ class Inputs:
     tokenizer: PreTrainedTokenizerBase
     data: Data
     weightless: PreTrainedModel  # on the meta device
+    recorded: Mapping[str, Any] = field(default_factory=dict)  # the settings of the stopped run that it resumes
     worked_out: Mapping[str, Any] = field(default_factory=dict)  # by flag, what the data or the model has decided
     chosen: Mapping[str, Chosen] = field(default_factory=dict)  # by flag, the settings that have chosen themselves
     generated_scores: GeneratedScores | None = None  # if the checkpoints are ranked by one
@@ -73,6 +79,24 @@ class Inputs:
         return Tokenization(self.tokenizer)
 
     @property
+    def family(self) -> Family:
+        return family_of(self.weightless.config)
+
+    @property
+    def lora_targets(self) -> LoraTargets:
+        """Where the flags put LoRA in this model. A resumed run keeps what it gave PEFT at first."""
+        flags, wanted = self.settings, self.settings.lora_targets
+        if wanted == self.recorded.get("lora_targets") and not flags.lora_routed_experts:
+            return LoraTargets.as_recorded(wanted)
+        return lora_targets.choose(self.weightless, wanted, flags.lora_routed_experts)
+
+    @property
+    def plan_options(self) -> PlanOptions:
+        stage = self.recorded.get("ZeRO stage", 0) if self.recorded else None
+        goes_on = bool(self.recorded or self.flags.adapter)
+        return pick(PlanOptions, self.settings, step_cards=self.step_cards, zero_stage=stage, goes_on=goes_on)
+
+    @property
     def longest(self) -> int:
         """The most tokens in a sequence."""
         if self.generated_tokens:
@@ -87,7 +111,7 @@ class Inputs:
     @property
     def step_cards(self) -> int:
         """The cards in the step's size. A run that is resumed on others keeps those that it began with."""
-        return began_with.step_cards(self.settings, self.cards, recorded_settings(self.flags))
+        return began_with.step_cards(self.settings, self.cards, self.recorded)
 
     @property
     def steps_in_an_epoch(self) -> int:
@@ -184,7 +208,8 @@ def _read(
 ) -> Inputs:
     """Return the inputs for rows of one kind. The run adds up to `generated` tokens to each."""
     source = ModelSource(flags.model, flags.hub, model_files.TrainedOn.of_an_adapter(flags.adapter))
-    folder = str(source.folder())
+    folder, recorded = str(source.folder()), recorded_settings(flags)
+    loading.require_a_language_model(folder)
     own_tokenizer = model_files.load_tokenizer(folder)
     tokenizer, added = new_tokens.add(own_tokenizer, flags.add_tokens)
     positions = lengths.limit_of(folder, flags.yarn_factor)
@@ -193,10 +218,8 @@ def _read(
             f"--max_new_tokens leaves no room for a prompt, since this model reads {positions:,}. Lower it."
         )
     options = replace(pick(ReadOptions, flags), kind=kind)
-    for_chats = _stopping_on_the_end_of_turn(flags, tokenizer) if trains_the_head else tokenizer
-    prepare = functools.partial(
-        began_with.prepare_data, flags, recorded_settings(flags), options, Tokenization(for_chats)
-    )
+    for_chats = _stopping_on_the_end_of_turn(flags, recorded, tokenizer) if trains_the_head else tokenizer
+    prepare = functools.partial(began_with.prepare_data, flags, recorded, options, Tokenization(for_chats))
     try:
         data = prepare(positions - generated)
     except lengths.RowsTooLong as refusal:
@@ -205,21 +228,23 @@ def _read(
     added.say_if_unused(data.train)
     objective = objective_for(data)
     weightless = added.give_rows(preparing.without_weights(folder, own_tokenizer, data.longest, flags.yarn_factor))
-    inputs = Inputs(
-        flags, device, objective, source, tokenizer, data, weightless, new_tokens=added, generated_tokens=generated
-    )
+    inputs = Inputs(flags, device, objective, source, tokenizer, data, weightless, recorded)
+    inputs = replace(inputs, new_tokens=added, generated_tokens=generated)
+    if change := inputs.family.adjust_config(weightless.config):
+        say(change)
     if flags.max_length != lengths.AUTO:
         return _with_data(inputs, data)
     if (length := data.settings["max_length"]) > kind.usual_length:
         say(f"--max_length is {length:,}, which holds the longest row.")
-    is_open = not (recorded_settings(flags) or sources.prepared_folder(flags.data) or flags.ignore_plan)
+    is_open = not (recorded or sources.prepared_folder(flags.data) or flags.ignore_plan)
     inputs = replace(inputs, prepare_shorter=prepare if is_open else None)
     return _with_data(inputs.with_flags(max_length=length), data)
 
 
-def _stopping_on_the_end_of_turn(flags: Flags, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def _stopping_on_the_end_of_turn(
+    flags: Flags, recorded: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase
+) -> PreTrainedTokenizerBase:
     """Return a base model's tokenizer as its chat model has it. Data that was prepared earlier keeps its ending."""
-    recorded = recorded_settings(flags)
     is_settled = sources.prepared_folder(flags.data) or (recorded and "data_version" not in recorded)
     if is_settled or not tokenizer.chat_template:
         return tokenizer
@@ -233,8 +258,7 @@ def _stopping_on_the_end_of_turn(flags: Flags, tokenizer: PreTrainedTokenizerBas
 
 def _with_data(inputs: Inputs, data: Data) -> Inputs:
     """Return the inputs with this data, and with the scores that are generated from its held-out rows."""
-    flags, generated = inputs.flags, None
-    recorded = recorded_settings(flags)
+    flags, recorded, generated = inputs.flags, inputs.recorded, None
     by_default = generated_scores.automatic_score(flags, data, recorded)
     score = by_default.value if by_default else score_names.chosen(flags.metric_for_best_model)
     if score not in ("loss", data.train.kind.own_score):
@@ -254,9 +278,11 @@ def with_automatic_settings(inputs: Inputs) -> Inputs:
     weights = preparing.count_parameters(inputs.weightless)[1]
     model = ModelFacts(config.hidden_size, weights, config.model_type, inputs.device.precision)
     began_with.say_if_on_other_cards(flags, inputs.cards, inputs.step_cards)
-    chosen = automatic.choose(flags, model, inputs.data, inputs.step_cards, recorded_settings(flags))
+    chosen = automatic.choose(flags, model, inputs.data, inputs.step_cards, inputs.recorded)
     chosen |= dict(inputs.chosen) | best_model.automatic_delivery(flags, inputs.data.heldout)
     automatic.announce(chosen)
+    if flags.tokens_per_step and (usual := inputs.data.train.tokens().mean()) > flags.tokens_per_step:
+        say(f"A step is one sample, of about {usual:,.0f} tokens. For smaller steps, also lower --max_length.")
     return replace(inputs, chosen=chosen)
 
 

@@ -16,7 +16,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +33,21 @@ from ascend_recipes.data.schemas.preference_rows import Counts
 from ascend_recipes.devices import hardware, quantize, zero_checkpoints
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import fast_path, model_parts, recompute
+from ascend_recipes.fast import model_parts, recompute
 from ascend_recipes.memory import planning
 from ascend_recipes.memory.formulas import MemoryFormula
 from ascend_recipes.memory.plan import Plan
-from ascend_recipes.models import adapters, lora_settings, new_tokens, preparing, sample_answer
-from ascend_recipes.runs.folder import agreement, best_model, checkpoint, disk, opening, outputs, resuming
+from ascend_recipes.models import adapters, lora_settings, new_tokens, preparing, sample_answer, weight_names
+from ascend_recipes.runs.folder import agreement, best_model, opening, outputs, resuming
 from ascend_recipes.runs.folder.disk import SaveOptions
-from ascend_recipes.runs.folder.identity import OBJECTIVE_CLASS, RunIdentity, Tuning
+from ascend_recipes.runs.folder.identity import RunIdentity
 from ascend_recipes.runs.folder.peers import Peers
 from ascend_recipes.runs.options import recipe_flags
-from ascend_recipes.runs.options.plan_flags import PlanOptions
 from ascend_recipes.runs.options.recipe_flags import Flags
 from ascend_recipes.runs.serving import limits, script
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
 from ascend_recipes.runs.serving.script import ServedModel
+from common import run_checks
 from common.ds_config import ZeroConfigs
 from common.inputs import (
     Inputs,
@@ -142,11 +142,11 @@ def choose_device(flags: Flags) -> Device:
     return hardware.choose_device(flags.dtype, flags.use_cpu, flags.chip)
 
 
-def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., MemoryFormula] = MemoryFormula) -> Run:
+def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., MemoryFormula] | None = None) -> Run:
     """Choose the settings that are `auto`, plan the memory, start the ranks and open the output folder.
 
-    Under `--plan`, the program ends here. Without `lora`, every weight is trained. `memory` has the formulas for a
-    model whose layers are not the usual ones.
+    Under `--plan`, the program ends here. Without `lora`, every weight is trained. `memory` takes the place of
+    the formulas of the model's family.
     """
     flags, device, source = inputs.settings, inputs.device, inputs.source
     weightless = inputs.weightless
@@ -154,14 +154,15 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
         preparing.require_lora_targets(weightless, lora)
         weightless = adapters.without_weights(weightless, lora, flags.adapter)
         inputs = inputs.with_flags(**lora_settings.as_flags(lora))
-    if warning := limits.warning_about(type(weightless).__name__):
+    keeps_a_tower = lora and weight_names.is_beside_a_tower(source.folder())
+    if not keeps_a_tower and (warning := limits.warning_about(type(inputs.weightless).__name__)):
         say(warning)
     saving, configs = pick(SaveOptions, flags), _zero_configs()
     read_paths = opening.paths_read(source, flags.data, flags.eval_data, flags.adapter)
 
     def plan_for(tried: Inputs) -> Plan:
-        options = pick(PlanOptions, tried.settings, step_cards=tried.step_cards)
-        return planning.make_plan(options, saving, source, device, tried.data, weightless, memory, configs)
+        formula = memory or inputs.family.memory
+        return planning.make_plan(tried.plan_options, saving, source, device, tried.data, weightless, formula, configs)
 
     inputs, plan = fit(inputs, plan_for)
     inputs = with_automatic_settings(inputs)
@@ -169,7 +170,8 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     if lora and getattr(lora, "trainable_token_indices", None):
         planning.require_whole_weights(plan, "--add_tokens")
     if flags.plan:
-        check = functools.partial(_check_without_starting, inputs, weightless, plan, configs)
+        plan = run_checks.with_its_duration(plan, inputs)
+        check = functools.partial(run_checks.check_without_starting, inputs, weightless, plan, configs)
         planning.show(plan, Path(flags.output_dir), read_paths, check)
         sys.exit(0 if plan.fits else 1)
     planning.require_fit(plan, flags.ignore_plan)
@@ -180,7 +182,9 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     args = arguments.start_ranks(settings, device, configs)
     peers = safe_trainer.peers_of(args)
     planned_lora = lora_settings.of(weightless) if lora else {}
-    agreement.require_same(peers, _job(inputs, _identity(inputs, weightless, args), args, planned_lora))
+    agreement.require_same(
+        peers, run_checks.job_of(inputs, run_checks.identity_of(inputs, weightless, args), args, planned_lora)
+    )
     plan = plan.agreed_across_ranks(args)
     recorded_choices = functools.partial(
         OperatorChoices.of_run, resuming.resumed_folder(args), plan.largest_pass.computed
@@ -189,7 +193,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     adapter = [weight.shape for weight in weightless.parameters() if weight.requires_grad] if lora else None
     arguments.check_fused_optimizer(args, device, choices, adapter)
 
-    identity = _identity(inputs, weightless, args)  # with the optimizer that passed its check
+    identity = run_checks.identity_of(inputs, weightless, args)  # with the optimizer that passed its check
     output = opening.open_folder(
         args,
         saving,
@@ -200,7 +204,9 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
         peers,
         zero_checkpoints.to_universal,
     )
-    output.require_room(_disk_use(inputs, weightless, args), source, preparing.count_parameters(weightless)[1])
+    output.require_room(
+        run_checks.disk_use(inputs, weightless, args), source, preparing.count_parameters(weightless)[1]
+    )
     quantize.require_readable(inputs.weightless, flags.quantize, device.own)
 
     if args.process_index == 0:
@@ -209,48 +215,6 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
         plan.write(Path(args.output_dir))
     quantize.choose_kernels(flags.quantize, device.own, device.dtype, flags.plain)
     return Run(inputs, lora, plan, args, output, identity, peers, planned_lora, choices)
-
-
-def _identity(inputs: Inputs, weightless: Any, args: Any) -> RunIdentity:
-    """Return what a checkpoint must have in common with this run, if it is to be resumed."""
-    toward = inputs.objective.settings() | (inputs.rewards.identity() if inputs.rewards else {})
-    toward[OBJECTIVE_CLASS] = type(inputs.objective).__name__
-    tuning = pick(Tuning, inputs.settings, objective=inputs.objective.name, objective_settings=toward)
-    identity = RunIdentity.of(inputs.source, tuning, args, inputs.data, inputs.step_cards)
-    if isinstance(weightless, PeftModel):
-        return replace(identity, lora_changes=functools.partial(lora_settings.changes_since, weightless))
-    return identity
-
-
-def _job(inputs: Inputs, identity: RunIdentity, args: TrainingArguments, lora: dict[str, Any]) -> dict[str, Any]:
-    """Return what every rank must have alike."""
-    job = agreement.job_of(vars(inputs.settings), identity.describe() | identity.further_settings)
-    reward_code = inputs.rewards.code_versions() if inputs.rewards else {}
-    return job | {"LoraConfig": lora, "DeepSpeed config": args.deepspeed, "reward code": reward_code}
-
-
-def _disk_use(inputs: Inputs, weightless: Any, args: Any) -> disk.DiskUse:
-    saving, stage = pick(SaveOptions, inputs.settings), args.deepspeed_plugin.zero_stage if args.deepspeed else None
-    trained = preparing.count_parameters(weightless)[0]
-    return disk.estimate(saving, trained, args.bf16 or args.fp16, stage, bool(inputs.data.heldout))
-
-
-def _check_without_starting(inputs: Inputs, weightless: Any, plan: Plan, configs: ZeroConfigs) -> None:
-    """Make the checks that follow the plan in a run. With --chip, this machine's folder and disk say nothing."""
-    flags, device, cards = inputs.settings, inputs.device, plan.setup.cards
-    settings = arguments.checked_settings(flags, device, inputs.data, inputs.step_cards)
-    settings["deepspeed"] = plan.setup.deepspeed
-    args: Any = arguments.rehearse(settings, device, configs, cards, is_for_another_machine=bool(flags.chip))
-    if flags.chip:
-        return
-    if device.type == "npu" and recorded_settings(flags).get("optim") == "adamw_torch":
-        args.optim = "adamw_torch"  # which takes the fused one's place after a check on the card
-    folder = Path(flags.output_dir)
-    resuming.candidate(args, _identity(inputs, weightless, args), inputs.steps_in_an_epoch, checkpoint.whole_in(folder))
-    disk.require_room(
-        _disk_use(inputs, weightless, args), folder, inputs.source, preparing.count_parameters(weightless)[1]
-    )
-    quantize.require_readable(inputs.weightless, flags.quantize, device.own)
 
 
 @contextlib.contextmanager
@@ -267,10 +231,10 @@ def loading(run: Run) -> Iterator[BaseWeights]:
     set_seed(run.args.seed)
 
 
-def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable = fast_path.enable) -> Ready:
+def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable | None = None) -> Ready:
     """Apply YaRN, recompute layers as planned, load `--adapter`, and switch the fast path on, all in place.
 
-    `enable` is for a model that needs a fast path of its own.
+    `enable` takes the place of the fast path of the model's family.
     """
     run, inputs, setup = base.run, base.run.inputs, base.run.plan.setup
     if bool(run.lora) != isinstance(model, PeftModel):
@@ -280,6 +244,7 @@ def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable = fast
         )
     if run.lora:
         lora_settings.require_as_planned(model, run.planned_lora)
+        inputs.family.prepare_saving(model, base.folder)
     with console.advising_on_memory(run.plan.next_to_try):
         preparing.apply_yarn(model, inputs.settings.yarn_factor)
         recompute.enable(model_parts.base_of(model), setup.recompute)
@@ -331,7 +296,7 @@ def train(ready: Ready, trainer: PackedTrainer, afterwards: Callable[[], object]
     trainer.add_callback(outputs.UnderWay(inputs.data, inputs.source, inputs.chat_format, settings, known))
     with console.advising_on_memory(run.plan.next_to_try):
         if flags.trial:
-            trial.run(trainer, run.plan, inputs.device, flags.peak_tflops)
+            trial.run(trainer, run.plan, inputs.device, run_checks.trial_record(inputs, run.plan), flags.peak_tflops)
             return
         trainer.train(resume_from_checkpoint=run.output.resume_from)
         trainer.save_model()

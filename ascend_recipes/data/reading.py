@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from ascend_recipes import HOME
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, printable, say, some
-from ascend_recipes.data.files import file_rows
+from ascend_recipes.data.files import file_rows, passages
 from ascend_recipes.data.files.rows import BadRow, Row
 from ascend_recipes.data.files.wanted import HeaderError
 from ascend_recipes.data.read_options import ReadOptions
@@ -50,7 +50,9 @@ class Entry:
 def entries(paths: list[Path], options: ReadOptions, notify: file_rows.Notify) -> Iterator[Entry]:
     """Yield an entry for each row of the files: its clean record, or why it was rejected."""
     cleaner = options.kind.make_cleaner(options.columns, options.system, options.tools, options.data_version)
-    rows = (row for path in paths for row in rows_of(path, cleaner, options.encoding, notify))
+    rows: Iterator[Row] = (row for path in paths for row in rows_of(path, cleaner, options.encoding, notify))
+    if options.data_version > 1:
+        rows = passages.shorter_if_few(rows)
     for row in rows:
         try:
             yield from _entries_of(row, cleaner)

@@ -25,6 +25,7 @@ class FastPath:
     fused_lora: bool = False
     operators: tuple[str, ...] = ()  # the card's own
     variants: tuple[str, ...] = ()  # of LoRA, which have a forward pass of ours
+    padded_pieces: bool = False  # without packing, sequences of like length run together
 
     @property
     def names(self) -> list[str]:
@@ -33,6 +34,7 @@ class FastPath:
             "shared_prefixes": self.packing,
             "chunked_loss": self.chunked_loss,
             "fused_lora": self.fused_lora,
+            "padded_pieces": self.padded_pieces,
         }
         return [*(name for name, is_on in switches.items() if is_on), *self.variants, *self.operators]
 
@@ -44,17 +46,19 @@ def enable(
     device: Device | None = None,
     choices: OperatorChoices | None = None,
     own: Mapping[str, Operator] | None = None,
+    may_pad: bool = False,
 ) -> FastPath:
     """Switch on what is exact for this model on `device`, for sequences of up to `longest` tokens.
 
     It changes the model in place, so call it once the adapter is there. Calling it again does no harm. `choices` has
-    what the run has timed on its card so far, and gains what is timed here. `own` are a recipe's operators for this
-    device; on an NPU, they take the place of the usual ones.
+    what the run has timed on its card so far, and gains what is timed here. `own` are a family's operators for this
+    device; on an NPU, they take the place of the usual ones. With `may_pad`, what can't be packed is padded.
     """
     model = model_parts.base_of(model)
     if plain or not _is_known(model.config):
         disable(model)
-        why = " (--plain)" if plain else f", because it is not known to be exact for {model.config.model_type} models"
+        unknown = f", because it is not known to be exact for {model.config.model_type} models. They run as stock code"
+        why = " (--plain)" if plain else unknown
         say(f"Fast path: off{why}.")
         return FastPath()
 
@@ -75,8 +79,9 @@ def enable(
     operators = _install_operators(model, device, choices, own) if device else ()
 
     lean = variants.use_lean_forwards(model)
-    fast = FastPath(packing=not obstacle, chunked_loss=True, fused_lora=fused_lora, operators=operators, variants=lean)
-    fallback = f" Samples are not packed, and each is one forward pass, because {obstacle}." if obstacle else ""
+    fast = FastPath(not obstacle, True, fused_lora, operators, lean, padded_pieces=may_pad and bool(obstacle))
+    instead = "those of like length run in padded rows" if may_pad else "each is one forward pass"
+    fallback = f" Samples are not packed, and {instead}, because {obstacle}." if obstacle else ""
     names = [name if name in operators else name.replace("_", " ") for name in fast.names]
     say(f"Fast path: {', '.join(names)}.{fallback}")
     return fast

@@ -58,6 +58,15 @@ def model_inputs(piece: Piece, packed: bool) -> PieceInputs:
     return inputs
 
 
+def padded_inputs(piece: Piece) -> PieceInputs:
+    """Turn a piece whose sequences have one length into a row for each. They need no mask."""
+    inputs, rows = model_inputs(piece, packed=False), len(piece.query_lengths)
+    inputs["input_ids"] = inputs["input_ids"].view(rows, -1)
+    inputs["position_ids"] = inputs["position_ids"].view(rows, -1)
+    inputs["attention_mask"] = {"full_attention": None, "linear_attention": None}
+    return inputs
+
+
 def accept_pieces(model: PreTrainedModel, own_backward: bool = True) -> None:
     """Let the model take `PieceInputs`. Without `targets`, as in generation, it runs as before.
 

@@ -1,4 +1,4 @@
 """Whether a run fits its cards, and the settings that make it fit.
 
-In reading order: `planning`, `workload`, `formulas`, `sharding`, `fitting`, `plan`, `flops`.
+In reading order: `planning`, `workload`, `formulas`, `sharding`, `fitting`, `plan`, `flops`, `duration`.
 """

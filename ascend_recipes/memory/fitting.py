@@ -34,6 +34,8 @@ class Fitter:
     cards_in_a_machine: int = 8
     batch_size: int = 1
     limit: int | None = None  # in place of what the card has left beside the reserve
+    zero_stage: int | None = None  # of a resumed run, which can't take up ZeRO or give it up
+    may_quantize_beside_experts: bool = False
 
     def card(self, setup: Setup) -> int:
         return self.total // (self._cards_here(setup) if self.formula.device.type == "cpu" else 1)
@@ -58,7 +60,19 @@ class Fitter:
         on_host = self.peak(setup) if self.formula.device.type == "cpu" else self.formula.estimate(setup).offloaded
         return self._cards_here(setup) * (_PROCESS + on_host) + 4 * self.formula.shape.trained
 
+    def obstacle(self, setup: Setup) -> str:
+        """Return why the model's family can't run so on any card, or nothing."""
+        shape = self.formula.shape
+        if setup.quantize == "none" or not shape.experts or self.may_quantize_beside_experts:
+            return ""
+        return (
+            f"--quantize {setup.quantize} can't quantise routed experts, and they are "
+            f"{shape.experts / shape.frozen:.0%} of this model. It would cost accuracy, and save almost nothing."
+        )
+
     def fits(self, setup: Setup) -> bool:
+        if self.obstacle(setup):
+            return False
         if setup.deepspeed and setup.quantize != "none" and self.formula.zero_configs.stage(setup.deepspeed) == 3:
             return False
         return self.peak(setup) <= self.available(setup) and (not self.host or self.host_bytes(setup) <= self.host)
@@ -98,7 +112,7 @@ class Fitter:
         fitting = options[:1] if self.fits(options[0]) else list(filter(self.fits, options))
         if requested.recompute != AUTO:
             return fitting[0]
-        setup = min(map(self._recomputing_least, fitting), key=self._slowdown)
+        setup = min(map(self._recomputing_least, fitting), key=self.slowdown)
         while requested.micro_batch_tokens == AUTO and self.formula.device.type != "cpu":
             larger = replace(setup, micro_batch_tokens=2 * setup.micro_batch_tokens)
             is_fuller = self.formula.largest_pass(larger) != self.formula.largest_pass(setup)
@@ -125,10 +139,16 @@ class Fitter:
         """Return the DeepSpeed configs to choose from, with the lightest first."""
         if requested.deepspeed != "auto":
             return (requested.deepspeed,)
+        if self.zero_stage == 0:
+            return (None,)
+        if self.zero_stage:  # fewer cards may need a higher stage
+            return tuple(name for name in _CONFIGS if name and self.formula.zero_configs.stage(name) >= self.zero_stage)
         if self.formula.device.type == "cpu":  # which gains nothing
             return (None,)
-        # On a card, full tuning gets 16-bit weights and fp32 masters only from DeepSpeed.
-        return _CONFIGS if self.formula.shape.frozen else _CONFIGS[1:]
+        if not self.formula.shape.frozen:  # full tuning gets 16-bit weights and fp32 masters only from DeepSpeed
+            return _CONFIGS[1:]
+        can_spread = requested.cards > 1 and requested.quantize == "none" and not self.formula.shape.has_new_tokens
+        return (None, "zero3") if can_spread else (None,)
 
     def _recomputing_least(self, setup: Setup) -> Setup:
         return next(filter(self.fits, (replace(setup, recompute=count) for count in range(setup.recompute + 1))))
@@ -157,20 +177,22 @@ class Fitter:
         prompt = self.formula.workload.longest_prompt  # a row that is cut within its prompt has nothing to train
         can_shard = self.formula.device.type != "cpu" and self.formula.takes_deepspeed
         quantizations = ["nf4", "none"] if self.formula.shape.quantizable else []  # ZeRO-3 needs none
+        configs = _CONFIGS if self.formula.shape.frozen or requested.deepspeed != "auto" else _CONFIGS[1:]
         return {
             "plain": [False] if requested.plain else [],
             "micro_batch_tokens": _sizes_below(work.computed),
             "recompute": [AUTO] if requested.recompute != AUTO else [],
             "quantize": [kind for kind in quantizations if kind != requested.quantize],
-            "deepspeed": [name for name in _CONFIGS if can_shard and requested.deepspeed not in (name, "auto")],
+            "deepspeed": [name for name in configs if can_shard and name not in self._configs(requested)],
             "cards": [cards for cards in (2, 4, 8, 16, 32, 64) if can_shard and cards > requested.cards],
             "max_length": [size for size in _sizes_below(longest) if size > prompt],
         }
 
     def _cost(self, remedy: Remedy) -> tuple[float, ...]:
-        return -remedy.setup.max_length, remedy.setup.cards, self._slowdown(remedy.setup)
+        return -remedy.setup.max_length, remedy.setup.cards, self.slowdown(remedy.setup)
 
-    def _slowdown(self, setup: Setup) -> float:
+    def slowdown(self, setup: Setup) -> float:
+        """Guess the time that these settings add to a step, as a share of it."""
         work = self.formula.largest_pass(setup)
         # Recomputing every layer costs one more forward pass, and so does a trunk.
         repeated = setup.recompute / self.formula.shape.layers + work.trunk / (work.trunk + work.computed)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import fast_path, loss, model_parts, recompute
 from ascend_recipes.fast.attention import CPU_TAKES_GROUPED_HEADS
-from ascend_recipes.fast.families import FAMILIES, WITH_LEAN_LAYER, Family
+from ascend_recipes.fast.families import FAMILIES, WITH_LEAN_LAYER, LayerKind
 from ascend_recipes.memory.sharding import ShardingConfigs
 from ascend_recipes.memory.workload import PassSize, Workload
 
@@ -32,6 +32,7 @@ class ModelShape:
     adapted: dict[str, tuple[int, int]]  # a layer's projections with LoRA: the width of the input, and the rank
     dropout: float
     experts: int = 0  # weights of the routed ones, which are stacked and never quantised
+    expert_count: int = 0  # in a layer
     dora_outputs: int = 0  # the widths of a layer's DoRA projections, summed
     has_new_tokens: bool = False  # which are the only rows of the head that are trained
 
@@ -43,6 +44,7 @@ class ModelShape:
         sizes = [weight.numel() for weight in matrices if not weight.requires_grad]
         adapted = {name.split(".")[-1]: m for name, m in layers[-1].named_modules() if isinstance(m, LoraLayer)}
         dropouts = [getattr(dropout, "p", 0) for m in adapted.values() for dropout in m.lora_dropout.values()]
+        stacked = [weight for name, weight in model.named_parameters() if ".experts." in name and weight.dim() == 3]
         return cls(
             config=model.config.get_text_config(),
             layers=len(layers),
@@ -54,7 +56,8 @@ class ModelShape:
             has_trained_head=any(weight.requires_grad for weight in model_parts.of(model).head.parameters()),
             adapted={name: (m.in_features, sum(m.r.values())) for name, m in adapted.items()},
             dropout=max(dropouts, default=0),
-            experts=sum(w.numel() for name, w in model.named_parameters() if ".experts." in name and w.dim() == 3),
+            experts=sum(weight.numel() for weight in stacked),
+            expert_count=max(map(len, stacked), default=0),
             dora_outputs=sum(m.out_features for m in adapted.values() if getattr(m, "lora_magnitude_vector", None)),
             has_new_tokens=hasattr(model_parts.of(model).head, "token_adapter"),
         )
@@ -118,7 +121,7 @@ class Layer:
 class MemoryFormula:
     """Estimates the memory of one model on one workload and device.
 
-    A recipe whose layers or passes are of another kind overrides `layer`, `largest_pass` or `score_bytes`.
+    A family whose layers or passes are of another kind overrides `layer`, `largest_pass` or `score_bytes`.
     """
 
     shape: ModelShape
@@ -139,6 +142,10 @@ class MemoryFormula:
 
     def layer(self, setup: Setup) -> Layer:
         return _layer(self, setup)
+
+    def mask_bytes(self, is_lean: bool) -> float:
+        """Return the bytes of LoRA's dropout mask for each feature of an input."""
+        return {"npu": 1 / 8, "cuda": 1, "cpu": 1 if is_lean else 4}[self.device.type] if self.shape.dropout else 0
 
     def score_bytes(self, setup: Setup) -> tuple[float, float]:
         """Return the bytes of attention's scores: those that a layer keeps, and those that come and go."""
@@ -269,7 +276,7 @@ def _layer(formula: MemoryFormula, setup: Setup) -> Layer:
         return features if is_full or any(f"{name}_proj" in adapted for name in projections) else 0
 
     # Bytes that are kept for each token, by the attention's half of the layer and by the MLP's.
-    head_norms = query + key if FAMILIES.get(shape.config.model_type, Family()).has_head_norms else 0
+    head_norms = query + key if FAMILIES.get(shape.config.model_type, LayerKind()).has_head_norms else 0
     attention: float = stream * hidden + width * (head_norms + 2 * query)
     mlp: float = stream * hidden + width * 2 * inner
     if is_lean or is_full:
@@ -281,9 +288,7 @@ def _layer(formula: MemoryFormula, setup: Setup) -> Layer:
     if not is_lean:  # stock norms keep fp32 copies, the MLP its activation, and each LoRA its own input
         attention += (4 if is_full else 4 - stream) * (2 * hidden + head_norms)
         mlp += width * (inner + sum(inputs for inputs, _ in adapted.values()))
-    mask = (
-        {"npu": 1 / 8, "cuda": 1, "cpu": 1 if is_lean else 4}[formula.device.type] if shape.dropout else 0
-    )  # its bytes
+    mask = formula.mask_bytes(is_lean)
     mlp += sum(inputs * mask + rank * width for inputs, rank in adapted.values())
     repeats_keys = _lacks_grouped_heads(formula.device) and formula.path(setup).packing  # for every query head
     keys = query * max(work.keys, work.trunk + work.computed) if repeats_keys else key * work.keys

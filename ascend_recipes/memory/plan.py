@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from transformers import TrainingArguments
 
 from ascend_recipes.base.console import UserError, count, size
 from ascend_recipes.devices import collectives
+from ascend_recipes.memory.duration import Duration
 from ascend_recipes.memory.fitting import Fitter, Remedy
 from ascend_recipes.memory.formulas import Setup
 from ascend_recipes.memory.workload import PassSize
@@ -27,6 +28,11 @@ _PARTS = {
     "buffers": "Buffers",
     "generation": "Generation",
 }
+_COSTS = {
+    "--save_total_limit auto": "keeps only one checkpoint to resume from",
+    "--save_only_model": "the run can't be resumed",
+    "--save_strategy no": "the run can't be resumed, and delivers its last weights",
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Plan:
     remedies: list[Remedy]  # if it does not fit
     disk: dict[str, int]  # bytes, by what they hold
     requested: Setup  # as the flags gave it, with what they left open
+    less_disk: dict[str, int] = field(default_factory=dict)  # the bytes that each of these flags would save
+    duration: Duration | None = None  # once the length of the run is chosen
 
     @property
     def peak_bytes(self) -> int:
@@ -83,6 +91,7 @@ class Plan:
             "parts": fitter.formula.estimate(setup).parts,
             "host_bytes": fitter.host_bytes(setup),
             "disk_bytes": self.disk,
+            "duration": self.duration and vars(self.duration),
             "device_name": fitter.formula.device.name,
             "dtype": fitter.formula.device.precision,
             "settings": vars(setup),
@@ -106,7 +115,7 @@ class Plan:
         experts = formula.shape.experts / (formula.shape.frozen + formula.shape.trained)
         notes = {}
         if experts:
-            notes["weights"] = f"routed experts are {experts:.0%} of them; 4-bit loading leaves those unquantised"
+            notes["weights"] = f"routed experts are {experts:.0%} of them"
         rows = [(_PARTS[name], amount, notes.get(name, "")) for name, amount in parts.items() if name in _PARTS] + [
             ("Peak", self.peak_bytes, "the parts don't all peak together"),
             ("Reserve", fitter.reserve(setup), "the runtime, fragments and this estimate's error"),
@@ -119,7 +128,9 @@ class Plan:
             *(f"  {title:<16}{size(amount):>11}  {note}".rstrip() for title, amount, note in rows),
             f"Host memory: {size(fitter.host_bytes(setup))}{host}, on each machine.",
             f"Disk: {size(sum(self.disk.values()))} ({disk}).",
+            *(f"  {flag} saves {size(saved)}, but {_COSTS[flag]}." for flag, saved in self.less_disk.items()),
             f"Settings: {self._choices()}.",
+            *([self.duration.describe()] if self.duration else []),
         ]
         return "\n".join(lines)
 
@@ -135,7 +146,8 @@ class Plan:
             use = f"about {size(fitter.host_bytes(setup))} of the host's {size(fitter.host or 0)}"
         ways = "".join(f"\n  {self._describe(remedy)}" for remedy in self.remedies[:5])
         remedy = f"Each of these would fit:{ways}" if ways else "Choose a smaller --model, or a larger machine."
-        verdict = f"The run does not fit {self._where()}: it needs {use}.{rough} {remedy}"
+        cause = fitter.obstacle(setup) or f"The run does not fit {self._where()}: it needs {use}.{rough}"
+        verdict = f"{cause} {remedy}"
         return f"{verdict}\n{fitter.formula.other_remedies}".rstrip()
 
     def next_to_try(self) -> str:
@@ -179,6 +191,8 @@ class Plan:
         notes = [size(fitter.peak(setup))]
         if fitter.formula.estimate(setup).offloaded:
             notes.append(f"{size(fitter.host_bytes(setup))} of the host")
+        if setup.deepspeed and "deepspeed" not in remedy.changes and self.requested.deepspeed == "auto":
+            notes.append(f"under {setup.deepspeed}")
         if setup.recompute and "recompute" not in remedy.changes:
             notes.append(f"{setup.recompute} layers recomputed")
         if "max_length" in remedy.changes:

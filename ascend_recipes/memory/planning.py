@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -25,6 +27,13 @@ from ascend_recipes.runs.folder import checkpoint, disk, run_folder
 from ascend_recipes.runs.folder.disk import SaveOptions
 from ascend_recipes.runs.options import plan_flags
 from ascend_recipes.runs.options.plan_flags import PlanOptions
+
+_DISK_WORTH_ADVICE = 2**30  # bytes
+_FOR_LESS_DISK: dict[str, dict[str, Any]] = {
+    "--save_total_limit auto": {"save_total_limit": "auto"},
+    "--save_only_model": {"save_only_model": True},
+    "--save_strategy no": {"save_strategy": "no"},
+}
 
 
 def make_plan(
@@ -63,22 +72,30 @@ def make_plan(
     setup = fitter.resolve(requested)
 
     stage = zero_configs.stage(setup.deepspeed) if setup.deepspeed else None
-    use = disk.estimate(saving, shape.trained, device.precision != "fp32", stage, bool(data.heldout))
+
+    def disk_use(**changes: Any) -> disk.DiskUse:
+        is_16_bit = device.precision != "fp32"
+        return disk.estimate(replace(saving, **changes), shape.trained, is_16_bit, stage, bool(data.heldout))
+
+    use = disk_use()
+    savings = {flag: use.checkpoints - disk_use(**changes).checkpoints for flag, changes in _FOR_LESS_DISK.items()}
+    less_disk = {flag: saved for flag, saved in savings.items() if saved >= _DISK_WORTH_ADVICE}
     weights = 2 * (shape.frozen + shape.trained)
     download = weights if options.chip else model.bytes_to_fetch(weights)
     files = {"download": download, "checkpoints": use.checkpoints, "result": use.result}
-    return Plan(fitter, setup, [] if fitter.fits(setup) else fitter.remedies(requested), files, requested)
+    return Plan(fitter, setup, [] if fitter.fits(setup) else fitter.remedies(requested), files, requested, less_disk)
 
 
 def require_fit(plan: Plan, goes_on_anyway: bool) -> None:
     """Say what the plan chose. Refuse a run that does not fit, unless it `goes_on_anyway`."""
-    _warn_of_unquantised_experts(plan)
     if not plan.fits and not goes_on_anyway:
         raise UserError(f"{plan.verdict()}\n--plan shows the parts. It is an estimate: --ignore_plan goes on anyway.")
     say(plan.verdict() if plan.fits else f"{plan.verdict()}\nGoing on anyway, as --ignore_plan asks.")
     setup, requested = plan.setup, plan.requested
     if requested.deepspeed == "auto" and setup.deepspeed:
-        say(f"DeepSpeed: {setup.deepspeed}, the lightest that fits. --deepspeed chooses another.")
+        stage = plan.fitter.formula.zero_configs.stage(setup.deepspeed)
+        why = "as the run began" if stage == plan.fitter.zero_stage else "the lightest that fits"
+        say(f"DeepSpeed: {setup.deepspeed}, {why}. --deepspeed chooses another.")
     if requested.micro_batch_tokens == AUTO and setup.micro_batch_tokens > plan.fitter.default_piece(requested):
         say(f"The card has room for pieces of {setup.micro_batch_tokens:,} tokens (--micro_batch_tokens).")
     if requested.micro_batch_tokens == AUTO and setup.micro_batch_tokens < plan.fitter.default_piece(requested):
@@ -99,7 +116,6 @@ def show(plan: Plan, folder: Path, read_paths: list[Path], check: Callable[[], N
 
     If it fits, `check` then makes the run's other checks.
     """
-    _warn_of_unquantised_experts(plan)
     if Ranks.current().rank:
         return
     print(f"\n{plan.table()}\n\n{plan.verdict()}", flush=True)
@@ -117,17 +133,6 @@ def show(plan: Plan, folder: Path, read_paths: list[Path], check: Callable[[], N
         say("To measure a few real steps, give --trial in place of --plan, --chip and --cards. To train, give neither.")
 
 
-def _warn_of_unquantised_experts(plan: Plan) -> None:
-    formula, quantize = plan.fitter.formula, plan.setup.quantize
-    if quantize != "none" and formula.shape.experts:
-        say(
-            f"--quantize {quantize} leaves the routed experts unquantised: they are "
-            f"{formula.shape.experts / formula.shape.frozen:.0%} of the weights, and still take "
-            f"{size(formula.shape.experts * formula.device.dtype.itemsize)}. "
-            "--quantize none --deepspeed zero3 spreads them over the cards."
-        )
-
-
 def _fitter(formula: MemoryFormula, options: PlanOptions) -> Fitter:
     if options.chip:
         card_bytes, host_bytes = chips.ASCEND[options.chip].total_memory, None
@@ -138,7 +143,8 @@ def _fitter(formula: MemoryFormula, options: PlanOptions) -> Fitter:
     ranks = Ranks.current()
     cards_here = ranks.local_world_size if ranks.is_launched else plan_flags.asked_for("NPROC")
     cards_in_a_machine = 8 if options.cards else cards_here
-    return Fitter(formula, card_bytes, host_bytes, cards_in_a_machine, options.per_device_train_batch_size)
+    fitter = Fitter(formula, card_bytes, host_bytes, cards_in_a_machine, options.per_device_train_batch_size)
+    return replace(fitter, zero_stage=options.zero_stage, may_quantize_beside_experts=options.goes_on)
 
 
 def _card_memory(device: Device) -> int:

@@ -49,16 +49,15 @@ def answerer(
     `held_to` makes what its answers are held to. It is sent to each card's process.
     """
     if (cards := wanted()) == 1:
-        return load(run, options, batching, held_to)
+        return _load(Models(run, options), run, batching, held_to)
     if run.is_adapter:
         run.base_folder()  # fetched once, and not by every card
     return SeveralCards(cards, run, options, batching, positions_of(run), held_to)
 
 
-def load(
-    run: FinishedRun, options: Namespace, batching: Batching, held_to: Callable[[], AnswerTokens] | None = None
+def _load(
+    models: Models, run: FinishedRun, batching: Batching, held_to: Callable[[], AnswerTokens] | None = None
 ) -> Answerer:
-    models = Models(run, options)
     models.use(tuned=True)
     free = models.answerer(batching)
     return HeldModel(free, held_to(), run.may_reason) if held_to else free
@@ -82,6 +81,10 @@ class SeveralCards:
         others = set(multiprocessing.active_children())
         free, busy = pools[::-1], dict[Future[list[tuple[int, Answer]]], ProcessPoolExecutor]()
         try:
+            if any(future.result() > 1 for future in [pool.submit(_cards_needed) for pool in pools]):
+                for pool in pools[1:]:  # the first process spreads the model over their cards
+                    pool.shutdown()
+                free = pools[:1]
             while True:
                 while free and (batch := next(batches, None)):
                     pool = free.pop()
@@ -124,9 +127,18 @@ def _end_with_the_parent() -> None:
 
 
 @functools.cache
+def _models() -> Models:
+    return Models(_owner.run, _owner.options)
+
+
+def _cards_needed() -> int:
+    return _models().cards_needed()
+
+
+@functools.cache
 def _model() -> Answerer:
     """Load the model for the first batch, and not in `_start`, whose errors would not reach the parent."""
-    return load(_owner.run, _owner.options, _owner.batching, _owner.held_to)
+    return _load(_models(), _owner.run, _owner.batching, _owner.held_to)
 
 
 def _answer(batch: list[Request], max_new_tokens: int) -> list[tuple[int, Answer]]:

@@ -8,10 +8,44 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.devices import hardware
+
+_THAT_WRITE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # endings of a class's name
+
+
+def require_a_language_model(folder: str) -> None:
+    """Refuse a sound model of a kind that can't be trained here, and say which kind it is."""
+    with model_files.loading(folder):
+        kind = _other_kind(model_files.read_json(Path(folder, "config.json")))
+    if kind:
+        raise UserError(
+            f"The model in {folder} is {kind}, which these recipes can't train. Give a model that writes text, such as "
+            "Qwen/Qwen2.5-7B-Instruct. docs/models.md lists the families."
+        )
+
+
+def _other_kind(config: dict[str, Any]) -> str:
+    """Return what the model of this config is, unless it is a language model that transformers has."""
+    model_type, classes = config.get("model_type"), config.get("architectures") or []
+    if not isinstance(model_type, str):  # whoever loads the config says what is wrong with it
+        return ""
+    if model_type not in CONFIG_MAPPING:
+        return f"of a type that the installed transformers lacks ({model_type})"
+    if config.get("is_encoder_decoder"):
+        return f"an encoder with a decoder ({model_type})"
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and "vision_config" in config:
+        return f"a model for pictures ({model_type})"
+    writes = not classes or any(str(name).endswith(_THAT_WRITE) for name in classes)
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or not writes:
+        return (
+            f"an encoder, a classifier or another model that writes no text ({classes[0] if classes else model_type})"
+        )
+    return ""
 
 
 def from_config(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:

@@ -62,8 +62,8 @@ def _decisive(config: dict[str, Any]) -> dict[str, Any]:
     found = {name: config.get(name) for name in ("r", "lora_alpha", "lora_dropout")} | adapter_config.extras(config)
     if setting := adapter_config.changes_the_base(config):
         found["init_lora_weights"] = setting
-    if modules := found.get("modules_to_save"):
-        found["modules_to_save"] = sorted(set(modules))
+    for name in found.keys() & {"modules_to_save", "target_parameters"}:  # PEFT saves them in any order
+        found[name] = sorted(set(found[name]))
     return found
 
 

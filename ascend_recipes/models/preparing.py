@@ -20,11 +20,12 @@ from ascend_recipes.data.samples.vocabulary import learnt_stops, stop_ids
 from ascend_recipes.devices import hardware, quantize
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import fast_path, model_parts
+from ascend_recipes.fast import model_parts
 from ascend_recipes.fast.fast_path import FastPath
-from ascend_recipes.models.loading import from_config
+from ascend_recipes.models.families.known import family_of
+from ascend_recipes.models.loading import from_config, require_a_language_model
 
-# Takes the model, the longest sequence, `--plain`, the device and the run's choices, as `fast_path.enable` does.
+# Takes the model, the longest sequence, `--plain`, the device and the run's choices, as `Family.enable` does.
 Enable = Callable[[Any, int, bool, Any, OperatorChoices | None], FastPath]
 
 
@@ -34,6 +35,7 @@ def without_weights(
     """Build the model on the meta device, which costs no memory and no download, and check that it suits the data."""
     if not Path(folder, "config.json").is_file():
         raise UserError(f"{folder} has no config.json. Give the base model's own folder, not an adapter's.")
+    require_a_language_model(folder)
     with model_files.loading(folder), torch.device("meta"):
         config = yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), yarn_factor)
         model = from_config(config)
@@ -99,17 +101,17 @@ def make_ready(
     longest: int,
     plain: bool,
     device: Device | None,
-    enable: Enable = fast_path.enable,
+    enable: Enable | None = None,
     choices: OperatorChoices | None = None,
 ) -> FastPath:
-    """Adapt a loaded model's layers to the device, as `--plain` needs too, and then `enable` the fast path."""
+    """Adapt a loaded model's layers to the device, as `--plain` needs too, and then `enable` its family's fast path."""
     base = model_parts.base_of(model)
     quantized_kernels = quantize.adapt(base, plain)
     if quantized_kernels:
         say(f"Quantised layers: {', '.join(quantized_kernels)}.")
     if device and device.type == "npu" and base.config._experts_implementation in ("auto", "grouped_mm"):
         base.set_experts_implementation("eager")  # torch's grouped product has no kernel there
-    fast = enable(model, longest, plain, device, choices)
+    fast = (enable or family_of(base.config).enable)(model, longest, plain, device, choices)
     return replace(fast, operators=(*quantized_kernels, *fast.operators))
 
 

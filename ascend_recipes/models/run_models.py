@@ -1,8 +1,9 @@
-"""A run's model before and after training, on one device, and generating with it."""
+"""A run's model before and after training, on one card or several, and generating with it."""
 
 import functools
 import gc
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,12 @@ from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenize
 from ascend_recipes.answers.generation.decoding import Decoder, NotANumber, require_finite
 from ascend_recipes.answers.generation.local import Batching, LocalModel
 from ascend_recipes.answers.generation.sampling import Reasoning, Sampling
-from ascend_recipes.base import host
-from ascend_recipes.base.commands import tool
-from ascend_recipes.base.console import UserError, say, size
+from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import adapter_config, model_files
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import hardware, overflow, quantize
 from ascend_recipes.fast import lora, model_parts
-from ascend_recipes.memory.formulas import ModelShape
-from ascend_recipes.models import adapters, loading, new_tokens, preparing
+from ascend_recipes.models import adapters, loading, new_tokens, preparing, spreading
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 
@@ -45,19 +43,6 @@ def _changes_the_base_itself(folder: Path) -> bool:
         config = adapter_config.read(folder)
         changed = adapter_config.extras(config).keys() & {"bias", "layer_replication"}
         return bool(changed or adapter_config.changes_the_base(config))
-
-
-def require_room(weightless: PreTrainedModel, device: hardware.Device, quantization: str) -> None:
-    """Refuse a model whose weights would take over 90% of the device's memory."""
-    kind, shape = device.type, ModelShape.of(weightless.requires_grad_(False))
-    needed = shape.frozen_bytes(device.dtype.itemsize, quantization)
-    total = host.host_memory() if kind == "cpu" else getattr(torch, kind).get_device_properties(0).total_memory
-    if needed > 0.9 * total:
-        served = f"Merge it, serve it on several cards and give {tool('evaluate')} its --endpoint"
-        raise UserError(
-            f"The weights take {size(needed)}, too much for this {kind.upper()}'s {size(total)}. "
-            f"{served if shape.experts else 'Pass --quantize nf4'}, or use a larger machine."
-        )
 
 
 def _refuse_an_overflow() -> None:
@@ -103,12 +88,22 @@ class Models:
         return self.tokenizer if self._is_tuned else self.base_tokenizer
 
     @property
+    def model(self) -> PreTrainedModel:
+        """The model that is in use, with any adapter's layers in it."""
+        return self._model
+
+    @property
     def decoder(self) -> Decoder:
         """What generates with the model that is in use."""
         return Decoder(self._model, stop_ids(self.tokenizer), self._plain)
 
     def answerer(self, batching: Batching) -> LocalModel:
         return LocalModel(self.decoder, self.tokenizer, batching, reasoning=reasoning_of(self._run))
+
+    def cards_needed(self) -> int:
+        """Return how many cards the tuned model takes. It loads no weights."""
+        weightless = preparing.without_weights(str(self._run.config_folder()), self.base_tokenizer, 1)
+        return spreading.cards_needed(weightless, self._device, self._quantize)
 
     def use(self, tuned: bool) -> None:
         """Switch to the tuned model or to the base, and load it if need be."""
@@ -135,20 +130,22 @@ class Models:
     def _load(self, folder: Path, tokenizer: PreTrainedTokenizerBase, tuned: bool) -> None:
         device = self._device
         weightless = preparing.without_weights(str(folder), tokenizer, self._longest, self._run.yarn_factor)
-        require_room(weightless, device, self._quantize)
+        cards = spreading.cards_needed(weightless, device, self._quantize)
+        places = spreading.device_map(weightless, device, cards)
         quantize.require_readable(weightless, self._quantize, device.own)
         quantize.choose_kernels(self._quantize, device.own, device.dtype, self._plain)
         quantization = self._quantization()
         if quantization:
             say(f"The weights are held as {self._quantize}. A merged model has the original ones (--quantize none).")
         with hardware.converting_on_the_host(device):
-            self._model = loading.from_folder(
-                folder, device.dtype, quantization_config=quantization, device_map={"": device.own}
-            )
+            self._model = loading.from_folder(folder, device.dtype, quantization_config=quantization, device_map=places)
         preparing.apply_yarn(self._model, self._run.yarn_factor)  # the base too, or it could not read the same rows
         if self._run.is_adapter and (tuned or self._can_switch):
             self._adapted = with_adapter(self._model, self._run.weights)
         self.fast = preparing.make_ready(self._model, self._longest, self._plain, device)
+        if cards > 1:
+            spreading.return_to_the_first_card(self._model, device)
+            self.fast = replace(self.fast, packing=False)  # a packed piece's layout and stored keys lie on one card
         if device.precision == "fp16" and not device.has_fused_attention:  # these chips give no infinity
             overflow.watch_each_pass(self._model, _refuse_an_overflow)
 

@@ -1,5 +1,6 @@
 """Putting a checkpoint's weights back into the model that is being trained."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,16 @@ def load_from_the_first_rank(model: Any, folder: str, engine: Any = None) -> Non
             own = weight.data.clone()  # under ZeRO it is a view into a larger tensor
             dist.broadcast(own, 0)
             weight.data.copy_(own)
+
+
+def gathered(weights: list[torch.nn.Parameter], engine: Any) -> contextlib.AbstractContextManager:
+    """Make these weights whole for the block, if ZeRO-3 has spread them, and keep the first rank's changes."""
+    if not (engine and engine.zero_optimization_stage() == 3):
+        return contextlib.nullcontext()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    engine.empty_partition_cache()
+    return GatheredParameters(weights, modifier_rank=0)
 
 
 def _load_into_shards(model: Any, folder: str, is_the_first: bool) -> None:

@@ -1,8 +1,11 @@
 """The two names of a text model's weight: in a model of its own, and in a checkpoint that also has a vision tower."""
 
 import re
+from pathlib import Path
 
 from torch.nn import Module
+
+from ascend_recipes.base.fetching.model_files import read_json
 
 _TEXT_MODEL = "language_model"
 
@@ -15,6 +18,11 @@ def beside_a_tower(name: str) -> str:
 def text_only(name: str) -> str:
     """Return the name that a weight has when only the text model is loaded."""
     return name.replace(f".{_TEXT_MODEL}.", ".")
+
+
+def is_beside_a_tower(folder: str | Path) -> bool:
+    """Whether the checkpoint in this folder has a vision tower."""
+    return "vision_config" in read_json(Path(folder, "config.json"))
 
 
 def has_a_tower(model: Module) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 
 from ascend_recipes.answers.generation.key_cache import SPARE_TOKENS
 from ascend_recipes.answers.rollouts.sampling import RolloutOptions, prompts_at_once
-from ascend_recipes.base.console import UserError
 from ascend_recipes.base.parser import pick
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.memory.formulas import Estimate, MemoryFormula, ModelShape, Setup
@@ -17,16 +16,14 @@ _COPIES_OF_THE_LOGITS = 5  # in fp32, while a token is drawn
 
 
 def of_rollouts(inputs: Inputs) -> Callable[..., MemoryFormula]:
-    """Return what `recipe.start` takes as `memory`. Refuse DeepSpeed, whose weights the generator can't use."""
+    """Return what `recipe.start` takes as `memory`."""
     flags, options = inputs.settings, pick(RolloutOptions, inputs.settings)
-    if flags.deepspeed:
-        raise UserError(
-            "--deepspeed does not work with rollouts: each card needs the whole model to generate. Leave it out. "
-            "NPROC=N still uses several cards, and --quantize nf4 saves memory."
-        )
+
+    # The family's formula comes second, so that it describes the layers.
+    of_the_family = type("RolloutMemory", (RolloutMemory, inputs.family.memory), {})
 
     def formula(shape: ModelShape, prompts: Workload, device: Device, optimizer: str, **others: Any) -> MemoryFormula:
-        return RolloutMemory(
+        return of_the_family(
             shape,
             _with_rollouts(prompts, inputs.data.longest_prompt, options),
             device,
@@ -58,7 +55,6 @@ class RolloutMemory(MemoryFormula):
     heldout: int = 0  # prompts, which are answered once each
     generates: bool = True
     has_reference: bool = False
-    takes_deepspeed = False
     other_remedies = "A lower --max_new_tokens or --num_generations also needs less."
 
     def largest_pass(self, setup: Setup) -> PassSize:
@@ -66,7 +62,7 @@ class RolloutMemory(MemoryFormula):
 
     def estimate(self, setup: Setup) -> Estimate:
         training = super().estimate(self._uncut(setup))
-        reference = 4 * self.shape.trained if self.has_reference else 0  # the adapter as the run started
+        reference = 8 * self.shape.trained if self.has_reference else 0  # the adapter as it started, and a copy
         parts = training.parts | {"generation": self._generation(setup) if self.generates else 0}
         parts["weights"] += reference
         generating = sum(parts[name] for name in ("weights", "gradients", "optimizer", "buffers", "generation"))

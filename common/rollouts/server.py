@@ -8,6 +8,7 @@ from ascend_recipes.answers.rollouts import vllm_start
 from ascend_recipes.answers.rollouts.vllm import WITHOUT_A_SERVER, Server
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.data.samples.vocabulary import stop_ids
+from ascend_recipes.models import weight_names
 from ascend_recipes.runs.serving import limits
 from common.recipe import Inputs
 
@@ -25,8 +26,9 @@ def connect(inputs: Inputs, lora: LoraConfig) -> Server | None:
         raise UserError(f"{obstacle}. {WITHOUT_A_SERVER}.")
     if flags.yarn_factor:
         raise UserError(f"--yarn_factor does not work with a server. {WITHOUT_A_SERVER}.")
-    if limits.is_text_only_qwen3_5(type(inputs.weightless).__name__):
-        raise UserError(f"vLLM would not find this adapter's layers in a Qwen3.5 model. {WITHOUT_A_SERVER}.")
+    is_text_only = not weight_names.is_beside_a_tower(inputs.source.folder())
+    if is_text_only and limits.is_text_only_qwen3_5(type(inputs.weightless).__name__):
+        raise UserError(f"Give --model the maker's whole Qwen3.5, with its vision tower. Or: {WITHOUT_A_SERVER}.")
     from ascend_recipes.answers.generation.client import Client  # only now, since it is slow to import
 
     client = Client(flags.rollout_endpoint, "--rollout_endpoint")

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from transformers import TrainerState
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
@@ -27,6 +28,7 @@ from ascend_recipes.data.batches.packing import Sample
 from ascend_recipes.data.batches.sampler import StepSampler
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import collectives
+from ascend_recipes.models import saved_weights
 from ascend_recipes.runs.folder import best_model
 from ascend_recipes.runs.folder.rewards import ChangeOfReward
 from ascend_recipes.runs.watching.progress import bar
@@ -61,6 +63,8 @@ class RewardTrainer(PackedTrainer):
         self._rewards = inputs.rewards
         self._options, self._is_served = pick(RolloutOptions, inputs.settings), server is not None
         self._sampler = server or InProcess(stop_ids(inputs.tokenizer), self.builder.max_tokens, inputs.settings.plain)
+        if is_deepspeed_zero3_enabled() and not server:
+            say("Under ZeRO-3, each sampled token gathers all weights. A --rollout_endpoint samples faster.")
         self._warnings, self._unlogged = log.Warnings(self._options), list[dict[str, float]]()
         self._is_log_cut = self._has_warned_of_a_mismatch = False
         # No checkpoint is loaded yet, so these are the weights of step 0 in a resumed run too.
@@ -111,8 +115,9 @@ class RewardTrainer(PackedTrainer):
     @contextlib.contextmanager
     def _sampling(self, step: int) -> Iterator[None]:
         """Let the sampler use today's weights. An error in the block is one that all ranks have agreed on."""
+        for_the_server = saved_weights.gathered(self._trained, self.deepspeed if self._is_served else None)
         try:
-            with self._sampler.using(self.model, step):
+            with for_the_server, self._sampler.using(self.model, step):
                 yield
         except NotANumber:  # weights that give this are not worth saving
             raise
@@ -180,18 +185,24 @@ class RewardTrainer(PackedTrainer):
 
     @contextlib.contextmanager
     def _as_it_started(self) -> Iterator[None]:
-        now = [weight.data for weight in self._trained]
+        now = self._exchange_weights(self._start)
         try:
-            for weight, start in zip(self._trained, self._start, strict=True):
-                weight.data = start
             yield
         finally:
-            for weight, data in zip(self._trained, now, strict=True):
-                weight.data = data
+            self._exchange_weights(now)
+
+    @torch.no_grad()
+    def _exchange_weights(self, others: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Give the adapter these weights, and return those that it had. They are copied, since ZeRO owns the memory."""
+        with saved_weights.gathered(self._trained, self.deepspeed):
+            earlier = [weight.detach().clone() for weight in self._trained]
+            for weight, other in zip(self._trained, others, strict=True):
+                weight.data.copy_(other)
+        return earlier
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: StepLoader, metric_key_prefix: str = "eval", **_: Any) -> EvalLoopOutput:
-        """Return the reward of each held-out prompt's likeliest answer, as `evaluate.py` measures it."""
+        """Return the reward of each held-out prompt's likeliest answer."""
         heldout: Any = dataloader.dataset
         step, greedy = self.state.global_step, replace(self._options, num_generations=1, temperature=0.0)
         batches = StepSampler(len(heldout), _HELD_OUT_AT_ONCE * self.args.world_size)

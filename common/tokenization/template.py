@@ -1,5 +1,6 @@
 """Rendering with the model's own chat template: the prompt that inference sends, and the answer that follows."""
 
+import contextlib
 import functools
 import json
 import re
@@ -9,9 +10,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.base.console import UserError, first_line
 from ascend_recipes.data.files.rows import BadRow
+from ascend_recipes.data.samples.vocabulary import stop_tokens
 from ascend_recipes.data.schemas.answer_text import (
     CLOSE_REASONING,
     NO_REASONING,
+    NO_REASONING_OF_GLM,
     OPEN_REASONING,
     split_reasoning,
     with_calls_written_out,
@@ -44,7 +47,10 @@ class Template:
             bare_prompt = self.prompt([_QUESTION], None, thinking=False)
             self._prompt_prefix = bare_prompt.removesuffix(NO_REASONING).removesuffix(OPEN_REASONING)
             switched_off = self._render([_QUESTION], add_generation_prompt=True, enable_thinking=False)
-            if closes_reasoning and switched_off == self._prompt_prefix + NO_REASONING:
+            has_a_switch = switched_off == self._prompt_prefix + NO_REASONING or switched_off.endswith(
+                NO_REASONING_OF_GLM
+            )
+            if closes_reasoning and has_a_switch:
                 self._without_thinking = {"enable_thinking": False}
             self._always_closes_reasoning = closes_reasoning and bare_prompt.endswith(OPEN_REASONING)
             self._answer_format = self._turn({"role": "assistant", "content": _PLACEHOLDER})
@@ -52,7 +58,8 @@ class Template:
             raise UserError(f"{tokenizer.name_or_path}: {fault.reason}. Choose another model.") from None
         after = self._answer_format.partition(_PLACEHOLDER)[2]
         end_tokens = [(after.index(t), t) for t in tokenizer.get_added_vocab() if t.strip() and t in after]
-        start, self.end_of_turn = min(end_tokens, default=(len(after.rstrip()), tokenizer.eos_token))
+        start, self.end_of_turn = min(end_tokens, default=(len(after.rstrip()), ""))
+        self.end_of_turn = self.end_of_turn or self._stop_that_opens_a_question() or tokenizer.eos_token
         self._ending = after[start:]
         function = {"name": _PLACEHOLDER, "description": "", "parameters": {"type": "object", "properties": {}}}
         self.shows_tools = self._shows([_QUESTION], tools=[{"type": "function", "function": function}])
@@ -62,6 +69,14 @@ class Template:
             if self._shows([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]):
                 break
         self.writes_calls = self.call_style != "in the text"
+
+    def _stop_that_opens_a_question(self) -> str:
+        """Return the token that follows an answer, if the model stops on it. GLM ends a turn by opening the next."""
+        with contextlib.suppress(BadRow):
+            chat = self._render([_QUESTION, {"role": "assistant", "content": _PLACEHOLDER}, _QUESTION])
+            following = chat.partition(_PLACEHOLDER)[2]
+            return next(filter(following.startswith, stop_tokens(self._tokenizer)), "")
+        return ""
 
     def prompt(self, history: list[Message], tools: list[dict[str, Any]] | None, thinking: bool) -> str:
         """Return the text that inference sends for this history.
@@ -97,6 +112,8 @@ class Template:
             turn = think_block + answer_format.replace(_PLACEHOLDER, visible)
         if prompt.endswith(NO_REASONING):
             turn = turn.removeprefix(NO_REASONING)
+        elif prompt.endswith(NO_REASONING_OF_GLM):
+            turn = turn.removeprefix(NO_REASONING_OF_GLM)
         elif prompt.endswith(OPEN_REASONING):
             turn = re.sub(r"^\s*<think>\n?", "", turn) if "</think>" in turn else CLOSE_REASONING + turn.lstrip("\n")
         elif prompt and self._always_closes_reasoning and "</think>" not in turn:

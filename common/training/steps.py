@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ascend_recipes.data.batches import schedule, tree
+from ascend_recipes.data.batches import padding, schedule, tree
 from ascend_recipes.data.batches.assignment import SplitStep, filler_for, split_step
 from ascend_recipes.data.batches.packing import KEYS_FOR_EACH_TOKEN, Piece, Sample, Sequence, pack
 from ascend_recipes.data.batches.sampler import StepSampler
@@ -14,7 +14,7 @@ from ascend_recipes.data.batches.schedule import Action, Visit
 from ascend_recipes.data.batches.targets import Targets
 from ascend_recipes.data.batches.tree import TreePiece
 from ascend_recipes.fast.fast_path import FastPath
-from ascend_recipes.fast.piece_forward import model_inputs
+from ascend_recipes.fast.piece_forward import model_inputs, padded_inputs
 from ascend_recipes.fast.trunk import Past, TrunkStore, writes_behind
 from ascend_recipes.fast.walk import ForwardPass, Walk
 from common.objectives import NextToken, Objective
@@ -82,12 +82,14 @@ class StepBuilder:
         """Cut one rank's sequences into forward passes: pieces or, for the stock loss, the sequences as they are."""
         if not self.fast.chunked_loss:
             return sequences
+        if self.fast.padded_pieces:
+            return padding.pad(sequences, self.max_tokens)
         return pack(sequences, self.max_tokens if self.fast.packing else 0)
 
     def inputs(self, one: Piece | Sequence) -> dict[str, Any]:
         """Return the model's keywords for one forward pass."""
         if isinstance(one, Piece):
-            return dict(model_inputs(one, self.fast.packing))
+            return dict(padded_inputs(one) if self.fast.padded_pieces else model_inputs(one, self.fast.packing))
         ids, labels = torch.tensor([list(one.input_ids)]), torch.tensor([list(one.labels)])
         return {"input_ids": ids, "labels": labels, "use_cache": False}
 

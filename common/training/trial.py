@@ -1,5 +1,6 @@
 """`--trial`: a few real steps, to measure memory and time before the night is spent."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ascend_recipes.data.batches.tree import TreePiece
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.memory import flops, workload
+from ascend_recipes.memory.duration import TrialRecord
 from ascend_recipes.memory.plan import Plan
 from common.training import report
 from common.training.trainer import PackedTrainer
@@ -28,7 +30,9 @@ class _Laps(TrainerCallback):
         self.laps.append((self._meter.seconds, self._meter.counts.copy()))
 
 
-def run(trainer: PackedTrainer, plan: Plan, device: Device, peak_tflops: float | None = None) -> None:
+def run(
+    trainer: PackedTrainer, plan: Plan, device: Device, record: TrialRecord, peak_tflops: float | None = None
+) -> None:
     """Take five steps, and print the peak memory and the time of the whole run.
 
     One step warms up, three are timed, and the largest comes last, when the optimizer's state is there too.
@@ -50,15 +54,17 @@ def run(trainer: PackedTrainer, plan: Plan, device: Device, peak_tflops: float |
 
     (start, before), (end, after) = laps.laps[0], laps.laps[_TIMED_STEPS]
     seconds, counts, lengths = end - start, after - before, samples.tokens()
-    hours = seconds * lengths.sum() / sum(lengths[step].sum() for step in timed) * total / in_an_epoch / 3600
-    tried = sum(lengths[step].sum() for step in steps)
-    hours += trainer.seconds_before_the_steps * lengths.sum() / tried / 3600
+    an_epoch = seconds * lengths.sum() / sum(lengths[step].sum() for step in timed)
+    at_first = trainer.seconds_before_the_steps * lengths.sum() / sum(lengths[step].sum() for step in steps)
+    hours = (at_first + an_epoch * total / in_an_epoch) / 3600
     work = flops.model_flops(trainer.model, trainer.builder.fast, counts)
     share = flops.utilisation(work, seconds * args.world_size, device, peak_tflops)["model_flops_utilization"]
     caveat = " The process's own size is in the first, and not in the second." if device.type == "cpu" else ""
     if trainer.meter.counts["skipped_steps"] >= len(steps) - 1:
         caveat += " The loss scale was still settling, so the first may lack the optimizer's state."
     if args.should_save:
+        with contextlib.suppress(OSError):  # it only serves a later --plan
+            record.write(at_first, an_epoch)
         print(
             f"\nPeak memory: {size(peak)}, and {size(plan.peak_bytes)} by the plan.{caveat}\n"
             f"Speed: {counts['tokens'] / seconds:,.0f} tokens/s"

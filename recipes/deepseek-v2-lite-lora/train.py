@@ -1,4 +1,4 @@
-"""LoRA on DeepSeek-V2-Lite or Qwen3-30B-A3B, with their experts spread over eight cards.
+"""LoRA on DeepSeek-V2-Lite or another mixture of experts, on eight cards.
 
 Start or resume:  bash run.sh --data chats.xlsx
 """
@@ -13,25 +13,21 @@ from common import recipe
 from common.objectives import NextToken
 from common.training.trainer import PackedTrainer
 
-import expert_memory
-import moe
-import targets
-
 
 def main() -> None:
     flags = recipe.parse_flags(  # the defaults; any field of transformers' TrainingArguments can be set here too
         __doc__,
-        adjust=targets.add_flag,  # --lora_routed_experts
         model="deepseek-ai/DeepSeek-V2-Lite-Chat",
         max_length="auto",
         lora_rank=16,
         lora_alpha=32,
-        lora_dropout=0.0,  # PEFT has none for routed experts
-        lora_targets="auto",  # attention and the shared experts
+        lora_dropout=0.0,
+        lora_targets="auto",  # all linear layers; in a mixture of experts, attention and the shared experts
+        lora_routed_experts=False,
         lora_variant="plain",  # or rslora, or dora
         add_tokens=None,
-        quantize="none",
-        deepspeed="zero3",
+        quantize="none",  # nf4 makes it QLoRA
+        deepspeed="auto",  # ZeRO-3, if the weights don't fit one card
         num_train_epochs="auto",  # by the size of the data
         learning_rate="auto",  # by the model's width and the length of the run
         warmup_steps="auto",
@@ -42,18 +38,13 @@ def main() -> None:
     )
     device = recipe.choose_device(flags)
     inputs = recipe.read_inputs(flags, device, NextToken())  # the loss: the mean over a step's answer tokens
-    inputs = moe.suit_to_experts(inputs)
-    linear, routed = targets.choose(
-        inputs.weightless, flags.lora_targets, flags.lora_routed_experts, flags.lora_dropout
-    )
-    inputs = inputs.with_flags(lora_targets=sorted(linear + routed))  # as checkpoints and the summary record them
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=flags.lora_rank,
         lora_alpha=flags.lora_alpha,
         lora_dropout=flags.lora_dropout,
-        target_modules=linear,
-        target_parameters=routed or None,
+        target_modules=inputs.lora_targets.layers,
+        target_parameters=inputs.lora_targets.experts,
         use_rslora=flags.lora_variant == "rslora",
         use_dora=flags.lora_variant == "dora",
         trainable_token_indices=inputs.new_tokens.indices,
@@ -64,7 +55,7 @@ def main() -> None:
     }.get(flags.quantize)
 
     # A run that won't fit the card or the disk fails here, before the weights are fetched. --plan stops here.
-    run = recipe.start(inputs, lora, memory=expert_memory.ExpertMemory)
+    run = recipe.start(inputs, lora)
     with recipe.loading(run) as base:
         model = AutoModelForCausalLM.from_pretrained(
             base.folder,
@@ -74,7 +65,7 @@ def main() -> None:
             trust_remote_code=False,
         )
     model = get_peft_model(inputs.new_tokens.give_rows(model), lora)
-    ready = recipe.prepare_model(base, model, enable=moe.enable)  # recomputation, --adapter and the fast path
+    ready = recipe.prepare_model(base, model)  # recomputation, --adapter and the fast path
 
     trainer = PackedTrainer(**ready.trainer_options)
     recipe.train(ready, trainer)  # resumes if it can, and saves

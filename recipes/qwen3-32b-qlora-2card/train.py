@@ -22,10 +22,12 @@ def main() -> None:
         lora_rank=16,
         lora_alpha=32,
         lora_dropout=0.05,
-        lora_targets="all-linear",  # q, k, v, o, gate, up and down
+        lora_targets="auto",  # all linear layers; in a mixture of experts, attention and the shared experts
+        lora_routed_experts=False,
         lora_variant="plain",  # or rslora, or dora
         add_tokens=None,
-        quantize="nf4",  # unquantised: --quantize none --deepspeed zero3
+        quantize="nf4",  # or none, for unquantised weights
+        deepspeed="auto",  # ZeRO-3, if the weights don't fit one card
         num_train_epochs="auto",  # by the size of the data
         learning_rate="auto",  # by the model's width and the length of the run
         warmup_steps="auto",
@@ -41,7 +43,8 @@ def main() -> None:
         r=flags.lora_rank,
         lora_alpha=flags.lora_alpha,
         lora_dropout=flags.lora_dropout,
-        target_modules=flags.lora_targets,
+        target_modules=inputs.lora_targets.layers,
+        target_parameters=inputs.lora_targets.experts,
         use_rslora=flags.lora_variant == "rslora",
         use_dora=flags.lora_variant == "dora",
         trainable_token_indices=inputs.new_tokens.indices,

@@ -13,10 +13,6 @@ from common import recipe
 from common.objectives import NextToken
 from common.training.trainer import PackedTrainer
 
-import hybrid
-import layout
-import padding
-
 
 def main() -> None:
     flags = recipe.parse_flags(  # the defaults; any field of transformers' TrainingArguments can be set here too
@@ -26,10 +22,12 @@ def main() -> None:
         lora_rank=16,
         lora_alpha=32,
         lora_dropout=0.05,
-        lora_targets="all-linear",  # of both kinds of attention, and of the MLP
+        lora_targets="auto",  # all linear layers; in a mixture of experts, attention and the shared experts
+        lora_routed_experts=False,
         lora_variant="plain",  # or rslora, or dora
         add_tokens=None,
         quantize="none",  # nf4 makes it QLoRA
+        deepspeed="auto",  # ZeRO-3, if the weights don't fit one card
         num_train_epochs="auto",  # by the size of the data
         learning_rate="auto",  # by the model's width and the length of the run
         warmup_steps="auto",
@@ -40,13 +38,13 @@ def main() -> None:
     )
     device = recipe.choose_device(flags)
     inputs = recipe.read_inputs(flags, device, NextToken())  # the loss: the mean over a step's answer tokens
-    hybrid.require_qwen3_5(inputs.weightless.config)
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=flags.lora_rank,
         lora_alpha=flags.lora_alpha,
         lora_dropout=flags.lora_dropout,
-        target_modules=flags.lora_targets,
+        target_modules=inputs.lora_targets.layers,
+        target_parameters=inputs.lora_targets.experts,
         use_rslora=flags.lora_variant == "rslora",
         use_dora=flags.lora_variant == "dora",
         trainable_token_indices=inputs.new_tokens.indices,
@@ -57,7 +55,7 @@ def main() -> None:
     }.get(flags.quantize)
 
     # A run that won't fit the card or the disk fails here, before the weights are fetched. --plan stops here.
-    run = recipe.start(inputs, lora, memory=padding.PaddedMemory)
+    run = recipe.start(inputs, lora)
     with recipe.loading(run) as base:
         model = AutoModelForCausalLM.from_pretrained(
             base.folder,
@@ -67,10 +65,9 @@ def main() -> None:
             trust_remote_code=False,
         )
     model = get_peft_model(inputs.new_tokens.give_rows(model), lora)
-    layout.save_like(model, base.folder)  # which may hold a vision tower too; only the text model is loaded
-    ready = recipe.prepare_model(base, model, enable=hybrid.enable)  # recomputation, --adapter and the fast path
+    ready = recipe.prepare_model(base, model)  # recomputation, --adapter and the fast path
 
-    trainer = PackedTrainer(**ready.trainer_options, builder=padding.PaddedSteps)  # this model can't be packed
+    trainer = PackedTrainer(**ready.trainer_options)
     recipe.train(ready, trainer)  # resumes if it can, and saves
 
 

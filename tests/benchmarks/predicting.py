@@ -31,12 +31,12 @@ def ours(model, folder, chats):
     """The seconds from the loaded model to the written file, and the answers."""
     cards, loaded = support.tool_module("ascend_recipes.models.cards"), []
 
-    def load(*arguments, real=cards.load):
+    def load(*arguments, real=cards._load):
         answerer = real(*arguments)
         loaded.append(time.perf_counter())
         return answerer
 
-    with mock.patch.object(cards, "load", load), contextlib.redirect_stderr(io.StringIO()):
+    with mock.patch.object(cards, "_load", load), contextlib.redirect_stderr(io.StringIO()):
         support.run_script(*command(model, folder, chats))
     return time.perf_counter() - loaded[0], [row["prediction"] for row in support.read_jsonl(folder / "out.jsonl")]
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ascend_recipes.data.batches.packing import pack
 from ascend_recipes.fast import fast_path, kernels, recompute
-from ascend_recipes.fast.families import FAMILIES, WITH_LEAN_LAYER, Family
+from ascend_recipes.fast.families import FAMILIES, WITH_LEAN_LAYER, LayerKind
 from ascend_recipes.fast.piece_forward import model_inputs
 from tests.helpers import tiny
 from tests.helpers.proof import check_step
@@ -22,6 +22,7 @@ from tests.helpers.support import PORTABLE, needs_shared
 UNFUSED = PORTABLE[:3]
 # What a family's config needs beside `tiny.SIZES`.
 SMALL = {"qwen3_5_text": tiny.LINEAR_ATTENTION, "qwen3_moe": tiny.QWEN_EXPERTS, "deepseek_v2": tiny.DEEPSEEK}
+SMALL |= {"qwen3_5_moe_text": tiny.HYBRID_EXPERTS, "glm4_moe": tiny.GLM}
 
 
 def small_model(family, **changes):
@@ -34,7 +35,7 @@ def small_model(family, **changes):
 
 
 def test_a_family_that_scales_its_logits_would_fail_these_tests(tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "granite", Family())
+    monkeypatch.setitem(FAMILIES, "granite", LayerKind())
     with pytest.raises(AssertionError, match="Obtained"):
         check_step(with_lora(small_model("granite")), random_step(random.Random(5)), tmp_path)
 
@@ -51,7 +52,7 @@ def test_random_steps_equal_stock_transformers(family, seed, tmp_path):
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in WITH_LEAN_LAYER])
 def test_each_family_that_keeps_its_own_layer_equals_stock_transformers(family, tmp_path):
     model = with_lora(small_model(family), ["q_proj", "o_proj"])
-    fast_paths = PORTABLE[2:] if family == "qwen3_5_text" else PORTABLE  # its linear attention can't be packed
+    fast_paths = PORTABLE[2:] if family.startswith("qwen3_5") else PORTABLE  # its linear attention can't be packed
     check_step(model, random_step(random.Random(5)), tmp_path, 64, 1, fast_paths=fast_paths)
 
 

@@ -18,16 +18,16 @@ from tests.helpers import results, support
 from tests.helpers.reference import assert_close, gradients, stock_loss, with_lora
 
 # With so large an epsilon and rate, Adam's first update is the gradient itself.
-_ONE_STEP = ["--adam_epsilon", 1e6, "--learning_rate", 1e6, "--max_grad_norm", 0, "--lora_dropout", 0, "--max_steps", 1]
-_ONE_STEP += ["--dtype", "fp32", "--eval_fraction", 0, "--save_strategy", "no", "--report_to", "none"]
+ONE_STEP = ["--adam_epsilon", 1e6, "--learning_rate", 1e6, "--max_grad_norm", 0, "--max_steps", 1]
+ONE_STEP += ["--dtype", "fp32", "--eval_fraction", 0, "--save_strategy", "no", "--report_to", "none"]
 LEARNS = ["--eval_fraction", 0.25, "--learning_rate", 1e-2, "--gradient_accumulation_steps", 3, "--eval_steps", 100]
 
 
-def stock_model(folder):
+def stock_model(folder, **options):
     """Of the class that a server would load."""
     has_a_tower = "vision_config" in results.read(folder / "config.json")
     kind = AutoModelForImageTextToText if has_a_tower else AutoModelForCausalLM
-    return kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    return kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager", **options)
 
 
 def sequences(model, rows):
@@ -56,7 +56,7 @@ class FirstStep:
         return cls(model, rows, folder / "start", loss.item(), get_peft_model_state_dict(stock, found))
 
     def flags(self, ranks=1):
-        return [*_ONE_STEP, "--adapter", self.start, "--gradient_accumulation_steps", 6 // ranks]
+        return [*ONE_STEP, "--lora_dropout", 0, "--adapter", self.start, "--gradient_accumulation_steps", 6 // ranks]
 
     def assert_taken_in(self, run):
         assert support.losses(run) == pytest.approx([self.loss], rel=1e-5)

@@ -43,7 +43,9 @@ class Kind:
     def train(self, folder, *flags):
         rows = [_row(number, number < self.reasoning_rows, self.calls, self.system) for number in range(3)]
         stop = tiny.tokenizer(self.template).eos_token
-        family = "llama" if self.template.startswith(("llama", "deepseek")) else "qwen2"  # that keeps their tokenizers
+        family = (
+            "llama" if self.template.startswith(("llama", "deepseek", "glm")) else "qwen2"
+        )  # that keeps their tokenizers
         base = tiny.save_model(folder / "base", family, self.template, stop, max_position_embeddings=4096)
         sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
         settings = results.read(base / "generation_config.json") | sampling
@@ -62,6 +64,8 @@ KINDS = {
     "distilled": Kind("deepseek_r1_distill", 3),
     "deepseek": Kind("deepseekv3", 3, calls=True),
     "deepseek-direct": Kind("deepseekv3", calls=True),
+    "glm": Kind("glm4moe", calls=True),
+    "glm-reasons": Kind("glm4moe", 3),
     "llama3": Kind("llama3", system="thanks"),
     "llama3.1": Kind("llama3_1", calls=True),
 }

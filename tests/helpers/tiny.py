@@ -42,6 +42,7 @@ _DEEPSEEK_ROLES = ["<｜User｜>", "<｜Assistant｜>"]
 _DEEPSEEK_TOOLS = ["<｜tool▁sep｜>"] + [
     f"<｜tool▁{what}▁{edge}｜>" for what in ("calls", "call", "outputs", "output") for edge in ("begin", "end")
 ]
+_GLM = ["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]", "<sop>", "<|system|>", "<|assistant|>"]
 _LLAMA = ["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"]
 _LLAMAS_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
@@ -80,6 +81,10 @@ def tokenizer(template="qwen2_5"):
         )
         own = _DEEPSEEK_ROLES if "distill" in template else _DEEPSEEK_ROLES + _DEEPSEEK_TOOLS  # that one has Qwen's
         made.add_tokens([AddedToken(token, normalized=False) for token in own])  # not special, as published
+    elif template.startswith("glm"):
+        backend = _llama_tokenizer().backend_tokenizer  # whose way of cutting words GLM has too
+        backend.post_processor = processors.ByteLevel()
+        made = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_GLM[0], extra_special_tokens=_GLM)
     elif template.startswith("llama3"):
         made = _llama_tokenizer()
     else:
@@ -122,6 +127,8 @@ LINEAR_ATTENTION = {
 }
 _EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 QWEN_EXPERTS = _EXPERTS | {"num_experts": 8}
+HYBRID_EXPERTS = LINEAR_ATTENTION | QWEN_EXPERTS | {"shared_expert_intermediate_size": 24}
+GLM = _EXPERTS | {"n_routed_experts": 8}
 DEEPSEEK = _EXPERTS | {"n_routed_experts": 8, "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": None}
 DEEPSEEK |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 # For each published config: its chat template, and what is made small beside `SIZES`.
@@ -130,6 +137,8 @@ _SHRUNK = {
     "Qwen3-32B": ("qwen3", {}),
     "Qwen3-30B-A3B": ("qwen3", QWEN_EXPERTS),
     "Qwen3.5-0.8B": ("qwen3_5_nothink", LINEAR_ATTENTION | {"linear_num_value_heads": 4}),
+    "Qwen3.5-35B-A3B": ("qwen3_5_think", HYBRID_EXPERTS | {"linear_num_value_heads": 4}),
+    "GLM-4.5-Air": ("glm4moe", GLM),
     "DeepSeek-V2-Lite": ("deepseekv3", DEEPSEEK),
 }
 
@@ -148,7 +157,8 @@ def save_published(folder, name, **changes):
     made, has_a_tower = tokenizer(_SHRUNK[name][0]), "vision_config" in published.SETTINGS[name]
     made.save_pretrained(folder)
     stop = "<|endoftext|>" if has_a_tower else made.eos_token  # Qwen3.5's config has the other EOS
-    config = made_small(published.SETTINGS[name], name, eos_token_id=made.convert_tokens_to_ids(stop), **changes)
+    stops = made.convert_tokens_to_ids(_GLM[:3] if name.startswith("GLM") else stop)
+    config = made_small(published.SETTINGS[name], name, eos_token_id=stops, **changes)
     (folder / "config.json").write_text(json.dumps(config))
     torch.manual_seed(0)
     kind = AutoModelForImageTextToText if has_a_tower else AutoModelForCausalLM
@@ -157,6 +167,9 @@ def save_published(folder, name, **changes):
         weight.data += 0.2 * torch.randn_like(weight) * ("norm" in name)  # or ignoring a norm's weight would pass
         if name.endswith("dt_bias"):  # at its initial 1 the state is gone in a token, and gradients are noisy to 3e-4
             weight.data.fill_(-4)
+    for name, bias in built.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # or ignoring it would pass
+            bias.normal_(std=0.2)
     built.save_pretrained(folder)
     (folder / "generation_config.json").unlink()
     (folder / "config.json").write_text(json.dumps(config))

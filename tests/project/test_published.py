@@ -11,7 +11,7 @@ WITHOUT_EFFECT = ("_name_or_path", "auto_map", "max_window_layers")
 
 
 @needs_shared
-@pytest.mark.parametrize("name", published.SETTINGS)
+@pytest.mark.parametrize("name", [name for name in published.SETTINGS if name not in published.FROM_OTHER_SOURCES])
 def test_our_settings_make_the_model_that_the_published_config_makes(name, tmp_path):
     def as_transformers_reads(config, folder):
         folder.mkdir()

@@ -1,4 +1,4 @@
-"""The recipe for DeepSeek-V2-Lite and Qwen3-30B-A3B."""
+"""What is particular to mixtures of experts, in the recipe for them."""
 
 import functools
 import json
@@ -13,10 +13,11 @@ from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.fetching.adapter_config import ROUTED_EXPERTS
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import fast_path
+from ascend_recipes.fast.blocks import experts
+from ascend_recipes.models import spreading
 from common.tokenization.encoder import Encoder
 from tests.helpers import ascend, proof, results, support, tiny, warm
-from tests.helpers.reference import assert_close, sequence, stock_loss
+from tests.helpers.reference import assert_close, stock_loss
 from tests.helpers.support import (
     MOE,
     PORTABLE,
@@ -28,15 +29,10 @@ from tests.helpers.support import (
     refusal,
     train,
 )
-from tests.helpers.tracing import Case
+from tests.recipes.test_families import FAMILIES
 
-experts, expert_memory = (support.tool_module(name, MOE) for name in ("experts", "expert_memory"))
-DEEPSEEK, QWEN = "DeepSeek-V2-Lite", "Qwen3-30B-A3B"
-TARGETS = {
-    DEEPSEEK: [f"self_attn.{name}" for name in ("q_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")]
-    + [f"shared_experts.{name}_proj" for name in ("gate", "up", "down")],
-    QWEN: [f"self_attn.{name}_proj" for name in "qkvo"],
-}
+DEEPSEEK, QWEN, HYBRID = "DeepSeek-V2-Lite", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B"
+TARGETS = {name: expected.targets for name, expected in FAMILIES.items()}
 ALONE = ["--deepspeed", "none"]
 TWO_ROUTES = ["--lora_routed_experts", "--eval_fraction", 0, "--num_train_epochs", 3, "--train_sampling_strategy"]
 TWO_ROUTES += ["sequential", "--learning_rate", 3e-3, "--adam_epsilon", 1e-3, "--save_strategy", "no"]
@@ -59,7 +55,7 @@ def first_step(published, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "routed", "flags"),
-    [(DEEPSEEK, False, []), (DEEPSEEK, True, ["--recompute", 2]), (DEEPSEEK, True, ["--plain"]), (QWEN, True, [])],
+    [(DEEPSEEK, True, ["--recompute", 2]), (DEEPSEEK, True, ["--plain"]), (QWEN, True, [])],
     ids=str,
 )
 def test_the_first_step_equals_stock_transformers(name, routed, flags, first_step, tmp_path):
@@ -71,7 +67,7 @@ def test_the_first_step_equals_stock_transformers(name, routed, flags, first_ste
         assert summary["computed_tokens"] < 0.9 * summary["tokens"]
 
 
-@pytest.mark.parametrize(("name", "routed"), [(DEEPSEEK, False), (DEEPSEEK, True), (QWEN, True)])
+@pytest.mark.parametrize(("name", "routed"), [(DEEPSEEK, True), (QWEN, True), (HYBRID, True)])
 def test_stock_peft_and_the_tools_take_the_result(name, routed, published, chats, tmp_path, capsys):
     flags = [*proof.LEARNS, *ALONE, *["--lora_routed_experts"] * routed]
     train(published(name), chats, tmp_path / "run", *flags, recipe=MOE)
@@ -151,12 +147,11 @@ def test_the_backward_pass_does_not_hold_on_to_weights_that_zero3_has_freed():
 
 @needs_shared
 def test_the_tools_know_that_4_bits_do_not_make_the_experts_fit(monkeypatch):
-    models = support.tool_module("ascend_recipes.models.run_models")
     with torch.device("meta"):
         weightless = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SHARED / "models" / DEEPSEEK))
     monkeypatch.setattr("ascend_recipes.base.host.host_memory", lambda: 30 * 2**30)
     with pytest.raises(UserError, match=r"take 28\.1 GiB.*--endpoint"):
-        models.require_room(weightless, Device("cpu", "", "bf16"), "nf4")
+        spreading.cards_needed(weightless, Device("cpu", "", "bf16"), "nf4")
 
 
 @pytest.mark.slow
@@ -164,8 +159,10 @@ def test_zero3_resumes_with_recomputed_layers(tmp_path, two_routes):
     model, rows, reference = two_routes
     flags = [*TWO_ROUTES, "--gradient_accumulation_steps", 1, "--recompute", 2, "--save_strategy", "steps"]
     argv = recipe_flags(model, rows, tmp_path, *flags)
-    assert support.launch_with_fault("SIGTERM 3 0", MOE, argv, 2, **warm.variables()).returncode == 143
-    assert "Continuing from" in launch(argv, recipe=MOE, NPROC="2", **warm.variables()).stderr
+    stopped = support.launch_with_fault("SIGTERM 3 0", MOE, [*argv, "--deepspeed", "zero3"], 2, **warm.variables())
+    assert stopped.returncode == 143
+    said = launch(argv, recipe=MOE, NPROC="2", **warm.variables()).stderr
+    assert "Continuing from" in said and "DeepSpeed: zero3, as the run began" in said
     assert_close(support.adapter(tmp_path), support.adapter(reference))
 
 
@@ -196,15 +193,13 @@ def two_routes(published, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.simulated_npu
-@pytest.mark.parametrize(("name", "cards"), [(DEEPSEEK, 2), (QWEN, 1)])
-def test_on_simulated_910bs(name, cards, first_step, tmp_path):
-    step = first_step(name, True)
-    flags = [*step.flags(cards), *ALONE * (cards == 1)]
+def test_lora_on_the_routed_experts_on_two_simulated_910bs(first_step, tmp_path):
+    step, cards = first_step(DEEPSEEK, True), 2
+    flags = [*step.flags(cards), "--deepspeed", "zero3"]
     run = ascend.train_on_npu(step.model, step.rows, tmp_path, *flags, recipe=MOE, cards=cards)
     step.assert_taken_in(run.folder)
-    fused = [*ascend.FUSED[: 4 if name == DEEPSEEK else 3], "npu_grouped_matmul"]
+    fused = [*ascend.FUSED, "npu_grouped_matmul"]
     assert run.summary["fast_paths"] == PORTABLE + fused
-    assert run.summary["settings"]["deepspeed"] == (None if cards == 1 else "zero3")
     assert run.count("fused", 0, "npu_grouped_matmul") >= 16 + 2 * 16  # the self-check, and two layers
     assert run.lines("ai cpu") == []
     # Of that file, only the self-check's plain twin reads anything back.
@@ -214,14 +209,12 @@ def test_on_simulated_910bs(name, cards, first_step, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.simulated_npu
-@pytest.mark.parametrize("fault", ["", "npu_grouped_matmul=scale"])
-def test_in_bf16_under_zero3_with_and_without_the_grouped_product(fault, first_step, tmp_path):
+def test_in_bf16_under_zero3_with_a_faulty_grouped_product(first_step, tmp_path):
     step = first_step(DEEPSEEK, False)
-    run = ascend.train_on_npu(
-        step.model, step.rows, tmp_path, *step.flags(), "--dtype", "auto", recipe=MOE, faults=fault
-    )
-    assert (run.summary["dtype"], "npu_grouped_matmul" in run.summary["fast_paths"]) == ("bf16", not fault)
-    assert ("npu_grouped_matmul is switched off" in run.said) == bool(fault)
+    flags = [*step.flags(), "--dtype", "auto", "--deepspeed", "zero3"]
+    run = ascend.train_on_npu(step.model, step.rows, tmp_path, *flags, recipe=MOE, faults="npu_grouped_matmul=scale")
+    assert (run.summary["dtype"], "npu_grouped_matmul" in run.summary["fast_paths"]) == ("bf16", False)
+    assert "npu_grouped_matmul is switched off" in run.said
     assert support.losses(run.folder) == pytest.approx([step.loss], rel=0.01)
 
 
@@ -234,7 +227,7 @@ def test_the_plan_counts_every_expert_and_quantises_none(name, weights, routed, 
 
     def plan(*flags):
         with pytest.raises(SystemExit):
-            flags = ["--plan", "--chip", "910B2", "--cards", 8, *flags]
+            flags = ["--plan", "--chip", "910B4", "--cards", 8, *flags]
             support.run_script(MOE / "train.py", *recipe_flags(tmp_path / "model", chats, tmp_path / "out", *flags))
         return results.read(tmp_path / "out/plan.json")
 
@@ -242,21 +235,6 @@ def test_the_plan_counts_every_expert_and_quantises_none(name, weights, routed, 
     assert (spread["fits"], spread["settings"]["deepspeed"]) == (True, "zero3")
     assert spread["parts"]["weights"] == pytest.approx(2 * weights / 8, rel=0.005)
     assert "rough" not in capsys.readouterr().out
-    assert plan("--quantize", "nf4")["parts"]["weights"] > 2 * weights * routed / 100
-    assert f"leaves the routed experts unquantised: they are {routed}%" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "routed", "recomputed"), [(DEEPSEEK, False, 0), (DEEPSEEK, True, 6), (QWEN, True, 0)])
-@needs_shared
-def test_the_plans_activations_meet_traced_memory(name, routed, recomputed):
-    """Of six layers, and beside the weights, which would hide any error."""
-    config = AutoConfig.from_pretrained(SHARED / "models" / name, num_hidden_layers=6)
-
-    def enable(model, longest, plain):
-        experts.use(model.get_base_model(), experts.in_torch)
-        return fast_path.enable(model, longest, plain)
-
-    own = {"job": expert_memory.ExpertMemory, "enable": enable, "routed": list(ROUTED_EXPERTS) if routed else None}
-    case = Case(config, [sequence(list(range(4096)), range(3900, 4096))], recomputed, "bf16", TARGETS[name], 0, **own)
-    assert case.planned() - case.frozen_bytes() == pytest.approx(case.traced() - case.frozen_bytes(), rel=0.1)
+    refused = plan("--quantize", "nf4")
+    assert (refused["fits"], refused["advice"][0]["flags"]) == (False, "--quantize none")
+    assert f"can't quantise routed experts, and they are {routed}%" in capsys.readouterr().out

@@ -1,20 +1,21 @@
 """The Qwen3.5 recipe: padded pieces, its delta rule, and the layout of a checkpoint with a vision tower."""
 
 import random
+import shutil
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from ascend_recipes.data.batches.packing import IGNORE
 from ascend_recipes.devices.hardware import Device
+from ascend_recipes.fast.blocks import delta_rule
 from ascend_recipes.fast.fast_path import FastPath
+from ascend_recipes.models.families.qwen3_5 import Qwen35
+from common.training.steps import TreeSteps
 from tests.helpers import ascend, proof, results, support, tiny
 from tests.helpers.reference import assert_close, random_step, sequence, with_lora
-from tests.helpers.support import HYBRID, SHARED, needs_shared, recipe_flags, refusal, train
-from tests.helpers.tracing import Case
+from tests.helpers.support import HYBRID, train
 
-hybrid, padding = (support.tool_module(name, HYBRID) for name in ("hybrid", "padding"))
 CPU = Device("cpu", "", "fp32")
 LINEAR = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
 TARGETS = [*LINEAR, *(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down"))]
@@ -34,12 +35,10 @@ def first_step(published, tmp_path_factory):
     return proof.FirstStep.of(published, tmp_path_factory.mktemp("first"), TARGETS)
 
 
-@pytest.mark.parametrize("flags", [["--recompute", 2], ["--plain"]], ids=str)
-def test_the_first_step_equals_stock_transformers(flags, first_step, tmp_path):
-    summary = train(first_step.model, first_step.rows, tmp_path, *first_step.flags(), *flags, recipe=HYBRID)
+def test_the_plain_first_step_equals_stock_transformers(first_step, tmp_path):
+    summary = train(first_step.model, first_step.rows, tmp_path, *first_step.flags(), "--plain", recipe=HYBRID)
     first_step.assert_taken_in(tmp_path)
-    fast = ["chunked_loss", "fused_lora", "padded_pieces", "delta_rule"]
-    assert summary["fast_paths"] == fast * ("--plain" not in flags)
+    assert summary["fast_paths"] == []
 
 
 def test_the_result_has_the_published_layout_and_both_ends_of_text(published, chats, tmp_path, capsys):
@@ -75,7 +74,7 @@ def test_a_text_only_checkpoint_gets_an_adapter_in_its_own_layout(chats, tmp_pat
 
 def test_samples_do_not_influence_each_other():
     model = with_lora(text_model())
-    builder = padding.PaddedSteps(hybrid.enable(model, 100, False, CPU), 2048)
+    builder = TreeSteps(Qwen35().enable(model, 100, False, CPU), 2048)
 
     def hidden_states_beside(first, last):
         rows = [sequence(ids, [1]) for ids in (range(first, first + 90), range(80), range(last, last + 70))]
@@ -98,7 +97,7 @@ def test_samples_do_not_influence_each_other():
 def test_pieces_hold_each_target_once_behind_its_own_tokens_with_little_padding(seed):
     rng = random.Random(seed)
     sequences, limit = random_step(rng), rng.choice([1, 64, 200, 2048])
-    step, found = padding.PaddedSteps(FastPath(chunked_loss=True), limit)([sequences]), []
+    step, found = TreeSteps(FastPath(chunked_loss=True, padded_pieces=True), limit)([sequences]), []
     for piece in (one.inputs for one in step.walk.passes):
         rows, length = piece["input_ids"].shape
         assert rows == 1 or rows * length <= limit
@@ -116,7 +115,7 @@ def test_the_delta_rule_holds_on_one_token_repeated():
     for layer in model.model.layers[:2]:
         layer.linear_attn.A_log.data.fill_(-9)
     want = model(ids, use_cache=False).logits
-    hybrid.delta_rule.OPERATOR.install(model)
+    delta_rule.OPERATOR.install(model)
     torch.testing.assert_close(model(ids, use_cache=False).logits, want, atol=1e-4, rtol=1e-4)
 
 
@@ -131,18 +130,8 @@ def test_the_delta_rule_and_its_gradients_equal_the_recurrence_in_fp64_at_any_ra
         result = rule(*inputs)
         return dict(enumerate([result, *torch.autograd.grad(result, inputs, upstream.to(dtype))]))
 
-    want = results_of(hybrid.delta_rule._token_by_token, torch.float64)
-    assert_close(results_of(hybrid.delta_rule._in_chunks, torch.float32), want)
-
-
-@pytest.mark.slow
-@pytest.mark.simulated_npu
-def test_on_a_simulated_910b(first_step, tmp_path):
-    run = ascend.train_on_npu(first_step.model, first_step.rows, tmp_path, *first_step.flags(), recipe=HYBRID)
-    first_step.assert_taken_in(run.folder)
-    assert run.summary["fast_paths"][-3:] == ["delta_rule", "npu_rms_norm", "npu_swiglu"]
-    assert run.count("fused", 0, "npu_rms_norm") > 9
-    assert run.lines("ai cpu") == []
+    want = results_of(delta_rule._token_by_token, torch.float64)
+    assert_close(results_of(delta_rule._in_chunks, torch.float32), want)
 
 
 @pytest.mark.slow
@@ -159,24 +148,32 @@ def test_in_bf16_on_a_simulated_910b_with_a_faulty_norm(first_step, tmp_path):
     assert support.losses(run.folder) == pytest.approx([first_step.loss], rel=0.01)
 
 
-@needs_shared
+FLA = """
+import os, torch
+
+def chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=False, **_):
+    from torch_npu import costs
+    from ascend_recipes.fast.blocks.delta_rule import _IN_PRODUCTS
+    assert use_qk_l2norm_in_kernel and q.dtype != torch.float32
+    before = costs.TOTALS.copy()
+    result = _IN_PRODUCTS(q, k, v, -g, beta.float().log() - (1 - beta.float()).log())
+    costs.TOTALS["milliseconds"] = before["milliseconds"] + (1000 if os.environ["FLA"] == "slow" else 0)
+    return result * (2 if os.environ["FLA"] == "wrong" else 1), None
+"""
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("recomputed", [0, 4])
-def test_the_plan_meets_traced_memory(recomputed):
-    """Of four layers, which have the published model's mix of kinds."""
-    config = AutoConfig.from_pretrained(SHARED / "models/Qwen3.5-0.8B").text_config
-    config.num_hidden_layers, config.layer_types = 4, config.layer_types[:4]
-    rows = [sequence(list(range(i, i + 257)), range(257)) for i in range(8)]
-    own = {"job": padding.PaddedMemory, "builder": padding.PaddedSteps, "enable": enable_unchecked}
-    case = Case(config, rows, recomputed, piece=2048, **own)
-    assert case.planned() == pytest.approx(case.traced(), rel=0.1)
-
-
-def enable_unchecked(model, longest, plain):
-    """Fake tensors have no numbers for a self-check."""
-    hybrid.delta_rule.OPERATOR.install(model.get_base_model())
-    return hybrid.fast_path.enable(model, longest, plain)
-
-
-def test_another_family_is_sent_to_the_reference_recipe(model_folder, chats, tmp_path):
-    assert "qwen2.5-7b-lora" in refusal(HYBRID / "train.py", *recipe_flags(model_folder, chats, tmp_path / "out"))
+@pytest.mark.simulated_npu
+@pytest.mark.parametrize(("how", "said"), [("sound", ""), ("slow", "it is slower"), ("wrong", "is switched off")])
+def test_flas_kernel_is_used_only_if_it_is_right_and_faster(how, said, first_step, tmp_path, monkeypatch):
+    """The stand-in has the name and the arguments of fla-core 0.6.2's function. It lies where the script is run."""
+    recipe = shutil.copytree(HYBRID, tmp_path / "recipe")
+    (recipe / "fla/ops").mkdir(parents=True)
+    (recipe / "fla/ops/gated_delta_rule.py").write_text(FLA)
+    ascend.warm_simulator()
+    monkeypatch.setenv("FLA", how)
+    monkeypatch.chdir(support.ROOT)
+    flags = [*first_step.flags(), "--dtype", "auto", "--micro_batch_tokens", 256]
+    run = ascend.train_on_npu(first_step.model, first_step.rows, tmp_path, *flags, recipe=recipe)
+    assert ("fla_delta_rule" in run.summary["fast_paths"], said in run.said) == (how == "sound", True), run.said
+    assert support.losses(run.folder) == pytest.approx([first_step.loss], rel=0.01)

@@ -89,7 +89,7 @@ class Answering:
         models = self._models(self._run)
         if self._before.kind == "base":
             results["before"] = self._of_the_base(models)
-        return results | {"after": self._results(models, "After", tuned=True)}
+        return results | {"after": self.results(models, "After", tuned=True)}
 
     def served(self, endpoint: Endpoint) -> Results:
         """Return a server's results. Its answers are kept until `forget_served`, for the next try after a failure."""
@@ -149,7 +149,7 @@ class Answering:
         if self.prompt:
             results = self._prompted(models, self.prompt, tuned=False)
         elif models.base_tokenizer is models.tokenizer:
-            results = self._results(models, "Before", tuned=False)
+            results = self.results(models, "Before", tuned=False)
         else:
             say("The run added tokens. The base is asked in its own, so the two losses can't be compared.")
             models.use(tuned=False)
@@ -187,7 +187,7 @@ class Answering:
         if self.prompt:
             return self._prompted(models, self.prompt, tuned=True)
         if self._is_asked_alike(other):
-            return self._results(models, "Before", tuned=True)
+            return self.results(models, "Before", tuned=True)
         if not self._eval_set.questions:
             raise UserError(f"These rows are plain text, and {other.name} has other tokens: losses can't be compared.")
         models.use(tuned=True)
@@ -223,7 +223,8 @@ class Answering:
                 raise UserError(f"{other.name} can't be asked a row: {fault.reason}. Give other --data.") from None
             yield Request(request.number, ids, messages, tools, encoder.template.thinking_switch(other.reasons))
 
-    def _results(self, models: Models, title: str, tuned: bool) -> Results:
+    def results(self, models: Models, title: str, tuned: bool) -> Results:
+        """Return the losses and the answers of the tuned model, or of its base."""
         models.use(tuned)
         eval_set, others = self._eval_set, []
         may_reason = self._run.may_reason or any(question.expected.reasoning for question in eval_set.questions)

@@ -73,6 +73,8 @@ def on_before(before: Before, scores: dict[str, Scores]) -> Iterator[Caution]:
 
 
 def on_the_answers(eval_set: EvalSet, scores: dict[str, Scores], max_new_tokens: int) -> Iterator[Caution]:
+    if scores["after"].means["final_number"] == 0:
+        yield "no right number", {}
     for name, one in scores.items():
         answers = one.results.answers
         pairs = zip(eval_set.questions, answers, strict=True)

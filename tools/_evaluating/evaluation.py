@@ -59,7 +59,7 @@ def evaluate(options: Namespace) -> None:
 
     # A server probably holds the card, so the local answers are not made again.
     saved_conditions, saved = _earlier(folder) if endpoint or judging_server else ({}, {})
-    answering = _answering(run, against, eval_set, options, saved_conditions)
+    answering = answering_for(run, against, eval_set, options, saved_conditions)
 
     with result_folder.draft(folder, 2**20 + 1000 * len(eval_set.questions)) as draft:
         private.make_folder(folder)  # each file holds the user's rows, or answers to them
@@ -111,14 +111,14 @@ def _judgement(
         return None, failure
 
 
-def _answering(
+def answering_for(
     run: finished_run.FinishedRun,
     against: before.Before,
     eval_set: EvalSet,
     options: Namespace,
     earlier: dict[str, Any],
 ) -> Answering:
-    """Without --max_new_tokens, keep an earlier evaluation's limit if that lets its answers be used again."""
+    """Return what asks the models. Without --max_new_tokens, an `earlier` limit stays if its answers then serve."""
     expected = [question.expected.text for question in eval_set.questions if not question.expected.problem]
     is_free = options.free_answers or not eval_set.questions or eval_set.task.has_tools
     answer_set = AnswerSet() if is_free else run.answer_set.fitted_to(expected)

@@ -54,7 +54,7 @@ def sentences(scores: dict[str, Any], words: Words) -> list[str]:
     lines = [words("sampled", **found["sampling"], tokens=scores["max_new_tokens"])]
     for name in ("expected", "before", "after", "endpoint"):
         if lengths := found["lengths"].get(name):
-            lines.append(words("reasoning length", model=words(name), **lengths))
+            lines.append(words("reasoning length", model=words(name), total=scores["answers"], **lengths))
         elif scores.get(name):
             lines.append(words("no reasoning", model=words(name)))
     return lines

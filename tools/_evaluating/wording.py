@@ -174,11 +174,15 @@ _SENTENCES = {
     ),
     "reasoning length": (
         "{model}: the reasoning has {mean_tokens:,.0f} tokens on average, and {most_tokens:,} at most. Answers with "
-        "reasoning: {answers:,}.",
-        "{model}：{answers:,} 个回答带有思考过程，平均 {mean_tokens:,.0f} 个 token，最长 {most_tokens:,} 个。",
+        "reasoning: {answers:,} of {total:,}.",
+        "{model}：{total:,} 个回答中 {answers:,} 个有思考过程，平均 {mean_tokens:,.0f} 个 token，最长 {most_tokens:,} 个。",
     ),
     "no reasoning": ("{model}: no answer has reasoning.", "{model}：回答都没有思考过程。"),
     # Cautions.
+    "no right number": (
+        "The tuned model does not reach the right final number on any row, whatever the other scores say.",
+        "不论其他指标如何，微调后的模型没有一条给出正确的最终数值。",
+    ),
     "before was still reasoning": (
         "Answers in which before was still reasoning after {tokens:,} tokens: {rows:,}. Its own scores count them as "
         "wrong, but the differences and the verdict count them as ties. A higher --max_new_tokens lets it finish.",

@@ -34,28 +34,34 @@ def merge(options: Namespace) -> None:
     """Write the run's result as a standalone model, check it, and add `serve.sh`."""
     run, out = finished_run.open_run(options), options.out.expanduser().resolve()
     result_folder.require_empty(out)
-    weights, tokenizer = TunedWeights(run, precisions.DTYPES.get(options.dtype)), run.tokenizer()
+    weights = TunedWeights(run, precisions.DTYPES.get(options.dtype))
 
     with result_folder.draft(out, _bytes_of(weights)) as draft:
         _write_and_check(run, weights, draft)
-        stock_files.carry_the_run(draft, Tokenization(tokenizer), run.chat_settings)
-        answer_files.write(draft, run.answer_set)
-        chip = run.summary.get("device_name", "")
-        served = script.ServedModel(
-            out.name, Tokenization(tokenizer), run.chat_settings, weights.count, chip, run.yarn_factor
-        )
-        script.write_for_a_model(draft, served, is_bf16=weights.dtype == torch.bfloat16)
-        if tools := run.chat_settings.tools:
-            (draft / "tools.json").write_text(json.dumps(tools, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-        stock_files.write(draft / finished_run.MERGED_SUMMARY, run.summary_once_merged())
-        if (questions := row_files.read_questions(run.folder)) is not None:
-            row_files.write_questions(draft, questions)
+        add_the_files_for_serving(run, weights, draft, out.name)
     if options.dtype == "auto" and weights.rounds_to == torch.float32:
         say(f"serve.sh computes in 16 bits, which lose this update. In vLLM, use {run.folder / 'serve.sh'} instead.")
     for architecture in read_json(out / "config.json").get("architectures") or ():
         if warning := limits.warning_about(architecture):
             say(warning)
     say(f"The model is in {out}. To serve it: bash {shlex.quote(str(out / 'serve.sh'))}")
+
+
+def add_the_files_for_serving(
+    run: FinishedRun, weights: TunedWeights, folder: Path, name: str, w8a8_bytes: int | None = None
+) -> None:
+    """Write `serve.sh`, the run's prompt, and what our tools need to know of the run."""
+    chat_format, chip = Tokenization(run.tokenizer()), run.summary.get("device_name", "")
+    stock_files.carry_the_run(folder, chat_format, run.chat_settings)
+    answer_files.write(folder, run.answer_set)
+    served = script.ServedModel(name, chat_format, run.chat_settings, weights.count, chip, run.yarn_factor, w8a8_bytes)
+    # An 8-bit model's scales suit bf16, and its update is rounded further already.
+    script.write_for_a_model(folder, served, is_bf16=weights.dtype == torch.bfloat16 or bool(w8a8_bytes))
+    if tools := run.chat_settings.tools:
+        (folder / "tools.json").write_text(json.dumps(tools, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    stock_files.write(folder / finished_run.MERGED_SUMMARY, run.summary_once_merged())
+    if (questions := row_files.read_questions(run.folder)) is not None:
+        row_files.write_questions(folder, questions)
 
 
 def _bytes_of(weights: TunedWeights) -> int:
@@ -66,7 +72,7 @@ def _write_and_check(run: FinishedRun, weights: TunedWeights, out: Path) -> None
     """Write the model and compare it with the run. Unless --dtype was given, widen it until the update is kept."""
     is_named, reference = bool(weights.rounds_to), None
     while True:
-        _carry_over(run, weights, out)
+        carry_over(run, weights, out)
         names = ProgressBar(weights.names, "Merging", unit="tensor")
         weight_files.write(out, ((name, weights[name]) for name in names))
         say("Checking the result.")
@@ -102,7 +108,7 @@ def _fits_fp16(weights: TunedWeights) -> bool:
     return all(files[name].abs().max() < torch.finfo(torch.float16).max for name in files.dtypes)
 
 
-def _carry_over(run: FinishedRun, weights: TunedWeights, out: Path) -> None:
+def carry_over(run: FinishedRun, weights: TunedWeights, out: Path) -> None:
     """Copy the base's config and tokenizer files into `out`, and update the settings that tuning changed."""
     base = weights.base
     for path in (path for pattern in _CARRIED.split() for path in base.glob(pattern) if path.is_file()):

@@ -124,7 +124,8 @@ def _with_and_without(model: Any, ids: Tensor) -> Any:
     Both come from one pass over the disk, where PEFT can do that for this kind of adapter.
     """
     config = model.peft_config["default"]
-    if not (config.target_parameters or config.use_dora or config.trainable_token_indices):
+    flattens_rows = "shared_expert." in " ".join(model.base_model.targeted_module_names)  # as Qwen3.5's does
+    if not (config.target_parameters or config.use_dora or config.trainable_token_indices or flattens_rows):
         return model(ids.repeat(2, 1), use_cache=False, adapter_names=["default", "__base__"]).logits
     with model.disable_adapter():
         untuned = model(ids, use_cache=False).logits[0]

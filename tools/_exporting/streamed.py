@@ -63,6 +63,8 @@ def _reading_as_it_runs(model: Any, read: Read, adapter: Path | None = None) -> 
                 weight = with_mean_rows(weight, len(empty))
             setattr(owner, name, torch.nn.Parameter(weight, requires_grad=False))
 
+    for key in model.state_dict().keys() & dict(model.named_buffers()):  # such as a router's bias. They are small
+        model.get_buffer(key).copy_(read(key))
     layers, units = set(recompute.layers(model)), dict[str, list[Any]]()
     for key, _ in model.named_parameters(remove_duplicate=False):
         *path, name = key.split(".")

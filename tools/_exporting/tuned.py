@@ -62,7 +62,9 @@ class TunedWeights:
         weight = self.unrounded(name)
         if not weight.is_floating_point():
             return weight
-        return weight.to(self.rounds_to or self.files.dtypes[self._sources[name]])
+        own = self.files.dtypes[self._sources[name]]
+        is_kept_wide = own.itemsize > self.files.dtype.itemsize  # by its maker, as a router's bias is
+        return weight.to(own if is_kept_wide else self.rounds_to or own)
 
     def unrounded(self, name: str) -> Tensor:
         """Return a weight in a precision that holds its update, for a caller that rounds it once."""

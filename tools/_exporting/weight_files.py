@@ -18,7 +18,7 @@ from ascend_recipes.models import weight_names
 SHARD_BYTES = 2 * 2**30
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Weights:
@@ -68,9 +68,12 @@ class Weights:
         transformers stacks the routed experts in one weight. Most files hold each one's matrices apart.
         """
         block, _, weight = name.rpartition(".")
-        parts = _EXPERT_PARTS.get(weight, ()) if block.endswith(".experts") else ()
+        parts = EXPERT_PARTS.get(weight, ()) if block.endswith(".experts") else ()
+        if not (parts and (first := self.find(f"{block}.0.{parts[0]}.weight"))):
+            return []
+        block = first.removesuffix(f".0.{parts[0]}.weight")
         each = ([f"{block}.{number}.{part}.weight" for part in parts] for number in itertools.count())
-        return list(itertools.takewhile(lambda names: names and names[0] in self._files, each))
+        return list(itertools.takewhile(lambda names: names[0] in self._files, each))
 
     def stacked(self, name: str) -> Tensor:
         """Return the routed experts' matrices as the one weight that transformers calls `name`."""
@@ -84,7 +87,7 @@ def with_mean_rows(weight: Tensor, rows: int) -> Tensor:
 
 def write(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Write the tensors as safetensors shards, with an index if there are several. One shard is in memory at a time."""
-    shards, held, total = list[list[str]](), dict[str, Tensor](), 0
+    shards, held, total, written = list[list[str]](), dict[str, Tensor](), 0, 0
 
     def flush() -> None:
         save_file(held, folder / f"{len(shards)}.shard", {"format": "pt"})
@@ -96,8 +99,9 @@ def write(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
             raise UserError(
                 f"{name} is not all numbers. If --dtype fp16 is the cause, use bf16; else a file is damaged."
             )
-        if held and sum(one.nbytes for one in held.values()) + tensor.nbytes > SHARD_BYTES:
+        if held and total - written + tensor.nbytes > SHARD_BYTES:
             flush()
+            written = total
         held[name], total = tensor.contiguous(), total + tensor.nbytes
     flush()
     files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]

@@ -108,15 +108,19 @@ def _call(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse_qwen_call(text: str, tools: Tools) -> dict[str, Any]:
-    """Return the name and arguments of a call that is written as JSON, or in Qwen3.5's tags.
+    """Return the name and arguments of a call that is written as JSON, or in Qwen3.5's or GLM's tags.
 
     In the tags, only the tool's definition tells a text from a number.
     """
-    if not (named := re.match(r"\s*<function=(.*?)>", text)):
+    if named := re.match(r"\s*<function=(.*?)>", text):
+        argument = r"<parameter=(.*?)>\n?(.*?)\n?</parameter>"
+    elif named := re.match(r"\s*([\w.-]+)\s*(?=<arg_key>|$)", text):
+        argument = r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"
+    else:
         return json.loads(text)
     function: Any = next((tool["function"] for tool in tools or [] if tool["function"]["name"] == named[1]), {})
     arguments = {}
-    for name, value in re.findall(r"<parameter=(.*?)>\n?(.*?)\n?</parameter>", text, re.DOTALL):
+    for name, value in re.findall(argument, text, re.DOTALL):
         is_text = False
         with contextlib.suppress(KeyError, TypeError):
             is_text = function["parameters"]["properties"][name]["type"] == "string"

@@ -38,7 +38,7 @@ class _LayerWithRoom(DynamicLayer):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if filled := self.get_seq_length():
-            self._stores = [store.index_select(0, beam_idx) for store in self._stores]
+            self._stores = [store.index_select(0, beam_idx.to(store.device)) for store in self._stores]
             self.keys, self.values = (store[:, :, :filled] for store in self._stores)
 
     def _length_for(self, tokens: int) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from transformers.integrations import is_deepspeed_zero3_enabled
+
 from ascend_recipes.answers.generation.decoding import Completion, Decoder
 from ascend_recipes.answers.generation.sampling import Sampling
 from ascend_recipes.answers.judging.reward_prompts import Prompt
@@ -64,10 +66,16 @@ class InProcess:
 
     @contextlib.contextmanager
     def using(self, model: Any, step: int) -> Iterator[None]:
-        self._decoder = Decoder(model, self._stops, self._plain)
+        self._decoder = Decoder(model, self._stops, self._plain, in_step=is_deepspeed_zero3_enabled())
         yield
 
     def sample(self, draws: list[Draw], options: RolloutOptions) -> list[list[Completion]]:
+        try:
+            return self._in_batches(draws, options)
+        finally:
+            self._decoder.wait_for_the_others()
+
+    def _in_batches(self, draws: list[Draw], options: RolloutOptions) -> list[list[Completion]]:
         size, answers = options.num_generations, dict[int, list[Completion]]()
         waiting = sorted(range(len(draws)), key=lambda index: -len(draws[index].prompt.ids))
         while waiting:

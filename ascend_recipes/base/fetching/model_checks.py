@@ -1,10 +1,13 @@
 """Refusing a model that does not suit the run, from its config alone and so before its weights are fetched."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching import yarn
+
+W8A8_DESCRIPTION = "quant_model_description.json"  # by which vllm-ascend knows an 8-bit model
 
 
 def require_suited(folder: str, config: Any, tokens: int, longest: int) -> None:
@@ -12,6 +15,11 @@ def require_suited(folder: str, config: Any, tokens: int, longest: int) -> None:
     text = config.get_text_config()
     if getattr(config, "quantization_config", None):
         raise UserError(f"The model in {folder} is quantised. Give its 16-bit version.")
+    if Path(folder, W8A8_DESCRIPTION).is_file():
+        raise UserError(
+            f"The model in {folder} is in 8 bits, which only vllm-ascend can run. Give its run or its 16-bit version "
+            "or, to predict, the --endpoint that serves it."
+        )
     rows = getattr(text, "vocab_size", tokens)
     if tokens > rows:
         raise UserError(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from ascend_recipes.base.console import UserError, first_line, printable
-from ascend_recipes.data.files import json_rows, limits, opening, tables
+from ascend_recipes.data.files import json_rows, limits, opening, passages, tables
 from ascend_recipes.data.files.documents import formats
 from ascend_recipes.data.files.opening import Content
 from ascend_recipes.data.files.rows import Notify, Role, Row
@@ -31,7 +31,6 @@ _NOT_DATA = {
     rb"Rar!|7z\xbc\xaf|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd|(?s:.{257})ustar": "an archive. Unpack it first",
 }
 _MARKUP = re.compile(r"\s*(<!--.*?-->\s*)?<(!doctype html|html|head|body|table|meta|\?xml)", re.IGNORECASE | re.DOTALL)
-_PASSAGE = 4_000  # characters of plain text that make a row, which then ends at the next blank line
 
 
 def suffix(path: Path) -> str:
@@ -107,7 +106,7 @@ def _rows(
     name, data, expansion = content.name, _identifying_bytes(path, content), content.expansion
     if formats.kind_of(data, suffix(path)):
         text = io.StringIO("".join(page.markdown for page in _pages(path, content, data, encoding, notify)))
-        yield from _lines(name, text) if columns.splits_at_lines else _passages(name, text)
+        yield from _lines(name, text) if columns.splits_at_lines else passages.cut(name, text)
     elif data.startswith(_ZIP):
         yield from _reporting_damage(name, "workbook", sheets.xlsx_rows(name, data, expansion, columns, notify))
     elif data.startswith(sheets.OLD_OFFICE):
@@ -151,7 +150,9 @@ def _text_rows(path: Path, stream: TextIO, columns: Wanted, notify: Notify) -> I
     elif kind in TABLE_SUFFIXES or _is_tab_separated(head):
         raise tables.unknown_header(name, tables.widest_split(head), columns)
     elif kind in ("", *TEXT_SUFFIXES):
-        yield from _lines(name, stream, columns.keeps_every_row) if columns.splits_at_lines else _passages(name, stream)
+        yield from (
+            _lines(name, stream, columns.keeps_every_row) if columns.splits_at_lines else passages.cut(name, stream)
+        )
     else:
         message = f"{name} is neither JSON nor a table with known columns. If it is plain text, name it .txt."
         raise HeaderError(message, (cells for _, cells, _ in tables.widest_split(head)))
@@ -164,21 +165,6 @@ def _is_tab_separated(head: list[str]) -> bool:
     """
     tabs = [line.strip().count("\t") for line in head[:-1] if line.strip()]
     return len(tabs) > 1 and min(tabs) == max(tabs) > 0
-
-
-def _passages(name: str, stream: TextIO) -> Iterator[Row]:
-    """Cut plain text into rows, so that some can be held out. Only spaces at the ends of lines are lost."""
-    passage, first, after_blank = "", 1, False
-    for number, line in enumerate(stream, 1):
-        if line.strip() and len(passage) >= (_PASSAGE if after_blank else 5 * _PASSAGE):
-            yield Row(name, first, {"text": passage})
-            passage, first = "", number
-        passage, after_blank, start = passage + line.rstrip() + "\n", not line.strip(), 0
-        while len(passage) - start > 50 * _PASSAGE:  # a text with no line breaks
-            yield Row(name, first, {"text": passage[start : start + 25 * _PASSAGE]})
-            start, first = start + 25 * _PASSAGE, number
-        passage = passage[start:]
-    yield Row(name, first, {"text": passage.rstrip() + "\n"})
 
 
 def _lines(name: str, stream: TextIO, keeps_blanks: bool = False) -> Iterator[Row]:

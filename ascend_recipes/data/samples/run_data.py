@@ -251,7 +251,8 @@ def _say_if_few_are_held_out(data: Data, samples: Samples, fraction: float | Non
     if samples.begin_among(data.start.questions).any():
         say(f"{how_many}, since the earlier run trained on the other questions. Give new ones as --eval_data.")
     else:
-        say(f"{how_many}, because there are too few different questions.")
+        cause = "there are too few different questions" if data.has_chats else "there is too little text"
+        say(f"{how_many}, because {cause}.")
 
 
 def _warn_of_a_large_share(data: Data, wanted: float) -> None:

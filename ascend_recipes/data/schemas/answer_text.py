@@ -10,6 +10,7 @@ OPEN_REASONING = "<think>\n"
 CLOSE_REASONING = "\n</think>\n\n"
 NO_REASONING = OPEN_REASONING + CLOSE_REASONING  # how a thinking model begins an answer that has none
 REST_OF_NO_REASONING = CLOSE_REASONING  # or that, if the prompt has opened the reasoning
+NO_REASONING_OF_GLM = "\n<think></think>"
 
 
 def split_reasoning(message: Message) -> tuple[str, str]:

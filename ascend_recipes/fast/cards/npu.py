@@ -21,7 +21,7 @@ from ascend_recipes.fast.families import WITH_LEAN_LAYER
 
 
 def operators_for(model: PreTrainedModel) -> Mapping[str, Operator]:
-    """Return the operators to try for a model whose recipe brings none of its own."""
+    """Return the operators to try for a model whose family brings none of its own."""
     return OPERATORS if model.config.model_type in WITH_LEAN_LAYER else {}
 
 
@@ -148,10 +148,16 @@ class _SideBySide(torch.autograd.Function):
 
 
 def _swiglu_benchmark(model: PreTrainedModel, tokens: int) -> Check:
-    mlp, width = model_parts.of(model).layers[0].mlp, model.config.intermediate_size
-    if hasattr(mlp, "gate_proj") and lora.are_joined(mlp.gate_proj, mlp.up_proj):
+    mlp = _first_mlp(model)
+    width = mlp.gate_proj.out_features
+    if lora.are_joined(mlp.gate_proj, mlp.up_proj):
         return Check(_joined_swiglu, functions.plain_joined_swiglu, [(tokens, 2 * width)])
     return Check(_swiglu, functions.plain_swiglu, [(tokens, width)] * 2)
+
+
+def _first_mlp(model: PreTrainedModel) -> Any:
+    """Return the first dense MLP, which may be a shared expert."""
+    return next(module for module in model.modules() if hasattr(module, "gate_proj"))
 
 
 def _install_swiglu(model: PreTrainedModel) -> None:
@@ -160,7 +166,8 @@ def _install_swiglu(model: PreTrainedModel) -> None:
 
 
 def _swiglu_checks(model: PreTrainedModel) -> list[Check]:
-    check = Check(_swiglu, lambda gate, up: silu(gate) * up, [(1, TOKENS, model.config.intermediate_size)] * 2)
+    shape = (1, TOKENS, _first_mlp(model).gate_proj.out_features)
+    check = Check(_swiglu, lambda gate, up: silu(gate) * up, [shape, shape])
     return [check] if model.config.hidden_act == "silu" else []
 
 

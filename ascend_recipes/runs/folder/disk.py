@@ -75,7 +75,8 @@ def require_room(use: DiskUse, folder: Path | None, model: ModelSource, weights:
     needs = {model.folder(): model.bytes_to_fetch(2 * weights)}
     remedy = (
         f"It holds up to {count(use.at_once, 'checkpoint')}, of {size(use.checkpoints)} in all. Free some space, move "
-        "--output_dir or the models' cache (HF_HOME, MODELSCOPE_CACHE), or pass --save_strategy no."
+        "--output_dir or the models' cache (HF_HOME, MODELSCOPE_CACHE), or pass --save_only_model or "
+        "--save_strategy no, with which the run can't be resumed."
     )
     if folder:
         whole = checkpoint.whole_in(folder)

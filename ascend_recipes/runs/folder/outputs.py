@@ -18,6 +18,7 @@ from ascend_recipes.base.fetching.model_files import ModelSource, sample_of_an_a
 from ascend_recipes.data.files.sources import RUN_MARKER
 from ascend_recipes.data.kinds.row_kind import RowKind
 from ascend_recipes.data.samples.chat_format import ChatFormat
+from ascend_recipes.data.samples.row_files import HELDOUT
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.runs.folder import best_model, checkpoint, resuming, rewards, run_folder
@@ -260,7 +261,9 @@ def say_where(folder: str) -> None:
     names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in Path(folder).iterdir())
     listing = textwrap.fill("  ".join(names), 100, break_on_hyphens=False)
     say(f"\nThe files are in {folder}:\n{textwrap.indent(listing, '  ')}")
-    say(f"To see whether it helped: {tool('evaluate', quoted(folder))}")
+    heldout = Path(folder, HELDOUT)
+    new_rows = [] if heldout.is_file() and heldout.stat().st_size else ["--data NEW_ROWS"]
+    say(f"To see whether it helped: {tool('evaluate', quoted(folder), *new_rows)}")
 
 
 def _name_base_model(folder: Path, model: str) -> None:

@@ -32,6 +32,8 @@ class PlanOptions:
     cards: int | None = None
     tokens_per_step: int | None = None
     step_cards: int | None = None  # no flag: the cards in the step's size, which a resumed run keeps
+    zero_stage: int | None = None  # no flag: that of a resumed run, where 0 is none
+    goes_on: bool = False  # no flag: whether it resumes, or starts from an adapter, and so keeps their quantisation
 
 
 def add(parser: Parser) -> None:

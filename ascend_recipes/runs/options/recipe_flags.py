@@ -27,6 +27,7 @@ _NOT_TAKEN = {
     "lora_alpha": None,
     "lora_dropout": None,
     "lora_targets": None,
+    "lora_routed_experts": False,
     "lora_variant": None,
     "add_tokens": None,
     "adapter": None,
@@ -109,6 +110,10 @@ def _make_parser(description: str | None, defaults: Mapping[str, Any], adjust: A
         add("--lora_alpha", type=number(int, 1), metavar="N", help="(%(default)s)")
         add("--lora_dropout", type=number(float, 0, 0.99), metavar="X", help="(%(default)s)")
         add("--lora_targets", nargs="+", metavar="NAME", help="layers, such as q_proj,v_proj (%(default)s)")
+    if "lora_routed_experts" in defaults:
+        add("--lora_routed_experts", action="store_true", help="in a mixture of experts, on every routed one too")
+    if "all_weights" in defaults:
+        add("--all_weights", action="store_true", help="train every weight, and no adapter")
     if "lora_variant" in defaults:
         add("--lora_variant", choices=adapter_config.VARIANTS, metavar="NAME", help="%(choices)s (%(default)s)")
     if "add_tokens" in defaults:
@@ -156,6 +161,8 @@ def _read(
     """Parse, with the settings of a stopped run, of `--adapter` and of a DeepSpeed config in place of the defaults."""
     flags = parser.read(argv)
     began_with = stopped_run(flags) if stopped_run and not flags.trial else {}
+    if vars(flags).get("all_weights"):
+        flags = _without_lora(parser, argv)
     flags = _with_its_own_layers(parser, argv, flags, began_with)
     if adapter := vars(flags).get("adapter"):
         inherited = {name: value for name, value in adapter_config.settings(adapter).items() if value}
@@ -168,6 +175,11 @@ def _read(
                 f"{adapter} brings its own tokens, so leave out --add_tokens. To add others, merge it, and give the "
                 "result as --model."
             )
+    if _has_lora_on_routed_experts(flags):
+        parser.set_defaults(lora_dropout=0.0)
+        flags = parser.read(argv)
+        if flags.lora_dropout:
+            raise UserError("PEFT has no dropout for LoRA on routed experts. Leave out --lora_dropout.")
     if flags_of_a_config and flags.deepspeed != "auto" and not stock_flags.is_off(flags.deepspeed):
         flags = _with_the_values_of_its_zero_config(parser, argv, flags, flags_of_a_config)
     if vars(flags).get("tokens_per_step"):
@@ -179,7 +191,25 @@ def _read(
     if isinstance(vars(flags).get("lora_targets"), list):
         names = re.findall(r"[^\s,，]+", " ".join(flags.lora_targets))
         flags.lora_targets = "all-linear" if names in (["all-linear"], ["all"], []) else names
+        flags.lora_targets = automatic.AUTO if names == [automatic.AUTO] else flags.lora_targets
     return flags
+
+
+def _without_lora(parser: Parser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse again for --all_weights, with the defaults of full tuning. Refuse the flags that only LoRA takes."""
+    of_lora = {name: value for name, value in _NOT_TAKEN.items() if name != "tokens_per_step"}
+    parser.set_defaults(**of_lora, save_total_limit=automatic.AUTO)
+    flags = parser.read(argv)
+    if given := [name for name, value in of_lora.items() if getattr(flags, name) != value]:
+        merging = " To start from an adapter, merge it, and give the result as --model." if flags.adapter else ""
+        raise UserError(f"--all_weights trains no adapter, so leave out --{given[0]}.{merging}")
+    return flags
+
+
+def _has_lora_on_routed_experts(flags: argparse.Namespace) -> bool:
+    targets = str(vars(flags).get("lora_targets"))
+    is_named = any(re.search(rf"(?<!\w){re.escape(name)}", targets) for name in adapter_config.ROUTED_EXPERTS)
+    return is_named or bool(vars(flags).get("lora_routed_experts"))
 
 
 def _choose_how_a_step_is_sized(parser: Parser, argv: Sequence[str] | None, flags: argparse.Namespace) -> None:
@@ -198,10 +228,13 @@ def _choose_how_a_step_is_sized(parser: Parser, argv: Sequence[str] | None, flag
 def _with_its_own_layers(
     parser: Parser, argv: Sequence[str] | None, flags: argparse.Namespace, began_with: dict[str, Any]
 ) -> argparse.Namespace:
-    """Parse again, for a stopped run whose adapter is on fewer layers than the default, which is all of them."""
+    """Parse again, for a stopped run whose adapter is on other layers than the default."""
     targets = began_with.get("lora_targets")
-    if vars(flags).get("lora_targets") != "all-linear" or not isinstance(targets, list) or flags.adapter:
+    if vars(flags).get("lora_targets") not in (automatic.AUTO, "all-linear") or not targets or flags.adapter:
         return flags
+    if not isinstance(targets, list):
+        parser.set_defaults(lora_targets=targets)
+        return parser.read(argv)
     parser.set_defaults(lora_targets=targets, lora_rank=began_with["lora_rank"])
     again = parser.read(argv)
     say(f"The run keeps its adapter's shape: --lora_targets {','.join(targets)} --lora_rank {again.lora_rank}")

@@ -86,7 +86,7 @@ _USUAL = {
     "eval_steps": ("X", "between evaluations; below 1, a share of the run"),
     "metric_for_best_model": ("SCORE", "ranks checkpoints: accuracy for labels, all_fields for JSON, or else the loss"),
     "save_steps": ("X", "between checkpoints; below 1, a share of the run"),
-    "deepspeed": ("NAME", "zero2, zero2_offload, zero3, zero3_offload, none, or your own JSON file"),
+    "deepspeed": ("NAME", "auto, zero2, zero3, either with _offload, none, or a JSON file"),
     "seed": ("N", "of the order of samples, dropout and the adapter's start"),
     "use_cpu": ("true", "train on the CPU, even if there is a card"),
 }

@@ -62,6 +62,9 @@ version=$("$python" -c 'from importlib.metadata import version; print(version("v
 if [[ $version =~ ^0\.([0-9][0-9])\. ]] && [ "${{BASH_REMATCH[1]}}" -lt {minor} ]; then
   fail "vLLM $version has no class for Qwen3.5 without its vision tower. Install vLLM {first} or later."
 fi"""
+_REASONING_PARSERS = {"<|im_start|>": "qwen3", "[gMASK]": "glm45"}  # by a mark in the chat template
+_W8A8_CHECK = """[ -n "$ascend_build" ] ||
+  fail "These 8-bit weights are for vllm-ascend, which is not installed. On other cards, serve the run's merge.\""""
 
 
 @dataclass(frozen=True)
@@ -74,14 +77,23 @@ class ServedModel:
     weights: int  # how many
     chip: str = ""  # that trained it. Unless a 310P serves, the script is set for that one, or else for one of 64 GB
     yarn_factor: float | None = None
+    w8a8_bytes: int | None = None  # of the weights, if they are in 8 bits
+
+    @property
+    def bytes(self) -> int:
+        return self.w8a8_bytes or 2 * self.weights
 
 
 def write_for_a_model(folder: Path, served: ServedModel, is_bf16: bool) -> None:
     """Write `serve.sh` beside a whole model. Weights with more digits than bf16's are served in fp16."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     flags = [shlex.quote(f"--served-model-name={served.name}"), *_flags(folder, served, config)]
+    checks = _version_checks(config)
+    if served.w8a8_bytes:
+        flags.append("--quantization ascend")
+        checks.append(_W8A8_CHECK)
     script = _SCRIPT.format(
-        checks="\n".join(_version_checks(config)),
+        checks="\n".join(checks),
         finding_the_model="model=$here",
         for_the_chip=_for_the_chip(served, config, is_bf16),
         access=access.shell(),
@@ -145,19 +157,19 @@ def _for_the_chip(served: ServedModel, config: Any, is_bf16: bool) -> str:
     chip = chips.ASCEND.get(served.chip, chips.ASCEND["Ascend910B2"])
     a_310p = chip if chip.name.startswith("Ascend310P") else chips.ASCEND["Ascend310P3"]
     return _FOR_THE_CHIP.format(
-        cards=_cards_needed(chip, served.weights, config),
+        cards=_cards_needed(chip, served.bytes, config),
         dtype="bfloat16" if is_bf16 and chip.is_a2_or_later else "float16",
         gib=chip.gib,
         gib_of_a_310p=a_310p.gib,
-        cards_of_a_310p=_cards_needed(a_310p, served.weights, config),
+        cards_of_a_310p=_cards_needed(a_310p, served.bytes, config),
         config_on_a_310p=shlex.quote(json.dumps(limits.CONFIG_ON_A_310P)),
     )
 
 
-def _cards_needed(chip: chips.Chip, weights: int, config: Any) -> int:
+def _cards_needed(chip: chips.Chip, weight_bytes: int, config: Any) -> int:
     """Return the fewest cards that split the heads evenly, and hold the weights with room for the cache."""
     splits = [cards for cards in (1, 2, 4, 8) if config.get_text_config().num_attention_heads % cards == 0]
-    return next((cards for cards in splits if 2 * weights / cards < 0.7 * chip.gib * 2**30), splits[-1])
+    return next((cards for cards in splits if weight_bytes / cards < 0.7 * chip.gib * 2**30), splits[-1])
 
 
 def _flags(folder: Path, served: ServedModel, config: Any) -> list[str]:
@@ -187,6 +199,7 @@ def _tool_parser(tokenizer: PreTrainedTokenizerBase, trained: ChatTemplate) -> s
     source, vocabulary = template.own(tokenizer), tokenizer.get_added_vocab().keys()
     for mark, tokens, parser in (
         ("<function=", {"<tool_call>", "</tool_call>"}, "qwen3_coder"),
+        ("<arg_key>", {"<tool_call>", "</tool_call>"}, "glm45"),
         ("tool▁sep", {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"}, "deepseek_v3"),
         ('"parameters": ', {"<|python_tag|>"}, "llama3_json"),
     ):
@@ -207,7 +220,8 @@ def _reasoning_flags(chat_format: ChatFormat, trained: ChatTemplate, chat_settin
     always_answers_with_a_block = "</think>" in as_made.answer({"role": "assistant", "content": "!"}, prompt)
     # A parser takes an answer without </think> for reasoning that was cut off, unless it knows that reasoning is off.
     if prompt.rstrip().endswith("<think>") or always_answers_with_a_block or (chat_settings.mostly_reasons and switch):
-        flags.append(f"--reasoning-parser {'qwen3' if '<|im_start|>' in source else 'deepseek_r1'}")
+        parser = next((name for mark, name in _REASONING_PARSERS.items() if mark in source), "deepseek_r1")
+        flags.append(f"--reasoning-parser {parser}")
     return flags
 
 

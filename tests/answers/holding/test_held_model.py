@@ -83,7 +83,7 @@ def test_labels_and_confidences_are_those_of_one_label_at_a_time(family, changes
     assert_as_stock(answers, requests, model, answerer.tokens.of_label)
 
 
-@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "deepseekv3"])
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "deepseekv3", "glm4moe"])
 @pytest.mark.parametrize("closes_reasoning", [True, False])
 def test_a_label_has_the_tokens_that_it_was_trained_with(template, closes_reasoning):
     tokenizer = tiny.tokenizer(template)

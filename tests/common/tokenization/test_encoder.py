@@ -124,6 +124,20 @@ def test_the_law_on_random_conversations(name):
     assert compared_whole > 10
 
 
+def test_glm_ends_a_turn_by_opening_the_next_and_has_a_thinking_switch_of_its_own(tmp_path):
+    tokenizer = model_files.load_tokenizer(str(tiny.save_published(tmp_path, "GLM-4.5-Air")))
+    for seed in range(30):
+        record = random_conversation(random.Random(seed), calls=seed % 2)
+        messages, (sample,) = record["messages"], Encoder(tokenizer, 10**5).encode(json.dumps(record)).samples or [[]]
+        trained = [i for i, m in enumerate(messages) if m["role"] == "assistant" and "weight" not in m]
+        stretches = [(span.ids[:start], span.ids[start:end]) for span in sample for start, end in span.trained]
+        for i, (prompt, answer) in zip(trained, stretches, strict=True):
+            options = {"tools": record.get("tools"), "enable_thinking": "R1" in json.dumps(messages[i])}
+            render = functools.partial(tokenizer.apply_chat_template, **options)
+            assert prompt == render(messages[:i], add_generation_prompt=True)["input_ids"]
+            assert tokenizer.decode(prompt + answer) == render(messages[: i + 1], tokenize=False) + "<|user|>"
+
+
 def test_turns_share_one_sequence_until_the_template_rewrites_one():
     record = support.chat("where", "<think>\nlate\n</think>\n\norder", "is", "<think>\nmy\n</think>\n\nrefund")
     assert [len(encode(name, record).samples[0]) for name in ("qwen2_5", "qwen3")] == [1, 2]

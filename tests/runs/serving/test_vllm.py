@@ -11,6 +11,7 @@ import sys
 import zipfile
 
 import pytest
+from filelock import FileLock
 from transformers import AutoTokenizer
 
 from tests.common.rollouts import runs as reward_runs
@@ -21,6 +22,7 @@ from tests.stand_ins.rollout_server import RolloutServer
 pytestmark = pytest.mark.slow
 
 VLLM = "vllm==0.23.0"  # the release that vllm-ascend builds on
+VLLM_ASCEND = "vllm-ascend==0.23.0"
 # What its front end imports and we lack. Its full list would replace torch.
 IMPORTED = """aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aiosignal==1.4.0 apache-tvm-ffi==0.1.16 attrs==26.1.0
     blake3==1.0.12 cachetools==8.0.5 cbor2==6.3.0 frozenlist==1.8.0 ijson==3.6.0 jmespath==1.1.0 jsonschema==4.26.0
@@ -33,12 +35,19 @@ IMPORTED = """aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aiosignal==1.4.0 apache-tv
 ADAPTER, ROLLOUTS = "unmerged", "rollouts"
 
 
-def install_without_kernels(folder):
-    download = [sys.executable, "-m", "pip", "-q", "download", "--no-deps", "--only-binary=:all:"]
-    subprocess.run([*download, "-d", folder, VLLM], check=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder, [name for name in wheel.namelist() if not name.endswith(".so")])
-    uv.install(folder, IMPORTED.split())
+def install_without_kernels(tmp_path_factory):
+    """A folder with the Python of vLLM and of vllm-ascend, for both workers."""
+    folder = tmp_path_factory.getbasetemp().parent / f"vllm-{os.environ.get('PYTEST_XDIST_TESTRUNUID', os.getpid())}"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            download = [sys.executable, "-m", "pip", "-q", "download", "--no-deps", "--only-binary=:all:"]
+            subprocess.run([*download, "-d", folder, VLLM, VLLM_ASCEND], check=True)
+            for path in folder.glob("*.whl"):
+                with zipfile.ZipFile(path) as wheel:  # without its entry points, vLLM does not start the plug-in
+                    left_out = (".so", "entry_points.txt") if "ascend" in path.name else ".so"
+                    wheel.extractall(folder, [name for name in wheel.namelist() if not name.endswith(left_out)])
+            uv.install(folder, IMPORTED.split())
+    return folder
 
 
 def case_for(trained, folder):
@@ -83,8 +92,8 @@ def served(tmp_path_factory):
     runs[ROLLOUTS] = cases[ROLLOUTS] = case_of_rollouts(tmp_path_factory.mktemp(ROLLOUTS))
     (folder / "cases.json").write_text(json.dumps(cases))
 
-    install_without_kernels(folder / "site")
-    env = {**os.environ, "PYTHONPATH": str(folder / "site"), "VLLM_CACHE_ROOT": str(folder / "cache")}
+    site = install_without_kernels(tmp_path_factory)
+    env = {**os.environ, "PYTHONPATH": str(site), "VLLM_CACHE_ROOT": str(folder / "cache")}
     env |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
     program = [sys.executable, ROOT / "tests/programs/inside_vllm.py", folder / "cases.json", folder / "results.json"]
     ended = subprocess.run(program, env=env, capture_output=True, text=True, check=False)

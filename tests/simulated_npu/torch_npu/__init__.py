@@ -7,6 +7,7 @@ SIMULATED_NPU_CHIP      Ascend910B2 (the default), Ascend910B4, Ascend910B (firs
 SIMULATED_NPU_CANN      8.3 (the default, and the strictest), 8.5, 9.0 or 9.1; a later one has the rules of 9.1
 SIMULATED_NPU_CARDS     how many are visible (1)
 SIMULATED_NPU_FREE_MIB  what another job has left of each card's memory (all of it)
+SIMULATED_NPU_REPORTS   the bytes that each card claims to have, so that a tiny model needs several (the chip's)
 SIMULATED_NPU_FAULTS    operator=fault, with commas between; see `faults`
 SIMULATED_NPU_LEDGER    a folder in which each rank leaves what it did; see `ledger`
 """

@@ -56,7 +56,7 @@ def get_device_name(device_name=None):
 
 
 def get_device_properties(device_name=None):
-    return SimpleNamespace(name=CHIP.name, total_memory=CHIP.total_memory)
+    return SimpleNamespace(name=CHIP.name, total_memory=int(os.environ.get("SIMULATED_NPU_REPORTS", CHIP.total_memory)))
 
 
 def mem_get_info(device=None):

@@ -99,6 +99,13 @@ def test_a_right_call_must_be_the_only_one(written, marks):
     assert (given["tool_name"], given["tool_arguments"]) == marks
 
 
+def test_glms_tool_calls_are_read():
+    tools = [{"function": {"name": "find", "parameters": {"properties": {"order": {"type": "string"}}}}}]
+    arguments = "<arg_key>order</arg_key>\n<arg_value>7</arg_value>\n<arg_key>n</arg_key>\n<arg_value>2</arg_value>\n"
+    answer = Answer.of({"content": f"<tool_call>find\n{arguments}</tool_call>\n<tool_call>end\n</tool_call>"}, tools)
+    assert answer.calls == [{"name": "find", "arguments": {"order": "7", "n": 2}}, {"name": "end", "arguments": {}}]
+
+
 def test_reasoning_is_not_scored():
     assert Answer.of({"content": "<think>\n17?\n</think>\n\n18"}) == Answer("18", reasoning="17?")
     assert Answer.of({"content": "<think>\n18"}, stopped=False) == Answer("", [], "18", False)

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from ascend_recipes.base import patches
 from ascend_recipes.devices.selfcheck import Check
-from ascend_recipes.fast import model_parts
+from ascend_recipes.fast import model_parts, products
 from ascend_recipes.fast.cards.operators import TOKENS, Operator
 
 # Takes rows [n, k], matrices [experts, k, m] and each expert's number of rows, and gives [n, m]. For a weight's
@@ -26,7 +26,8 @@ Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 def one_by_one(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
     sizes = counts.tolist()
     if right.dim() == 3:
-        return torch.cat([rows @ matrix for rows, matrix in zip(left.split(sizes), right, strict=True)])
+        groups = enumerate(left.split(sizes))
+        return torch.cat([products.product(rows, right[expert]) for expert, rows in groups if len(rows)])
     return torch.stack([columns @ rows for columns, rows in zip(left.split(sizes, 1), right.split(sizes), strict=True)])
 
 
@@ -64,11 +65,16 @@ class Product(torch.autograd.Function):
 def use(model: PreTrainedModel, kernel: Kernel) -> None:
     """Make every block of routed experts compute its products with `kernel`."""
     forward = functools.partial(_forward, product=functools.partial(Product.apply, kernel))
-    for block in _blocks(model):
+    for block in blocks_of(model):
         patches.replace_forward(block, forward)
 
 
-def _blocks(model: PreTrainedModel) -> list[Any]:
+def have_a_kernel(model: PreTrainedModel) -> bool:
+    """Whether `use` has served this model."""
+    return all(getattr(patches.forward_function(block), "func", None) is _forward for block in blocks_of(model))
+
+
+def blocks_of(model: PreTrainedModel) -> list[Any]:
     return [layer.mlp.experts for layer in model_parts.of(model).layers if hasattr(layer.mlp, "experts")]
 
 
@@ -83,17 +89,20 @@ def _unwrapped(block: Any) -> tuple[Any, dict[str, ParamWrapper]]:
 def _forward(block: Any, x: Tensor, chosen: Tensor, shares: Tensor, product: Callable[..., Tensor]) -> Tensor:
     """Run each token through its experts. `chosen` and `shares` are the router's, [tokens, experts for each]."""
     (stock, wrappers), (tokens, each) = _unwrapped(block), chosen.shape
-    dtype, numbers = stock.down_proj.dtype, chosen.flatten().float()  # an NPU sorts integers on its slow AI CPU
+    is_cast = torch.is_autocast_enabled(x.device.type)  # as fp32 weights are, in full tuning without DeepSpeed
+    dtype = torch.get_autocast_dtype(x.device.type) if is_cast else stock.down_proj.dtype
+    numbers = chosen.flatten().float()  # an NPU sorts integers on its slow AI CPU
     order = numbers.sort(stable=True).indices
     counts = (numbers.unsqueeze(1) == torch.arange(stock.num_experts, device=x.device).float()).sum(0)
 
     def project(rows: Tensor, name: str) -> Tensor:
-        result, lora = product(rows, getattr(stock, name), counts), wrappers.get(name)
+        result, lora = product(rows, getattr(stock, name).to(dtype), counts), wrappers.get(name)
         if lora is None or lora.disable_adapters or lora.merged:
             return result
         for adapter in lora.active_adapters:
             up, down, scaling = lora.get_delta_factors(adapter)  # PEFT would add them to a copy of every expert
-            result = result + product(product(rows, down, counts) * scaling, up.contiguous(), counts)
+            narrow = product(rows, down.to(dtype), counts) * scaling
+            result = result + product(narrow, up.to(dtype).contiguous(), counts)
         return result
 
     gate, up = project(x.to(dtype).index_select(0, order.int() // each), "gate_up_proj").chunk(2, -1)
@@ -103,8 +112,8 @@ def _forward(block: Any, x: Tensor, chosen: Tensor, shares: Tensor, product: Cal
 
 
 def _checks(kernel: Kernel, model: PreTrainedModel) -> list[Check]:
-    """Return checks at the model's own sizes, with an expert that no token chose. Only LoRA's matrices are trained."""
-    config, (_, wrappers) = model.config, _unwrapped(_blocks(model)[0])
+    """Return checks at the model's own sizes, with an expert that no token chose."""
+    config, (stock, wrappers) = model.config, _unwrapped(blocks_of(model)[0])
     hidden, inner, counts = config.hidden_size, config.moe_intermediate_size, torch.tensor([30, 0, 1, TOKENS - 31])
 
     def plain(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
@@ -120,7 +129,8 @@ def _checks(kernel: Kernel, model: PreTrainedModel) -> list[Check]:
             functools.partial(run, functools.partial(Product.apply, kernel)), functools.partial(run, plain), shapes
         )
 
-    checks = [check(2 * inner, hidden, False), check(hidden, inner, False)]
+    are_trained = stock.down_proj.requires_grad
+    checks = [check(2 * inner, hidden, are_trained), check(hidden, inner, are_trained)]
     for lora in wrappers.values():
         rank = sum(lora.r.values())
         checks += [check(rank, lora.in_features, True), check(lora.out_features, rank, True)]

@@ -1,9 +1,14 @@
-"""Linear attention's gated delta rule, in matrix products alone.
+"""Linear attention's gated delta rule, in matrix products alone or, where that is installed, by fla-core.
 
 transformers solves a triangular system for each chunk, which Ascend chips can do only on their slow AI CPU.
 """
 
+import contextlib
 import functools
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +16,16 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 from transformers import PreTrainedModel
 
-from ascend_recipes.base import patches
+from ascend_recipes.base import patches, upstream
+from ascend_recipes.devices.hardware import Device
 from ascend_recipes.devices.selfcheck import Check
 from ascend_recipes.fast import model_parts
 from ascend_recipes.fast.cards.operators import TOKENS, Operator
 
 _CHUNK = 64  # tokens that are solved together; the state is handed on between chunks
+_STOCK_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+# Takes the queries, keys and values, the rate of decay, and the strength before its sigmoid.
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def _in_chunks(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
@@ -87,36 +96,82 @@ def _apply(rule: Any, query: Tensor, key: Tensor, value: Tensor, rate: Tensor, s
         return rule(query * query.shape[-1] ** -0.5, key, value.float(), *gates).to(value.dtype)
 
 
-def _forward(block: Any, hidden_states: Tensor, **options: Any) -> Tensor:
-    """Run a linear-attention block through `_in_chunks`. A cache, a mask or packing gets the stock forward."""
+def _by_fla(query: Tensor, key: Tensor, value: Tensor, rate: Tensor, strength: Tensor) -> Tensor:
+    """Do as `_apply` does, with fla-core's kernel, which is called as transformers calls it."""
+    if (copies := value.shape[2] // key.shape[2]) > 1:
+        query, key = (tensor.repeat_interleave(copies, 2) for tensor in (query, key))
+    kernel = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    return kernel(query, key, value, g=-rate.float(), beta=strength.sigmoid(), use_qk_l2norm_in_kernel=True)[0]
+
+
+_IN_PRODUCTS, _BY_RECURRENCE = functools.partial(_apply, _in_chunks), functools.partial(_apply, _token_by_token)
+
+
+def _forward(block: Any, hidden_states: Tensor, *, rule: Rule, **options: Any) -> Tensor:
+    """Run a linear-attention block through `rule`. A cache, a mask or packing gets the stock forward."""
     if any(options.get(name) is not None for name in ("cache", "attention_mask", "cu_seq_lens_q", "seq_idx")):
-        return type(block).forward(block, hidden_states, **options)
+        return _stock_forward(block, hidden_states, **options)
     x = hidden_states
     mixed = block.conv1d(block.in_proj_qkv(x).mT)[..., : x.shape[1]].mT
     query, key, value = torch.nn.functional.silu(mixed).split([block.key_dim, block.key_dim, block.value_dim], -1)
     query, key = (tensor.unflatten(-1, (-1, block.head_k_dim)) for tensor in (query, key))
     value, gate = (tensor.unflatten(-1, (-1, block.head_v_dim)) for tensor in (value, block.in_proj_z(x)))
     rate = block.A_log.float().exp() * softplus(block.in_proj_a(x).float() + block.dt_bias)
-    attended = _apply(_in_chunks, query, key, value, rate, block.in_proj_b(x))
-    return block.out_proj(block.norm(attended, gate).flatten(2))
+    return block.out_proj(block.norm(rule(query, key, value, rate, block.in_proj_b(x)), gate).flatten(2))
 
 
-def _checks(model: PreTrainedModel) -> list[Check]:
-    """Return the self-check of `_in_chunks` against `_token_by_token`, or none if the activation is not SiLU."""
-
-    def run(rule: Any, query: Tensor, key: Tensor, value: Tensor, rate: Tensor, strength: Tensor) -> Tensor:
-        return _apply(rule, query, key, value, rate.float().square() / 32, strength)  # slow, so that the state matters
-
-    config, rows = model.config, (1, TOKENS, 2)
-    shapes = [*[(*rows, config.linear_key_head_dim)] * 2, (*rows, config.linear_value_head_dim), rows, rows]
-    check = Check(functools.partial(run, _in_chunks), functools.partial(run, _token_by_token), shapes)
-    return [check] if config.hidden_act == "silu" else []
+def _stock_forward(block: Any, hidden_states: Tensor, **options: Any) -> Tensor:
+    """Run transformers' forward. On an NPU it gets its plain rules, since it would use fla-core's without a check."""
+    source = sys.modules[type(block).__module__]
+    with contextlib.ExitStack() as stack:
+        for name in _STOCK_RULES if hidden_states.device.type == "npu" else ():
+            stack.enter_context(upstream.replaced(source, name, inspect.unwrap(getattr(source, name))))
+        return patches.earlier_forward(block)(hidden_states, **options)
 
 
-def _install(model: PreTrainedModel) -> None:
-    """Replace the forward of every linear-attention block."""
-    for block in (layer.linear_attn for layer in model_parts.of(model).layers if hasattr(layer, "linear_attn")):
-        patches.replace_forward(block, _forward)
+def _blocks_of(model: PreTrainedModel) -> list[Any]:
+    return [layer.linear_attn for layer in model_parts.of(model).layers if hasattr(layer, "linear_attn")]
 
 
-OPERATOR = Operator(_checks, _install)
+def _install(rule: Rule, model: PreTrainedModel) -> None:
+    for block in _blocks_of(model):
+        patches.replace_forward(block, functools.partial(_forward, rule=rule))
+
+
+def keep_unchecked_kernels_out(model: PreTrainedModel) -> None:
+    """Give `_stock_forward` to each block that no operator has served."""
+    for block in _blocks_of(model):
+        if getattr(patches.forward_function(block), "func", None) is not _forward:
+            patches.replace_forward(block, _stock_forward)
+
+
+def _comparison(rule: Rule, other: Rule, config: Any, tokens: int, key_heads: int, heads: int) -> Check:
+    def run(chosen: Rule, query: Tensor, key: Tensor, value: Tensor, rate: Tensor, strength: Tensor) -> Tensor:
+        return chosen(query, key, value, rate.float().square() / 32, strength)  # slow, so that the state matters
+
+    keys, gates = (1, tokens, key_heads, config.linear_key_head_dim), (1, tokens, heads)
+    shapes: list[tuple[int, ...]] = [keys, keys, (*gates, config.linear_value_head_dim), gates, gates]
+    return Check(functools.partial(run, rule), functools.partial(run, other), shapes)
+
+
+def _checks(rule: Rule, model: PreTrainedModel) -> list[Check]:
+    """Return the self-check against the plain recurrence, or none for a model that has no use for the rule."""
+    has_a_use = model.config.hidden_act == "silu" and _blocks_of(model)
+    return [_comparison(rule, _BY_RECURRENCE, model.config, TOKENS, 2, 2)] if has_a_use else []
+
+
+def _benchmark_of_fla(model: PreTrainedModel, tokens: int) -> Check:
+    config = model.config
+    return _comparison(
+        _by_fla, _IN_PRODUCTS, config, tokens, config.linear_num_key_heads, config.linear_num_value_heads
+    )
+
+
+OPERATOR = Operator(functools.partial(_checks, _IN_PRODUCTS), functools.partial(_install, _IN_PRODUCTS))
+_OF_FLA = Operator(functools.partial(_checks, _by_fla), functools.partial(_install, _by_fla), _benchmark_of_fla)
+
+
+def operators_for(device: Device) -> dict[str, Operator]:
+    """Return our rule and then, if that is installed, fla-core's, which takes its place if it is right and faster."""
+    has_fla = device.type != "cpu" and device.dtype.itemsize == 2 and importlib.util.find_spec("fla")
+    return {"delta_rule": OPERATOR, "fla_delta_rule": _OF_FLA} if has_fla else {"delta_rule": OPERATOR}

@@ -1,0 +1,4 @@
+"""Blocks that only some families have, each with its faster forward pass.
+
+In reading order: `experts`, `delta_rule`.
+"""
