@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview sweep compare evaluate predict chat merge export-onnx export-gguf export-w8a8 doctor report monitor test test-slow test-lowest-torch lint bench bench-quality bench-dpo bench-grpo bench-gpu bench-shares bench-data bench-corpus bench-dealing bench-predict bench-npu-costs bench-long npu-operators
+.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview sweep compare evaluate predict chat merge export-onnx export-gguf export-w8a8 doctor report monitor test test-slow test-lowest-torch lint bench bench-quality bench-dpo bench-grpo bench-gpu bench-shares bench-families bench-data bench-corpus bench-dealing bench-predict bench-npu-costs bench-long npu-operators
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -186,11 +186,15 @@ bench-shares: $(TEST_READY) ## Time each technique of the fast path, and ten tim
 	bash -c 'source common/env.sh && tune_for_a_cpu && exec "$$@"' - \
 	  $(BIN)/python -m tests.benchmarks.shares $(WORKLOADS) $(ARGS)
 
+bench-families: $(TEST_READY) ## Time a tiny mixture of experts and a tiny Qwen3.5 beside stock PEFT
+	SKIP_OPERATORS=onednn_products bash -c 'source common/env.sh && tune_for_a_cpu && exec "$$@"' - \
+	  $(BIN)/python -m tests.benchmarks.families $(WORKLOADS) $(ARGS)
+
 bench-npu-costs: $(TEST_READY) ## Count FLOPs, bytes, launches and waits on the simulated NPU, beside stock PEFT
 	$(BIN)/python -m tests.benchmarks.npu_costs $(WORKLOADS) $(ARGS)
 
 npu-operators: $(TEST_READY) ## Record every operator that the recipes and tools send to the simulated NPU
-	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/python -m tests.benchmarks.npu_operators $(ARGS)
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/python -m tests.listings.npu_operators $(ARGS)
 
 bench-long: $(TEST_READY) ## Measure how a CPU run's memory grows from 2,048 to 16,384 tokens
 	$(BIN)/python -m tests.benchmarks.long_samples $(ARGS)

@@ -12,8 +12,7 @@ from ascend_recipes.devices import collectives, precisions
 
 # On the 310P and the first-generation 910, an operator that the vendor does not offer may fail inside the card's queue,
 # which then stops for good. So it is not tried. Rotary is offered there only with JIT compilation, which we turn off.
-_NEED_A2 = ("npu_fusion_attention", "npu_sdpa", "npu_rotary_mul", "npu_grouped_matmul", "fused_adamw")
-_NEED_A2 += ("fla_delta_rule",)
+_NEED_A2 = ("npu_fusion_attention", "npu_sdpa", "npu_rotary_mul", "npu_grouped_matmul", "fused_adamw", "fla_delta_rule")
 _NEED_A2_OR_310P = ("npu_rms_norm", "npu_swiglu")
 
 

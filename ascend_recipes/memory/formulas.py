@@ -143,9 +143,9 @@ class MemoryFormula:
     def layer(self, setup: Setup) -> Layer:
         return _layer(self, setup)
 
-    def mask_bytes(self, is_lean: bool) -> float:
+    def mask_bytes(self, is_fused: bool) -> float:
         """Return the bytes of LoRA's dropout mask for each feature of an input."""
-        return {"npu": 1 / 8, "cuda": 1, "cpu": 1 if is_lean else 4}[self.device.type] if self.shape.dropout else 0
+        return {"npu": 1 / 8, "cuda": 1, "cpu": 1 if is_fused else 4}[self.device.type] if self.shape.dropout else 0
 
     def score_bytes(self, setup: Setup) -> tuple[float, float]:
         """Return the bytes of attention's scores: those that a layer keeps, and those that come and go."""
@@ -288,7 +288,7 @@ def _layer(formula: MemoryFormula, setup: Setup) -> Layer:
     if not is_lean:  # stock norms keep fp32 copies, the MLP its activation, and each LoRA its own input
         attention += (4 if is_full else 4 - stream) * (2 * hidden + head_norms)
         mlp += width * (inner + sum(inputs for inputs, _ in adapted.values()))
-    mask = formula.mask_bytes(is_lean)
+    mask = formula.mask_bytes(is_fused=formula.path(setup).chunked_loss)
     mlp += sum(inputs * mask + rank * width for inputs, rank in adapted.values())
     repeats_keys = _lacks_grouped_heads(formula.device) and formula.path(setup).packing  # for every query head
     keys = query * max(work.keys, work.trunk + work.computed) if repeats_keys else key * work.keys

@@ -59,7 +59,8 @@ def require_as_planned(model: PeftModel, planned: dict[str, Any]) -> None:
 
 def _decisive(config: dict[str, Any]) -> dict[str, Any]:
     """Return what a saved config decides about training, other than which layers it adapts."""
-    found = {name: config.get(name) for name in ("r", "lora_alpha", "lora_dropout")} | adapter_config.extras(config)
+    found: dict[str, Any] = {name: config.get(name) for name in ("r", "lora_alpha", "lora_dropout")}
+    found |= adapter_config.extras(config)
     if setting := adapter_config.changes_the_base(config):
         found["init_lora_weights"] = setting
     for name in found.keys() & {"modules_to_save", "target_parameters"}:  # PEFT saves them in any order

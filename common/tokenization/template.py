@@ -58,8 +58,8 @@ class Template:
             raise UserError(f"{tokenizer.name_or_path}: {fault.reason}. Choose another model.") from None
         after = self._answer_format.partition(_PLACEHOLDER)[2]
         end_tokens = [(after.index(t), t) for t in tokenizer.get_added_vocab() if t.strip() and t in after]
-        start, self.end_of_turn = min(end_tokens, default=(len(after.rstrip()), ""))
-        self.end_of_turn = self.end_of_turn or self._stop_that_opens_a_question() or tokenizer.eos_token
+        start, end_token = min(end_tokens, default=(len(after.rstrip()), ""))
+        self.end_of_turn: str = end_token or self._stop_that_opens_a_question() or tokenizer.eos_token
         self._ending = after[start:]
         function = {"name": _PLACEHOLDER, "description": "", "parameters": {"type": "object", "properties": {}}}
         self.shows_tools = self._shows([_QUESTION], tools=[{"type": "function", "function": function}])

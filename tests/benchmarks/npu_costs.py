@@ -26,8 +26,9 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, T
 
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import fast_path
+from ascend_recipes.models import preparing
 from common.training.trainer import PackedTrainer
+from tests.benchmarks import families
 from tests.helpers import support
 
 CARD = Device("npu", "Ascend910B2", "bf16")
@@ -65,22 +66,23 @@ def one_step(trainer, batches):
     return costs.TOTALS - before
 
 
-def ours(model, samples, args, device):
-    fast = fast_path.enable(model, 2048, device=device)
+def ours(model, samples, args, device, counting=contextlib.nullcontext):
+    fast = preparing.make_ready(model, 2048, False, device)
     trainer = PackedTrainer(model=model, args=args, fast=fast, micro_batch_tokens=2048)
-    with without_products():
+    with counting():
         return one_step(trainer, [{"step": trainer.builder(samples)}])
 
 
-def stock(model, samples, args, device):
-    """One sample at a time, which has no padding."""
+def stock(model, samples, args, device, counting=contextlib.nullcontext):
+    """One sample at a time, which has no padding. Experts run one by one, as torch's grouped product has no kernel."""
+    model.set_experts_implementation("eager")
     mask = torch.ones(2048, 2048, dtype=torch.bool).triu(1).to(device.own)
     AttentionInterface.register("fused", fused_attention)
     model.set_attn_implementation("fused")
     model.config.mask, model.config.use_cache = lambda: mask, False
     sequences = [sequence for sample in samples for sequence in sample]
     batches = [{name: torch.tensor([list(vars(s)[name])]) for name in ("input_ids", "labels")} for s in sequences]
-    with without_products():
+    with counting():
         return one_step(Trainer(model, args), batches)
 
 
@@ -104,8 +106,34 @@ def count(contender, config, samples, dropout):
     """Of the whole model, from its first two and three layers: each further one adds the same."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         args = TrainingArguments(folder, report_to="none")
-        two, three = (contender(build(config, layers, dropout), samples, args, CARD) for layers in (2, 3))
+        models = (build(config, layers, dropout) for layers in (2, 3))
+        two, three = (contender(model, samples, args, CARD, without_products) for model in models)
     return Counter({name: two[name] + (config.num_hidden_layers - 2) * (three[name] - two[name]) for name in COUNTS})
+
+
+def count_a_family(contender, model, samples, dropout):
+    """With real products, since a router's numbers decide which experts run."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=CARD.dtype)
+        adapted = families.with_the_usual_lora(loaded, dropout).to(CARD.own)
+        return contender(adapted, samples, TrainingArguments(folder, report_to="none"), CARD)
+
+
+def print_rows(title, found, samples):
+    trained = sum(sequence.supervised for sample in samples for sequence in sample)
+    for contender, totals in zip(("Ours", "transformers with PEFT"), found, strict=True):
+        cells = [f"{totals[name] / unit / trained:.4g}" for name, (_, unit) in COUNTS.items()]
+        print(f"| {title} | {contender} | {' | '.join(cells)} |")
+    print(f"| | Theirs over ours | {' | '.join(f'{found[1][name] / found[0][name]:.2f}' for name in COUNTS)} |")
+
+
+def compare_the_families(path, dropout):
+    for name in families.MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            model = families.save_model(folder, name)
+            samples = families.samples_of(model, path)[:STEP]
+            found = [count_a_family(contender, model, samples, dropout) for contender in (ours, stock)]
+        print_rows(f"{path.stem}, {name}", found, samples)
 
 
 def main():
@@ -114,18 +142,19 @@ def main():
     parser.add_argument("--model", default=support.SHARED / "models/Qwen2.5-7B-Instruct", help="only its config")
     parser.add_argument("--tokenizer", default=support.SHARED / "models/tokenizer-qwen2.5")
     parser.add_argument("--lora_dropout", type=float, default=0.05)
+    parser.add_argument("--families", action="store_true", help="count the tiny models of families.py instead")
     options = parser.parse_args()
-    config, tokenizer = AutoConfig.from_pretrained(options.model), model_files.load_tokenizer(str(options.tokenizer))
     print(f"| Workload | | {' | '.join(title for title, _ in COUNTS.values())} |\n" + "|---" * 6 + "|")
     for path in options.workloads:
+        if options.families:
+            compare_the_families(path, options.lora_dropout)
+            continue
+        config = AutoConfig.from_pretrained(options.model)
+        tokenizer = model_files.load_tokenizer(str(options.tokenizer))
         data = support.prepare(tokenizer, path, eval_fraction=0).train
         samples = [data[index] for index in range(STEP)]
-        trained = sum(sequence.supervised for sample in samples for sequence in sample)
         found = [count(contender, config, samples, options.lora_dropout) for contender in (ours, stock)]
-        for title, totals in zip(("Ours", "transformers with PEFT"), found, strict=True):
-            cells = [f"{totals[name] / unit / trained:.4g}" for name, (_, unit) in COUNTS.items()]
-            print(f"| {path.stem} | {title} | {' | '.join(cells)} |")
-        print(f"| | Theirs over ours | {' | '.join(f'{found[1][name] / found[0][name]:.2f}' for name in COUNTS)} |")
+        print_rows(path.stem, found, samples)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.benchmarks import npu_operators
 from tests.helpers import ascend, support
+from tests.listings import npu_operators
 
 pytestmark = pytest.mark.simulated_npu
 

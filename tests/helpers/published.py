@@ -3,6 +3,12 @@
 `test_published.py` holds these settings against the makers' own configs, where those are at hand.
 """
 
+import copy
+
+from transformers import AutoConfig
+
+from tests.helpers.support import SHARED
+
 _QWEN = {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "tie_word_embeddings": False, "torch_dtype": "bfloat16"}
 _YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
 _PARTIAL_ROTARY = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
@@ -71,3 +77,10 @@ SETTINGS = {
         "rope_scaling": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
     },
 }
+
+
+def config_of(name):
+    """The model's config at its real sizes. Most need `../shared`."""
+    if name in FROM_OTHER_SOURCES:
+        return AutoConfig.for_model(**copy.deepcopy(SETTINGS[name] | FROM_OTHER_SOURCES[name]))
+    return AutoConfig.from_pretrained(SHARED / "models" / name)

@@ -1,7 +1,6 @@
-"""Each family's formula against a traced step, at its published sizes, and beside the weights, which would hide errors."""
+"""Each family's formula against a traced step, at its published sizes, less the weights, which would hide errors."""
 
 import pytest
-from transformers import AutoConfig
 
 from ascend_recipes.base.fetching.adapter_config import ROUTED_EXPERTS
 from ascend_recipes.fast import fast_path, model_parts
@@ -9,9 +8,9 @@ from ascend_recipes.fast.blocks import delta_rule, experts
 from ascend_recipes.models.families.known import family_of
 from tests.helpers import published
 from tests.helpers.reference import sequence
-from tests.helpers.support import SHARED, needs_shared
+from tests.helpers.support import needs_shared
 from tests.helpers.tracing import Case
-from tests.recipes.test_families import FAMILIES
+from tests.models.test_families import FAMILIES
 
 pytestmark = [pytest.mark.slow, needs_shared]
 DEEPSEEK, QWEN, HYBRID, HYBRID_EXPERTS = "DeepSeek-V2-Lite", "Qwen3-30B-A3B", "Qwen3.5-0.8B", "Qwen3.5-35B-A3B"
@@ -19,11 +18,7 @@ LAYERS = 4  # which have Qwen3.5's mix of kinds
 
 
 def first_layers_of(name):
-    if name in published.FROM_OTHER_SOURCES:
-        config = AutoConfig.for_model(**published.SETTINGS[name] | published.FROM_OTHER_SOURCES[name])
-    else:
-        config = AutoConfig.from_pretrained(SHARED / "models" / name)
-    config = config.get_text_config()
+    config = published.config_of(name).get_text_config()
     config.num_hidden_layers = LAYERS
     if hasattr(config, "layer_types"):
         config.layer_types = config.layer_types[:LAYERS]

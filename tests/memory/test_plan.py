@@ -30,7 +30,6 @@ from ascend_recipes.models import adapters
 from ascend_recipes.runs.watching.bad_steps import Skips
 from common.tokenization.encoder import Tokenization
 from common.training.steps import StepBuilder
-from tests.benchmarks import fits as tables
 from tests.helpers import ascend, support, tiny
 from tests.helpers.reference import random_step, with_lora
 from tests.helpers.support import (
@@ -46,6 +45,8 @@ from tests.helpers.support import (
     train,
 )
 from tests.helpers.tiny import SEVEN_B
+from tests.listings import families
+from tests.listings import fits as tables
 from tests.programs import planted
 
 
@@ -507,5 +508,60 @@ def test_a_trial_outlasts_the_settling_of_fp16s_loss_scale():
 @needs_shared
 @pytest.mark.parametrize("recipe", tables.CASES, ids=lambda recipe: recipe.name)
 def test_a_readmes_table_is_the_plans(recipe):
-    """`python -m tests.benchmarks.fits` prints them anew."""
+    """`python -m tests.listings.fits` prints them anew."""
     assert tables.table(recipe) in (recipe / "README.md").read_text()
+
+
+@pytest.mark.slow
+@needs_shared
+def test_the_table_of_families_is_the_codes():
+    """`python -m tests.listings.families` prints it anew."""
+    assert families.table() in (support.ROOT / "docs/models.md").read_text()
+
+
+def test_lora_takes_zero3_only_once_the_weights_do_not_fit_a_card(plan, tmp_path):
+    tiny.tokenizer().save_pretrained(tmp_path / "32b")
+    Qwen2Config(**SEVEN_B | {"num_hidden_layers": 112}).save_pretrained(tmp_path / "32b")
+    flags = ["--chip", "Ascend910B4", "--max_length", 2048]
+    assert plan(*flags, "--cards", 4)["settings"]["deepspeed"] is None
+    assert "with NPROC=4  (" in (on_one := plan(*flags, model=tmp_path / "32b"))["printed"] and not on_one["fits"]
+    on_four = plan(*flags, "--cards", 4, model=tmp_path / "32b")
+    assert (on_four["fits"], on_four["settings"]["deepspeed"]) == (True, "zero3")
+
+
+def test_each_way_to_need_less_disk_saves_what_it_says(plan):
+    flags = ["--chip", "Ascend910B2", "--cards", 8, "--save_total_limit", 2]
+    usual = plan(*flags, recipe=FULL)
+    ways = re.findall(r"(?m)^  (--.*) saves ([\d.]+) GiB", usual["printed"])
+    assert len(ways) == 3
+    for way, gib in ways:
+        with_it = plan(*flags, *way.split(), recipe=FULL)
+        saved = usual["disk_bytes"]["checkpoints"] - with_it["disk_bytes"]["checkpoints"]
+        assert saved / GIB == pytest.approx(float(gib), abs=0.6)
+
+
+def test_the_hours_follow_from_the_flops_and_the_assumed_utilisation(plan):
+    flags = ["--chip", "Ascend910B2", "--max_length", 2048, "--num_train_epochs", 2, "--peak_tflops", 100]
+    made = plan(*flags)
+    found = made["duration"]
+    assert f"{found['steps']} steps, with {found['tokens']:,} tokens" in made["printed"]
+    assert "45% to 15% of their peak FLOPs. That share is assumed" in made["printed"]
+    # Qwen2.5-7B has 7.07e9 weights in its products, and a frozen one costs four FLOPs a token. Attention adds a little.
+    at_the_peak = 4 * 7.07e9 * found["tokens"] / 100e12 / 3600
+    assert found["hours"] == pytest.approx([at_the_peak / 0.45, at_the_peak / 0.15], rel=0.08)
+
+
+def test_after_a_trial_the_plan_of_the_same_job_has_its_hours(model_folder, tmp_path, capsys):
+    rows = support.write_jsonl(tmp_path / "rows.jsonl", support.conversations(23))
+
+    def hours(*flags):
+        with pytest.raises(SystemExit):
+            run_script(RECIPE / "train.py", *recipe_flags(model_folder, rows, tmp_path / "out", "--plan", *flags))
+        return json.loads((tmp_path / "out/plan.json").read_text())["duration"]["hours"]
+
+    assert hours() is None
+    run_script(RECIPE / "train.py", *recipe_flags(model_folder, rows, tmp_path / "out", "--trial"))
+    once, twice = hours("--num_train_epochs", 1), hours("--num_train_epochs", 2)
+    assert twice[0] == twice[1] == pytest.approx(2 * once[0], rel=0.01) and once[0] > 0
+    assert "At the speed that --trial measured" in capsys.readouterr().out
+    assert hours("--lora_rank", 4) is None

@@ -22,7 +22,7 @@ def on_small_cards(model, folder, *argv, cards=3, **more):
 
 
 def assert_was_spread(ended):
-    assert (ended.returncode, "spread over 3 cards" in ended.stderr) == (0, True), ended.stderr
+    assert (ended.returncode, "The model is spread over" in ended.stderr) == (0, True), ended.stderr
 
 
 @pytest.mark.parametrize("name", ["Qwen3-32B", "Qwen3.5-35B-A3B"])

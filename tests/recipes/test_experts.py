@@ -29,7 +29,7 @@ from tests.helpers.support import (
     refusal,
     train,
 )
-from tests.recipes.test_families import FAMILIES
+from tests.models.test_families import FAMILIES
 
 DEEPSEEK, QWEN, HYBRID = "DeepSeek-V2-Lite", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B"
 TARGETS = {name: expected.targets for name, expected in FAMILIES.items()}

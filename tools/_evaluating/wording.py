@@ -175,7 +175,8 @@ _SENTENCES = {
     "reasoning length": (
         "{model}: the reasoning has {mean_tokens:,.0f} tokens on average, and {most_tokens:,} at most. Answers with "
         "reasoning: {answers:,} of {total:,}.",
-        "{model}：{total:,} 个回答中 {answers:,} 个有思考过程，平均 {mean_tokens:,.0f} 个 token，最长 {most_tokens:,} 个。",
+        "{model}：{total:,} 个回答中 {answers:,} 个有思考过程，"
+        "平均 {mean_tokens:,.0f} 个 token，最长 {most_tokens:,} 个。",
     ),
     "no reasoning": ("{model}: no answer has reasoning.", "{model}：回答都没有思考过程。"),
     # Cautions.

@@ -3,6 +3,6 @@
 The package `documents` reads Word, PDF and HTML, `workbooks` reads Excel, `tables` finds the header and the rows of
 data in CSV and in a sheet, and `writing` writes tables.
 
-In reading order: `sources`, `data_files`, `splits`, `file_rows`, `passages`, `opening`, `limits`, `json_rows`, `arrow_rows`,
-`wanted`, `rows`.
+In reading order: `sources`, `data_files`, `splits`, `file_rows`, `passages`, `opening`, `limits`, `json_rows`,
+`arrow_rows`, `wanted`, `rows`.
 """

@@ -5,5 +5,5 @@ from ascend_recipes.models.families.family import Family
 
 
 class Dense(Family):
-    name = "Qwen2, Qwen2.5 and Qwen3, Llama, Mistral"
+    name = "Dense Qwen2 to Qwen3, Llama, Mistral"
     model_types = WITH_LEAN_LAYER

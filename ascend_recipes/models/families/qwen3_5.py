@@ -41,8 +41,8 @@ class Qwen35Memory(MemoryFormula):
         config, usual, width = self.shape.config, super().layer(setup), self.device.dtype.itemsize
         heads, key, value = config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim
         convolved = 2 * config.linear_num_key_heads * key + heads * value
-        # Fitted to traced steps: transformers' own rule keeps about twice as much as ours.
-        rule = 4 * heads * ((4 * key + value + 4 * 64) * (2.2 if setup.plain else 1) + key * value / 64)
+        # Fitted to traced steps: transformers' own rule keeps more than ours.
+        rule = 4 * heads * ((5 * key + 2 * value + 8 * 64) * (1.4 if setup.plain else 1) + key * value / 64)
         tokens, (_, query, keys, _) = self.largest_pass(setup).computed, self.shape.widths
         linear = tokens * (rule + 2 * width * convolved + 16 * heads * value)
         full = tokens * (width * 2 * (query + keys) + 4 * (query + keys)) + self.score_bytes(setup)[0]

@@ -35,7 +35,7 @@ class ExpertMemory(MemoryFormula):
         of_trained = each * routed + sum(set(inputs.values()))  # projections of one width mostly share their input
         if not self.shape.frozen:  # every product and every norm keeps its input
             of_trained = each * (hidden + inner) + 2 * hidden + query + shared + norms
-        masks = self.mask_bytes(is_lean=not setup.plain) * sum(inputs.values())
+        masks = self.mask_bytes(is_fused=not setup.plain) * sum(inputs.values())
         features = 2 * query + 4 * each * inner + 3 * shared + of_trained
         kept = 4 * norms + width * features + masks + 12 * self.shape.expert_count
         spare = 3 * width * each * hidden

@@ -16,7 +16,7 @@ from tests.helpers import proof, results, serving, support, tiny
 from tests.helpers.reference import stock_loss, stock_sequences
 from tests.helpers.results import MERGE, PREDICT, read
 from tests.helpers.support import ROOT, refusal, run_script
-from tests.recipes.test_families import FAMILIES
+from tests.models.test_families import FAMILIES
 from tests.runs.serving.test_vllm import install_without_kernels
 from tests.stand_ins.chat_servers import completion, stand_in
 

@@ -2,7 +2,7 @@
 
 Each process adds a file to the folder SIMULATED_NPU_RECORD. A line holds `operator`, `arguments`, `chip`, `cann`,
 `caller` and `unread`, and stands for all calls that are the same in those. While it is on, an unread operator does not
-stop the product. `tests/benchmarks/npu_operators.py` sums the files up.
+stop the product. `tests/listings/npu_operators.py` sums the files up.
 """
 
 import json
