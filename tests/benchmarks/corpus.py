@@ -61,14 +61,18 @@ def main():
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--row_characters", type=int, help="write JSONL with rows of this length, and no text file")
     options = parser.parse_args()
-    table, peaks = ["| Text, MB | Seconds | Peak memory, GB | Memory (the first = 1) |", "|---" * 4 + "|"], []
+    table, peaks = (
+        ["| Text, MB | Seconds | Peak memory, GB | Memory (the first = 1) | Cache, MB |", "|---" * 5 + "|"],
+        [],
+    )
     for megabytes in options.megabytes:
         with tempfile.TemporaryDirectory() as name:
             corpus = Path(name, "corpus.jsonl" if options.row_characters else "corpus.txt")
             write_corpus(corpus, megabytes, options.row_characters)
             seconds, peak = measure(corpus, save_model(Path(name, "model")), Path(name))
+            cache = sum(path.stat().st_size for path in Path(name, "cache").rglob("*")) / 1e6
         peaks.append(peak)
-        table.append(f"| {megabytes:,} | {seconds:.0f} | {peak / 1e9:.2f} | {peak / peaks[0]:.2f} |")
+        table.append(f"| {megabytes:,} | {seconds:.0f} | {peak / 1e9:.2f} | {peak / peaks[0]:.2f} | {cache:,.0f} |")
     print("\n".join(table))
 
 

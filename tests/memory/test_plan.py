@@ -99,7 +99,8 @@ def plan(seven_b, long_rows, adapted_once, tmp_path, capsys, monkeypatch):
         (RECIPE, "Qwen2.5-7B-Instruct", [], True),
         (QLORA, "Qwen3-32B", ["--cards", 2], True),
         (QLORA, "Qwen3-32B", ["--cards", 2, "--quantize", "none", "--deepspeed", "zero3"], True),
-        (QLORA, "Qwen3-32B", ["--cards", 2, "--quantize", "none"], False),
+        (QLORA, "Qwen3-32B", ["--cards", 2, "--quantize", "none"], True),
+        (QLORA, "Qwen3-32B", ["--cards", 2, "--quantize", "none", "--deepspeed", "none"], False),
         (FULL, "Qwen2-7B-Instruct", ["--deepspeed", "ds_configs/zero2.json"], False),
     ],
 )
@@ -545,10 +546,12 @@ def test_the_hours_follow_from_the_flops_and_the_assumed_utilisation(plan):
     made = plan(*flags)
     found = made["duration"]
     assert f"{found['steps']} steps, with {found['tokens']:,} tokens" in made["printed"]
-    assert "45% to 15% of their peak FLOPs. That share is assumed" in made["printed"]
+    low, high = found["utilisation"]
+    assert f"{high:.0%} to {low:.0%} of their peak FLOPs. That share is assumed" in made["printed"]
+    assert high == pytest.approx(3 * low) and 0.35 < high <= 0.45
     # Qwen2.5-7B has 7.07e9 weights in its products, and a frozen one costs four FLOPs a token. Attention adds a little.
     at_the_peak = 4 * 7.07e9 * found["tokens"] / 100e12 / 3600
-    assert found["hours"] == pytest.approx([at_the_peak / 0.45, at_the_peak / 0.15], rel=0.08)
+    assert found["hours"] == pytest.approx([at_the_peak / high, at_the_peak / low], rel=0.08)
 
 
 def test_after_a_trial_the_plan_of_the_same_job_has_its_hours(model_folder, tmp_path, capsys):

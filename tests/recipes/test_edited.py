@@ -50,7 +50,10 @@ def test_an_edit_between_two_commands_is_refused_and_the_summary_has_what_was_tr
     for texts, said in (
         (rate, "lora_alpha"),
         (alpha, "learning_rate"),
-        ((*alpha, *rate, "target_modules=flags.lora_targets", 'target_modules=["q_proj", "v_proj"]'), "lora_targets"),
+        (
+            (*alpha, *rate, "target_modules=inputs.lora_targets.layers", 'target_modules=["q_proj", "v_proj"]'),
+            "lora_targets",
+        ),
         (
             (*alpha, *rate, 'task_type="CAUSAL_LM"', 'task_type="CAUSAL_LM", alpha_pattern={"q_proj": 4}'),
             "alpha_pattern",

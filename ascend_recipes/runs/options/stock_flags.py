@@ -79,7 +79,6 @@ _USUAL = {
     "num_train_epochs": ("X", "passes over the data; auto goes by its size"),
     "max_steps": ("N", "optimizer steps, in place of epochs"),
     "learning_rate": ("X", "at its highest; auto goes by the model and the length of the run"),
-    "lr_scheduler_type": ("NAME", "such as cosine, linear or constant"),
     "warmup_steps": ("X", "a number of steps or, below 1, a share of the run; auto is 5%%"),
     "per_device_train_batch_size": ("N", "a step has this x accumulation x cards samples"),
     "gradient_accumulation_steps": ("N", "the accumulation in that product"),
@@ -87,7 +86,6 @@ _USUAL = {
     "metric_for_best_model": ("SCORE", "ranks checkpoints: accuracy for labels, all_fields for JSON, or else the loss"),
     "save_steps": ("X", "between checkpoints; below 1, a share of the run"),
     "deepspeed": ("NAME", "auto, zero2, zero3, either with _offload, none, or a JSON file"),
-    "seed": ("N", "of the order of samples, dropout and the adapter's start"),
     "use_cpu": ("true", "train on the CPU, even if there is a card"),
 }
 

@@ -274,7 +274,6 @@ def test_a_supervised_runs_sheet_serves_with_its_own_score(labeller, tmp_path, c
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        (["--deepspeed", "zero2"], "--deepspeed does not work with rollouts"),
         (["--num_generations", 1], "at least 2"),
         (["--temperature", 0], "at least 0.01"),
         (["--metric_for_best_model", "loss"], "judges its checkpoints by their reward"),

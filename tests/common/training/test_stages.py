@@ -28,7 +28,7 @@ def test_every_recipe_goes_through_the_same_stages(script):
     stages = sorted((node.lineno, node.attr) for node in nodes if ast.unparse(node.value) == "recipe")
     method = script.parent.name.rpartition("-")[2]
     reading = {"dpo": "read_preferences", "grpo": "read_prompts"}.get(method, "read_inputs")
-    assert [name for _, name in stages if name != "UserError"] == [
+    assert [name for _, name in stages if name.islower()] == [
         reading if name == "read_inputs" else name for name in STAGES
     ]
 
@@ -59,7 +59,7 @@ def test_help_is_about_two_screens_and_says_how_to_list_the_rest(script, capsys)
     short, whole = shown("--help"), shown("--help_all")
     assert len(short.splitlines()) <= 72
     assert all(flag in short for flag in ("--columns", "--plan", "--learning_rate", "--deepspeed", "--help_all"))
-    assert ("--lora_routed_experts" in short) == ("deepseek" in script.parent.name)
+    assert ("--lora_routed_experts" in short) == (not script.parent.name.endswith(("full", "310p")))
     assert ("--adam_beta1" in short, "--adam_beta1" in whole, "--fsdp" in whole) == (False, True, False)
 
 

@@ -450,7 +450,7 @@ def test_a_run_from_an_adapter_reads_the_same_sheet_as_before_and_usual_names_as
 
 
 def test_holding_out_half_of_a_short_handbook_is_said_with_the_flag_that_trains_all(tokenizer, chats, tmp_path, capsys):
-    (tmp_path / "handbook.md").write_text("".join(f"{i} where is my parcel.\n\n" for i in range(300)))
+    (tmp_path / "handbook.md").write_text("".join(f"{i}{' where is my parcel.' * 150}\n\n" for i in range(2)))
     prepare(tokenizer, tmp_path / "handbook.md", argv=["--max_length", 9999])
     assert re.search(r"[3-6]\d% of the data is held out.*--eval_fraction 0", capsys.readouterr().err)
     prepare(tokenizer, chats)

@@ -174,8 +174,8 @@ def test_a_broken_line_is_named(refused, tmp_path):
     [
         ("config.json", None, "has no config.json"),
         ("config.json", "{", "can't be loaded"),
-        ("config.json", json.dumps({"model_type": "unheard_of"}), "can't be loaded"),
-        ("config.json", json.dumps({"model_type": "vit"}), "text-generation model"),
+        ("config.json", json.dumps({"model_type": "unheard_of"}), "transformers lacks (unheard_of)"),
+        ("config.json", json.dumps({"model_type": "vit"}), "writes no text (vit)"),
         ("config.json", json.dumps({"model_type": "qwen2", "vocab_size": 9}), "the model's own tokenizer"),
         ("config.json", json.dumps({"model_type": "qwen2", "max_position_embeddings": 30}), "--max_length 30"),
         ("tokenizer.json", None, "has no tokenizer.json"),

@@ -11,10 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from tests.helpers import ascend, results, serving, support, tiny
+from tests.helpers import ascend, proof, results, serving, support, tiny
 from tests.helpers.results import CHAT, EVALUATE, EXPORT, GGUF, MERGE, copied, read
 from tests.helpers.support import ROOT, chat, needs_shared, refusal, run_script, tool_module
 
@@ -94,7 +95,9 @@ def test_a_checkpoint_with_a_vision_tower_keeps_its_layout(tmp_path):
     run = results.finished(base, tmp_path, rows=support.conversations(6))
     run_script(MERGE, run, tmp_path / "out")
     assert load_file(tmp_path / "out/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
-    assert_same_logits(tmp_path / "out", run)
+    adapted = PeftModel.from_pretrained(proof.stock_model(base), run)  # whose weights are named as the checkpoint's
+    with torch.no_grad():
+        torch.testing.assert_close(results.stock(tmp_path / "out")(IDS).logits, adapted(IDS).logits, atol=2e-4, rtol=0)
     assert {"qwen3_coder", "qwen3"} <= set(serving.command(tmp_path / "out"))
 
 
