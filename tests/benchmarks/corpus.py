@@ -61,10 +61,8 @@ def main():
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--row_characters", type=int, help="write JSONL with rows of this length, and no text file")
     options = parser.parse_args()
-    table, peaks = (
-        ["| Text, MB | Seconds | Peak memory, GB | Memory (the first = 1) | Cache, MB |", "|---" * 5 + "|"],
-        [],
-    )
+    table = ["| Text, MB | Seconds | Peak memory, GB | Memory (the first = 1) | Cache, MB |", "|---" * 5 + "|"]
+    peaks = []
     for megabytes in options.megabytes:
         with tempfile.TemporaryDirectory() as name:
             corpus = Path(name, "corpus.jsonl" if options.row_characters else "corpus.txt")

@@ -543,12 +543,12 @@ def test_each_way_to_need_less_disk_saves_what_it_says(plan):
 
 def test_the_hours_follow_from_the_flops_and_the_assumed_utilisation(plan):
     flags = ["--chip", "Ascend910B2", "--max_length", 2048, "--num_train_epochs", 2, "--peak_tflops", 100]
-    made = plan(*flags)
+    made = plan(*flags, "--plain")  # which shares no prefix, and is taken to be half as fast
     found = made["duration"]
     assert f"{found['steps']} steps, with {found['tokens']:,} tokens" in made["printed"]
     low, high = found["utilisation"]
     assert f"{high:.0%} to {low:.0%} of their peak FLOPs. That share is assumed" in made["printed"]
-    assert high == pytest.approx(3 * low) and 0.35 < high <= 0.45
+    assert high == pytest.approx(3 * low) and high == pytest.approx(0.45 / 2, abs=0.01)
     # Qwen2.5-7B has 7.07e9 weights in its products, and a frozen one costs four FLOPs a token. Attention adds a little.
     at_the_peak = 4 * 7.07e9 * found["tokens"] / 100e12 / 3600
     assert found["hours"] == pytest.approx([at_the_peak / high, at_the_peak / low], rel=0.08)
