@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ascend_recipes.memory.formulas import MemoryFormula, Setup
 
 FORMAT_VERSION = 1  # of a trial's record
 _UTILISATION = (0.15, 0.45)  # assumed, for a dense model with nothing recomputed, quantised or spread
+_LINK_SPEED = (10e9, 50e9)  # assumed bytes a second into each card, under ZeRO
 _SURVEYED = 32  # samples
 
 
@@ -33,10 +35,12 @@ class Duration:
             return f"{length} --trial measures the hours."
         if not self.utilisation:
             return f"{length} At the speed that --trial measured, that takes {_in_words(self.hours[0])}."
-        low, high = self.utilisation
+        shortest, longest = map(_in_words, self.hours)
+        span = f"about {shortest}" if shortest == longest else f"{shortest} to {longest}"
+        low, high = (f"{100 * share:.2g}%" for share in self.utilisation)
         return (
-            f"{length} That takes {_in_words(self.hours[0])} to {_in_words(self.hours[1])}, if the cards reach "
-            f"{high:.0%} to {low:.0%} of their peak FLOPs. That share is assumed; --trial measures it."
+            f"{length} That takes {span}, if the cards reach between {low} and {high} of their peak FLOPs. "
+            "That share is assumed; --trial measures it."
         )
 
 
@@ -87,6 +91,8 @@ def estimate(
         peak_tflops = chips.peak_tflops(formula.device.name)
     if not peak_tflops or samples.kind.model_answers:  # most of whose time goes into generating
         return duration
+    if formula.estimate(setup).offloaded:  # the host then sets the pace
+        return duration
     forward = tokens * _forward_flops_of_a_token(formula, setup, samples)
     passes = epochs * (2 if formula.shape.frozen else 3)  # a frozen weight needs no gradient
     if samples.kind.ranking_field:  # the reference is scored once
@@ -95,7 +101,22 @@ def estimate(
     # Experts and linear attention work in small products.
     is_dense = not formula.shape.experts and (setup.plain or formula.path(setup).packing)
     low, high = (share / (1 + fitter.slowdown(setup)) / (1 if is_dense else 2) for share in _UTILISATION)
-    return replace(duration, hours=(at_the_peak / high, at_the_peak / low), utilisation=(low, high))
+    exchanged = steps * _bytes_exchanged_in_a_step(formula, setup, duration.tokens / steps)
+    slow_link, fast_link = (exchanged / speed / 3600 for speed in _LINK_SPEED)
+    shortest, longest = at_the_peak / high + fast_link, at_the_peak / low + slow_link
+    return replace(duration, hours=(shortest, longest), utilisation=(at_the_peak / longest, at_the_peak / shortest))
+
+
+def _bytes_exchanged_in_a_step(formula: MemoryFormula, setup: Setup, tokens: float) -> float:
+    """Return what ZeRO sends to each card in a step of so many tokens. With short rows, it outlasts the products."""
+    if not setup.deepspeed:
+        return 0
+    shape, pieces = formula.shape, math.ceil(tokens / setup.cards / setup.micro_batch_tokens)
+    # Stage 3 gathers every weight for each forward and each backward pass. The others send the new weights once.
+    is_stage_3 = formula.zero_configs.stage(setup.deepspeed) == 3
+    weights = 2 * pieces * (shape.frozen + shape.trained) if is_stage_3 else shape.trained
+    gradients = pieces * shape.trained
+    return formula.device.dtype.itemsize * (weights + gradients) * (1 - 1 / setup.cards)
 
 
 def _forward_flops_of_a_token(formula: MemoryFormula, setup: Setup, samples: Samples) -> float:

@@ -45,6 +45,7 @@ class Plan:
     disk: dict[str, int]  # bytes, by what they hold
     requested: Setup  # as the flags gave it, with what they left open
     less_disk: dict[str, int] = field(default_factory=dict)  # the bytes that each of these flags would save
+    were_cards_typed: bool = False  # --cards then counts, and not NPROC
     duration: Duration | None = None  # once the length of the run is chosen
 
     @property
@@ -115,7 +116,7 @@ class Plan:
         experts = formula.shape.experts / (formula.shape.frozen + formula.shape.trained)
         notes = {}
         if experts:
-            notes["weights"] = f"routed experts are {experts:.0%} of them"
+            notes["weights"] = f"routed experts are {experts:.0%} of the model"
         rows = [(_PARTS[name], amount, notes.get(name, "")) for name, amount in parts.items() if name in _PARTS] + [
             ("Peak", self.peak_bytes, "the parts don't all peak together"),
             ("Reserve", fitter.reserve(setup), "the runtime, fragments and this estimate's error"),
@@ -197,7 +198,7 @@ class Plan:
             notes.append(f"{setup.recompute} layers recomputed")
         if "max_length" in remedy.changes:
             notes.append("cuts longer rows, and skips those whose prompt fills it")
-        return f"{_in_words(remedy)}  ({'; '.join(notes)})"
+        return f"{_in_words(remedy, self.were_cards_typed)}  ({'; '.join(notes)})"
 
 
 def _flags(remedy: Remedy) -> str:
@@ -210,12 +211,15 @@ def _flags(remedy: Remedy) -> str:
     return shlex.join(words)
 
 
-def _in_words(remedy: Remedy) -> str:
+def _in_words(remedy: Remedy, were_cards_typed: bool = False) -> str:
     """Return a remedy's flags, and the two changes that no flag makes."""
     parts, cards = [_flags(remedy)], remedy.setup.cards
     if "cards" in remedy.changes:
         machines = f" NNODES={cards // 8}" if cards > 8 else ""
-        parts.append(f"on {cards} cards, with NPROC={min(cards, 8)}{machines}")
+        launch = f"NPROC={min(cards, 8)}{machines}"
+        parts.append(
+            f"--cards {cards}, and {launch} to train" if were_cards_typed else f"on {cards} cards, with {launch}"
+        )
     if "plain" in remedy.changes:
         parts.append("without --plain")
     return ", ".join(filter(None, parts))

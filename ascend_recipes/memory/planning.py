@@ -83,7 +83,8 @@ def make_plan(
     weights = 2 * (shape.frozen + shape.trained)
     download = weights if options.chip else model.bytes_to_fetch(weights)
     files = {"download": download, "checkpoints": use.checkpoints, "result": use.result}
-    return Plan(fitter, setup, [] if fitter.fits(setup) else fitter.remedies(requested), files, requested, less_disk)
+    remedies = [] if fitter.fits(setup) else fitter.remedies(requested)
+    return Plan(fitter, setup, remedies, files, requested, less_disk, were_cards_typed=bool(options.cards))
 
 
 def require_fit(plan: Plan, goes_on_anyway: bool) -> None:

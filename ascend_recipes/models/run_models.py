@@ -15,7 +15,7 @@ from ascend_recipes.answers.generation.decoding import Decoder, NotANumber, requ
 from ascend_recipes.answers.generation.local import Batching, LocalModel
 from ascend_recipes.answers.generation.sampling import Reasoning, Sampling
 from ascend_recipes.base.console import UserError, say
-from ascend_recipes.base.fetching import adapter_config, model_files
+from ascend_recipes.base.fetching import adapter_config, model_checks, model_files
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import hardware, overflow, quantize
 from ascend_recipes.fast import lora, model_parts
@@ -65,6 +65,7 @@ class Models:
     def __init__(
         self, run: FinishedRun, options: Namespace, longest: int = 1, device: hardware.Device | None = None
     ) -> None:
+        model_checks.refuse_an_8_bit_export(run.weights)  # before the base model has answered for nothing
         self._run, self._plain, self._longest = run, options.plain, longest
         self._quantize = options.quantize or run.settings.get("quantize") or "none"
         self._device = device or hardware.choose_device(options.dtype, options.use_cpu)

@@ -526,6 +526,7 @@ def test_lora_takes_zero3_only_once_the_weights_do_not_fit_a_card(plan, tmp_path
     flags = ["--chip", "Ascend910B4", "--max_length", 2048]
     assert plan(*flags, "--cards", 4)["settings"]["deepspeed"] is None
     assert "with NPROC=4  (" in (on_one := plan(*flags, model=tmp_path / "32b"))["printed"] and not on_one["fits"]
+    assert "--cards 4, and NPROC=4 to train  (" in plan(*flags, "--cards", 1, model=tmp_path / "32b")["printed"]
     on_four = plan(*flags, "--cards", 4, model=tmp_path / "32b")
     assert (on_four["fits"], on_four["settings"]["deepspeed"]) == (True, "zero3")
 
@@ -547,11 +548,24 @@ def test_the_hours_follow_from_the_flops_and_the_assumed_utilisation(plan):
     found = made["duration"]
     assert f"{found['steps']} steps, with {found['tokens']:,} tokens" in made["printed"]
     low, high = found["utilisation"]
-    assert f"{high:.0%} to {low:.0%} of their peak FLOPs. That share is assumed" in made["printed"]
+    assert (
+        f"between {100 * low:.2g}% and {100 * high:.2g}% of their peak FLOPs. That share is assumed" in made["printed"]
+    )
     assert high == pytest.approx(3 * low) and high == pytest.approx(0.45 / 2, abs=0.01)
     # Qwen2.5-7B has 7.07e9 weights in its products, and a frozen one costs four FLOPs a token. Attention adds a little.
     at_the_peak = 4 * 7.07e9 * found["tokens"] / 100e12 / 3600
     assert found["hours"] == pytest.approx([at_the_peak / high, at_the_peak / low], rel=0.08)
+
+
+def test_the_hours_count_the_weights_that_zero3_gathers_and_are_not_guessed_for_the_host(plan):
+    flags = ["--chip", "Ascend910B2", "--cards", 2, "--peak_tflops", 1e9]  # so the products take no time
+    flags += ["--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 1, "--max_length", 2048]
+    found = plan(*flags, "--deepspeed", "zero3")["duration"]
+    # A step is one piece. Forwards and backwards, a card fetches the other's half of 7.6e9 weights of two bytes.
+    fetched = found["steps"] * 2 * 7.6e9
+    assert found["hours"] == pytest.approx([fetched / 50e9 / 3600, fetched / 10e9 / 3600], rel=0.02)
+    offloaded = plan(*flags, "--deepspeed", "zero3_offload")
+    assert offloaded["duration"]["hours"] is None and "--trial measures the hours" in offloaded["printed"]
 
 
 def test_after_a_trial_the_plan_of_the_same_job_has_its_hours(model_folder, tmp_path, capsys):

@@ -30,7 +30,7 @@ FIGURES = "w8a8.json"
 def export(options: Namespace) -> None:
     run, out = finished_run.open_run(options), options.out.expanduser().resolve()
     result_folder.require_empty(out)
-    targets = _targets_of(run)
+    targets = _targets_of(run, options.run)
     eval_set = EvalSet(
         rows.read(run, None, options).samples, run.training_rows_fact("labels", {}), run.kind.model_answers
     )
@@ -57,13 +57,13 @@ def export(options: Namespace) -> None:
     say(f"The 8 bits were simulated. To check the server: {tool('evaluate', quoted(options.run), '--endpoint URL')}")
 
 
-def _targets_of(run: FinishedRun) -> list[str]:
+def _targets_of(run: FinishedRun, as_typed: str) -> list[str]:
     """Return the weights to quantise. Refuse a family of which we don't know how the server names them."""
     weightless = preparing.without_weights(str(run.config_folder()), run.base_tokenizer(), 1)
     if family_of(weightless.config) not in KNOWN:
         raise UserError(
-            f"The 8-bit export does not know {weightless.config.model_type} models. Merge the run with "
-            f"{tool('merge')}, and serve that in 16 bits."
+            f"The 8-bit export does not know {weightless.config.model_type} models. Serve this one in 16 bits: "
+            f"{tool('merge', quoted(as_typed), 'my-model')}"
         )
     return rounding.targets_in(weightless)
 

@@ -10,16 +10,20 @@ from ascend_recipes.base.fetching import yarn
 W8A8_DESCRIPTION = "quant_model_description.json"  # by which vllm-ascend knows an 8-bit model
 
 
+def refuse_an_8_bit_export(folder: Path) -> None:
+    if (folder / W8A8_DESCRIPTION).is_file():
+        raise UserError(
+            f"The model in {folder} is in 8 bits, which only vllm-ascend can run. Give its run or its 16-bit version "
+            "or, to predict, the --endpoint that serves it."
+        )
+
+
 def require_suited(folder: str, config: Any, tokens: int, longest: int) -> None:
     """Refuse a model that is quantised, or too small for a tokenizer of `tokens` or for the `longest` sample."""
     text = config.get_text_config()
     if getattr(config, "quantization_config", None):
         raise UserError(f"The model in {folder} is quantised. Give its 16-bit version.")
-    if Path(folder, W8A8_DESCRIPTION).is_file():
-        raise UserError(
-            f"The model in {folder} is in 8 bits, which only vllm-ascend can run. Give its run or its 16-bit version "
-            "or, to predict, the --endpoint that serves it."
-        )
+    refuse_an_8_bit_export(Path(folder))
     rows = getattr(text, "vocab_size", tokens)
     if tokens > rows:
         raise UserError(

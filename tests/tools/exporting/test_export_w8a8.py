@@ -12,9 +12,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from ascend_recipes.models import loading
 from tests.helpers import proof, results, serving, support, tiny
 from tests.helpers.reference import stock_loss, stock_sequences
-from tests.helpers.results import MERGE, PREDICT, read
+from tests.helpers.results import EVALUATE, MERGE, PREDICT, read
 from tests.helpers.support import ROOT, refusal, run_script
 from tests.models.test_families import FAMILIES
 from tests.runs.serving.test_vllm import install_without_kernels
@@ -85,7 +86,7 @@ def test_the_simulated_loss_is_that_of_whole_number_products(exported):
     assert abs(difference) > 1e-4
 
 
-def test_the_folder_is_for_vllm_ascend_alone(exported, chats, tmp_path):
+def test_the_folder_is_for_vllm_ascend_alone(exported, chats, tmp_path, monkeypatch):
     *_, out = exported("Qwen2.5-7B-Instruct")
     for chip, dtype in (("A2", "bfloat16"), ("_310P", "float16")):
         words = " ".join(serving.command(out, built_for=chip))
@@ -95,6 +96,8 @@ def test_the_folder_is_for_vllm_ascend_alone(exported, chats, tmp_path):
     with stand_in(lambda *_: completion(content="late")) as address:
         run_script(PREDICT, out, chats, "--output", tmp_path / "b.csv", "--endpoint", address, "--endpoint_model", "m")
     assert "late" in (tmp_path / "b.csv").read_text()
+    monkeypatch.delattr(loading, "from_folder")  # so the refusal must come before the base model is loaded
+    assert "only vllm-ascend can run" in refusal(EVALUATE, out, "--data", chats)
 
 
 def test_a_model_that_rounding_spoils_is_not_kept(model_folder, tmp_path, capsys):
@@ -113,7 +116,8 @@ def test_a_model_that_rounding_spoils_is_not_kept(model_folder, tmp_path, capsys
 def test_an_unknown_family_and_a_run_without_rows_are_refused_at_once(model_folder, tmp_path):
     (tmp_path / "a").mkdir()
     run = results.finished(tiny.save_model(tmp_path / "olmo2", "olmo2"), tmp_path / "a")
-    assert "does not know olmo2" in refusal(EXPORT, run, tmp_path / "out")
+    refused = refusal(EXPORT, run, tmp_path / "out")
+    assert "does not know olmo2" in refused and f"{run} my-model" in refused
     run = results.finished(model_folder, tmp_path, "lora", "--eval_fraction", 0)
     assert "--data FILE" in refusal(EXPORT, run, tmp_path / "out")
 
