@@ -41,9 +41,6 @@ def merge(options: Namespace) -> None:
         add_the_files_for_serving(run, weights, draft, out.name)
     if options.dtype == "auto" and weights.rounds_to == torch.float32:
         say(f"serve.sh computes in 16 bits, which lose this update. In vLLM, use {run.folder / 'serve.sh'} instead.")
-    for architecture in read_json(out / "config.json").get("architectures") or ():
-        if warning := limits.warning_about(architecture):
-            say(warning)
     say(f"The model is in {out}. To serve it: bash {shlex.quote(str(out / 'serve.sh'))}")
 
 
@@ -57,6 +54,9 @@ def add_the_files_for_serving(
     served = script.ServedModel(name, chat_format, run.chat_settings, weights.count, chip, run.yarn_factor, w8a8_bytes)
     # An 8-bit model's scales suit bf16, and its update is rounded further already.
     script.write_for_a_model(folder, served, is_bf16=weights.dtype == torch.bfloat16 or bool(w8a8_bytes))
+    for architecture in read_json(folder / "config.json").get("architectures") or ():
+        if warning := limits.warning_about(architecture):
+            say(warning)
     if tools := run.chat_settings.tools:
         (folder / "tools.json").write_text(json.dumps(tools, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     stock_files.write(folder / finished_run.MERGED_SUMMARY, run.summary_once_merged())
@@ -113,7 +113,7 @@ def carry_over(run: FinishedRun, weights: TunedWeights, out: Path) -> None:
     base = weights.base
     for path in (path for pattern in _CARRIED.split() for path in base.glob(pattern) if path.is_file()):
         shutil.copyfile(path, out / path.name)
-    if not run.is_adapter:
+    if not (run.is_adapter or weights.regains_its_tower):
         trained_type = read_json(run.weights / "config.json")["model_type"]
         if trained_type != read_json(base / "config.json")["model_type"]:  # only the text model was trained and saved
             shutil.copyfile(run.weights / "config.json", out / "config.json")

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ascend_recipes.base.console import UserError
-from ascend_recipes.base.fetching import model_files
 from ascend_recipes.models import preparing
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from common.tokenization.encoder import Encoder
@@ -82,7 +81,7 @@ class Reference:
                 self._want, untuned = _with_and_without(model, self._ids)
         else:
             self._want = self._logits_of(run.weights)
-            base = _base_on_this_machine(run) if is_rounded else None
+            base = run.base_on_this_machine() if is_rounded else None
             if base and Weights(base).rows == weights.rows:
                 untuned = self._logits_of(base, run.yarn_factor)
         self._effect = 0.0 if untuned is None else _divergence(self._want, untuned)
@@ -110,12 +109,6 @@ class Reference:
             model = streamed.from_disk(folder, Path(room))
             preparing.apply_yarn(model, yarn_factor)
             return model(self._ids, use_cache=False).logits[0]
-
-
-def _base_on_this_machine(run: FinishedRun) -> Path | None:
-    """Return the folder of the weights that a whole model was trained from, if that takes no download."""
-    folder = model_files.on_this_machine(run.base) if run.base_weights else None
-    return folder if folder and model_files.sample_of_weights(folder) == run.base_weights else None
 
 
 def _with_and_without(model: Any, ids: Tensor) -> Any:

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from ascend_recipes.base.commands import tool
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import adapter_config, model_files
-from ascend_recipes.models import preparing
+from ascend_recipes.models import preparing, weight_names
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _exporting import parity, updates
@@ -27,6 +27,9 @@ class TunedWeights:
     def __init__(self, run: FinishedRun, dtype: torch.dtype | None = None) -> None:
         self.rounds_to, self.base = dtype, _checked_base(run)
         self.files = Weights(self.base if run.is_adapter else Path(model_files.fetch(str(run.weights))))
+        if with_the_tower := _base_with_the_missing_tower(run):
+            self.files.add_the_tower_of(Weights(with_the_tower))
+        self.regains_its_tower = bool(with_the_tower)
         self.update = _update_of(run, self.files) if run.is_adapter else None
         config = AutoConfig.from_pretrained(self.files.folder, trust_remote_code=False)
         is_tied = any(getattr(one, "tie_word_embeddings", False) for one in (config, config.get_text_config()))
@@ -86,6 +89,14 @@ def _checked_base(run: FinishedRun) -> Path:
             "the two."
         )
     return run.base_folder(weights=run.is_adapter)
+
+
+def _base_with_the_missing_tower(run: FinishedRun) -> Path | None:
+    """Return the base's folder, if it has a vision tower that full tuning has left out. Servers expect that."""
+    if run.is_adapter or run.is_merged or weight_names.is_beside_a_tower(run.weights):
+        return None
+    base = run.base_on_this_machine()
+    return base if base and weight_names.is_beside_a_tower(base) else None
 
 
 def _update_of(run: FinishedRun, base: Weights) -> updates.SavedAdapter | updates.MergedByPeft:

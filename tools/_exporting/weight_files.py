@@ -25,7 +25,8 @@ class Weights:
     """The safetensors files of a model, from which a tensor is read only when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._files, self.shapes = folder, dict[str, Path](), dict[str, tuple[int, ...]]()
+        self.folder, self.shapes = folder, dict[str, tuple[int, ...]]()
+        self._files: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self.dtypes: dict[str, torch.dtype] = {}  # of those that are floating-point numbers
         files = [folder / name for name in sorted(model_files.weight_files(folder))]
         if any(file.suffix != ".safetensors" for file in files):
@@ -34,10 +35,20 @@ class Weights:
             with model_files.loading(str(folder)), safe_open(file, "pt") as opened:
                 for name in opened.keys():  # noqa: SIM118
                     stored = opened.get_slice(name)
-                    self._files[name], self.shapes[name] = file, tuple(stored.get_shape())
+                    self._files[name], self.shapes[name] = (file, name), tuple(stored.get_shape())
                     if stored.get_dtype() in _DTYPES:
                         self.dtypes[name] = _DTYPES[stored.get_dtype()]
         self.sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+
+    def add_the_tower_of(self, base: "Weights") -> None:
+        """Name this text model's weights as `base` does, and add all that `base` has beside its own text model."""
+        in_base = {name: name for name in base.shapes if name == weight_names.text_only(name) and name != HEAD}
+        own = {weight_names.beside_a_tower(weight_names.text_only(name)): name for name in self.shapes}
+        sources = [(new, part, old) for part, names in ((base, in_base), (self, own)) for new, old in names.items()]
+        self._files = {new: part._files[old] for new, part, old in sources}
+        self.shapes = {new: part.shapes[old] for new, part, old in sources}
+        self.dtypes = {new: part.dtypes[old] for new, part, old in sources if old in part.dtypes}
+        self.sizes = {new: part.sizes[old] for new, part, old in sources}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,8 +62,9 @@ class Weights:
         return self.shapes[embedding][0] if embedding else 0
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._files[name], "pt") as opened:  # each time, so that its pages don't stay mapped
-            return opened.get_tensor(name).clone()
+        file, stored_as = self._files[name]
+        with safe_open(file, "pt") as opened:  # each time, so that its pages don't stay mapped
+            return opened.get_tensor(stored_as).clone()
 
     def find(self, name: str) -> str | None:
         """Return the name under which the files hold the weight `name`, or None if they lack it.

@@ -8,20 +8,20 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ascend_recipes.base.commands import tool
 from ascend_recipes.base.console import UserError
+from ascend_recipes.runs.serving.limits import GGUF_FAMILIES
 
-FAMILIES = ("qwen2", "qwen3", "llama")  # llama.cpp's names for them are transformers'
 _ROPE_SETTINGS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
 
 
 def refusal(what: str) -> UserError:
     return UserError(
         f"This export covers dense Qwen2, Qwen2.5, Qwen3 and Llama models, and not {what}. Merge the run with "
-        f"{tool('merge')}, and give the result to llama.cpp's own converter, convert_hf_to_gguf.py."
+        f"{tool('merge', 'RUN my-model')}, and give the result to llama.cpp's own converter, convert_hf_to_gguf.py."
     )
 
 
 def require_supported(config: Any) -> None:
-    if config.model_type not in FAMILIES:
+    if config.model_type not in GGUF_FAMILIES:
         raise refusal(f"{config.model_type} models")
     if getattr(config, "quantization_config", None):
         raise UserError("This model is quantised already. Give its 16-bit version.")

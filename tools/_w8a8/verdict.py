@@ -14,6 +14,7 @@ FORMAT_VERSION = 1  # of the figures' file
 # A score is clearly worse if its whole interval lies beyond this. With enough rows, any rounding would show.
 _TOLERATED = {"loss": 0.05, "chrf": 1.0}
 _TOLERATED_OF_A_SHARE = 0.01
+_ENOUGH_ROWS = 50
 
 
 def figures(eval_set: EvalSet, merged: Scores, eight_bit: Scores) -> dict[str, Any]:
@@ -48,4 +49,6 @@ def table(found: dict[str, Any]) -> str:
     if answers := found["answers"]:
         changed = found["changed_answers"]
         lines.append(f"Answers that changed: {changed:,} of {answers:,} ({changed / answers:.1%}).")
+    if found["rows"] < _ENOUGH_ROWS:
+        lines.append("These are too few rows to tell a small loss from none. Give more with --data FILE.")
     return "\n".join(lines)

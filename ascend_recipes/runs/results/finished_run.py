@@ -22,7 +22,7 @@ from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import labels
 from ascend_recipes.data.samples.run_data import shared_prompt
 from ascend_recipes.runs.folder import checkpoint, outputs
-from ascend_recipes.runs.serving import stock_files
+from ascend_recipes.runs.serving import limits, stock_files
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
 
 MERGED_SUMMARY = "tuning.json"  # in a merged folder: what the tools need of the run's summary
@@ -211,6 +211,11 @@ class FinishedRun:
             return self.tokenizer()
         return model_files.load_tokenizer(str(self.base_folder(weights=False)))
 
+    def base_on_this_machine(self) -> Path | None:
+        """Return the folder of the weights that it was trained from, if that takes no download."""
+        folder = model_files.on_this_machine(self.base) if self.base_weights else None
+        return folder if folder and model_files.sample_of_weights(folder) == self.base_weights else None
+
     def base_folder(self, weights: bool = True) -> Path:
         """Return the base model's folder, fetched if need be.
 
@@ -243,7 +248,9 @@ def say_how_to_ship(run: FinishedRun, name: str) -> None:
         say(f"To serve it with vLLM: {tool('merge', quoted(name), 'my-model')}")
     elif has_its_own_script:  # a maker's own model has none
         say(f"To serve it with vLLM: `bash {quoted(Path(name, 'serve.sh'))}`")
-    say(f"To run it in Ollama: {tool('export_gguf', quoted(name), 'my-gguf')}")
+    described_in = model_files.on_this_machine(run.base) if run.is_adapter else run.weights
+    if described_in and model_files.read_json(described_in / "config.json").get("model_type") in limits.GGUF_FAMILIES:
+        say(f"To run it in Ollama: {tool('export_gguf', quoted(name), 'my-gguf')}")
 
 
 def open_run(options: Namespace) -> FinishedRun:

@@ -1,4 +1,4 @@
-"""What vLLM and vllm-ascend can't serve, by their sources at release 0.23."""
+"""What vLLM and vllm-ascend can't serve, by their sources at release 0.23, and what the export for Ollama takes."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ HIGHEST_RANK_ON_ASCEND = 64
 NO_ADAPTERS_ON_A_310P = "vllm-ascend serves no unmerged adapter on a 310P"
 CONFIG_ON_A_310P = {"ascend_compilation_config": {"enable_npugraph_ex": False}}  # for --additional-config
 FIRST_VLLM_FOR_TEXT_ONLY_QWEN3_5 = "0.27"
+GGUF_FAMILIES = ("qwen2", "qwen3", "llama")  # llama.cpp's names for them are transformers'
 _TEXT_ONLY_QWEN3_5 = ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM")
 _IN_PLAIN_WORDS = {"use_dora": "DoRA", "trainable_token_indices": "added tokens"}
 
@@ -58,6 +59,6 @@ def warning_about(architecture: str) -> str:
         return ""
     return (
         f"Warning: serve.sh will need vLLM {FIRST_VLLM_FOR_TEXT_ONLY_QWEN3_5} or later. Earlier ones have no class for "
-        f"{architecture}, which is Qwen3.5 without its vision tower. A LoRA run on the maker's whole model keeps the "
-        "tower, and they can serve that."
+        f"{architecture}, which is Qwen3.5 without its vision tower. If the run began on the maker's whole model, and "
+        "that is on this machine, merging the run puts the tower back, and they can serve the result."
     )

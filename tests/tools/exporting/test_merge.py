@@ -101,6 +101,29 @@ def test_a_checkpoint_with_a_vision_tower_keeps_its_layout(tmp_path):
     assert {"qwen3_coder", "qwen3"} <= set(serving.command(tmp_path / "out"))
 
 
+@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B"])
+def test_a_fully_tuned_model_gets_the_bases_tower_back(name, tmp_path, capsys):
+    base = tiny.save_published(tmp_path / "base", name)
+    run = results.finished(base, tmp_path, "full", "--max_steps", 2, rows=support.conversations(6))
+    capsys.readouterr()
+    run_script(MERGE, run, tmp_path / "out")
+    run_script(ROOT / "tools/export_w8a8.py", run, tmp_path / "w8a8", "--use_cpu", "--max_new_tokens", 1)
+    said = capsys.readouterr()
+    assert "vLLM 0.27" not in said.err and "too few rows" in said.out
+    tower = {key: weight for key, weight in load_file(base / "model.safetensors").items() if ".visual." in key}
+    for folder in (tmp_path / "out", tmp_path / "w8a8"):
+        written = load_file(folder / "model.safetensors")
+        assert tower and all(torch.equal(written[key], weight) for key, weight in tower.items())
+        assert read(folder / "config.json")["architectures"] == read(base / "config.json")["architectures"]
+    with torch.no_grad():
+        merged, tuned, untuned = (proof.stock_model(folder)(IDS).logits for folder in (tmp_path / "out", run, base))
+    torch.testing.assert_close(merged, tuned)
+    assert not torch.allclose(merged, untuned, atol=1e-3)
+    shutil.rmtree(base)
+    run_script(MERGE, run, tmp_path / "alone")
+    assert "vLLM 0.27" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
 def test_a_model_with_experts(family, tmp_path):
     base = tiny.save_model(tmp_path / "base", family, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
