@@ -16,7 +16,7 @@ from ascend_recipes.answers.judging.generated_scores import GeneratedScores
 from ascend_recipes.answers.judging.rewards import Rewards
 from ascend_recipes.base import score_names
 from ascend_recipes.base.console import UserError, say
-from ascend_recipes.base.fetching import model_files
+from ascend_recipes.base.fetching import adapter_config, model_files
 from ascend_recipes.base.fetching.model_files import ModelSource
 from ascend_recipes.base.parser import pick
 from ascend_recipes.data import reading
@@ -88,6 +88,8 @@ class Inputs:
         flags, wanted = self.settings, self.settings.lora_targets
         if wanted == self.recorded.get("lora_targets") and not flags.lora_routed_experts:
             return LoraTargets.as_recorded(wanted)
+        if flags.adapter and "target_parameters" in adapter_config.extras(adapter_config.read(flags.adapter)):
+            return LoraTargets(lora_targets.ALL)  # as PEFT itself reads that: with the router and the routed experts
         return lora_targets.choose(self.weightless, wanted, flags.lora_routed_experts)
 
     @property

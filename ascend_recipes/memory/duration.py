@@ -34,8 +34,8 @@ class Duration:
         if not self.hours:
             return f"{length} --trial measures the hours."
         if not self.utilisation:
-            return f"{length} At the speed that --trial measured, that takes {_in_words(self.hours[0])}."
-        shortest, longest = map(_in_words, self.hours)
+            return f"{length} At the speed that --trial measured, that takes {in_words(self.hours[0])}."
+        shortest, longest = map(in_words, self.hours)
         span = f"about {shortest}" if shortest == longest else f"{shortest} to {longest}"
         low, high = (f"{100 * share:.2g}%" for share in self.utilisation)
         return (
@@ -44,7 +44,7 @@ class Duration:
         )
 
 
-def _in_words(hours: float) -> str:
+def in_words(hours: float) -> str:
     return f"{hours:,.1f} hours" if hours >= 1 else count(max(1, round(60 * hours)), "minute")
 
 

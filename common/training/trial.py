@@ -12,7 +12,7 @@ from ascend_recipes.data.batches.tree import TreePiece
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.memory import flops, workload
-from ascend_recipes.memory.duration import TrialRecord
+from ascend_recipes.memory.duration import TrialRecord, in_words
 from ascend_recipes.memory.plan import Plan
 from common.training import report
 from common.training.trainer import PackedTrainer
@@ -69,7 +69,7 @@ def run(
             f"\nPeak memory: {size(peak)}, and {size(plan.peak_bytes)} by the plan.{caveat}\n"
             f"Speed: {counts['tokens'] / seconds:,.0f} tokens/s"
             + (f", {share:.0%} of the peak FLOPs" if share else "")
-            + f".\nThe whole run: {count(total, 'step')} in about {hours:,.2f} hours ({hours * 60:,.0f} minutes), "
+            + f".\nThe whole run: {count(total, 'step')} in about {in_words(hours)}, "
             "without evaluation and saving.\nThis was a trial, and nothing is saved. To train, leave out --trial.",
             flush=True,
         )

@@ -235,7 +235,7 @@ def test_4_bit_experts_are_refused_with_the_way_on_unless_a_run_has_them(chats, 
     assert train(model, chats, tmp_path / "out", "--max_steps", 2, recipe=QLORA)["steps"] == 2
 
 
-def test_a_stopped_run_keeps_the_adapter_that_peft_put_on_every_expert(published, tmp_path):
+def test_the_adapter_that_peft_put_on_every_expert_resumes_and_is_trained_on(published, chats, tmp_path):
     """As the DPO recipe of release 0.2 did, which gave PEFT a bare `all-linear`."""
     model, rows = published("Qwen3-30B-A3B"), support.write_jsonl(tmp_path / "pairs.jsonl", support.pairs(6))
     earlier = shutil.copytree(DPO, tmp_path / "earlier")
@@ -244,6 +244,28 @@ def test_a_stopped_run_keeps_the_adapter_that_peft_put_on_every_expert(published
     train(model, rows, tmp_path / "run", "--max_steps", 1, recipe=earlier)
     assert train(model, rows, tmp_path / "run", "--max_steps", 2, recipe=DPO)["steps"] == 2
     assert any(".experts." in key for key in support.adapter(tmp_path / "run"))
+    for steps in (1, 2):
+        flags = ["--adapter", tmp_path / "run", "--max_steps", steps, "--learning_rate", 1e-9]
+        assert train(model, chats, tmp_path / "next", *flags)["steps"] == steps
+    torch.testing.assert_close(support.adapter(tmp_path / "next"), support.adapter(tmp_path / "run"), atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("names", "blocks"), [("q_proj,gate_proj,up_proj", {"self_attn", "mlp"}), ("up_proj", {"mlp"})]
+)
+def test_an_experts_own_names_are_taken_with_the_flag_that_is_advised(names, blocks, published, chats, tmp_path):
+    model, flags = published("Qwen3-30B-A3B"), ["--lora_targets", names, "--max_steps", 1]
+    assert "add --lora_routed_experts" in refusal(RECIPE / "train.py", *recipe_flags(model, chats, tmp_path, *flags))
+    train(model, chats, tmp_path, *flags, "--lora_routed_experts")
+    assert {key.split(".")[5] for key in support.adapter(tmp_path)} == blocks
+
+
+@pytest.mark.parametrize("name", ["Qwen3-32B", "GLM-4.5-Air"])
+def test_ollama_is_advised_only_for_a_model_that_its_export_takes(name, published, chats, tmp_path, capsys):
+    train(published(name), chats, tmp_path / "run", "--max_steps", 1)
+    capsys.readouterr()
+    support.run_script(results.PREDICT, tmp_path / "run", chats, "--output", tmp_path / "a.csv", "--max_new_tokens", 1)
+    assert ("Ollama" in capsys.readouterr().err) == (name == "Qwen3-32B")
 
 
 def test_an_unknown_mixture_trains_as_stock_code_and_says_so(chats, tmp_path, capsys):

@@ -13,6 +13,7 @@ from ascend_recipes.models.families.known import family_of
 
 AUTO, ALL = "auto", "all-linear"
 _ROUTERS = ("gate", "router", "shared_expert_gate")
+_OF_AN_EXPERT = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "experts")
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,11 @@ def choose(model: PreTrainedModel, wanted: str | list[str], routed_too: bool) ->
             chosen.add(word)
         elif found := {name for name in linear if word in (name, *name.split("."))}:
             chosen |= found
-        else:
+        elif not (routed_too and word in _OF_AN_EXPERT):
+            routed = " For the routed experts, add --lora_routed_experts." if word in _OF_AN_EXPERT else ""
             raise UserError(
                 f"--lora_targets: this model's layers have no {word}. They have {', '.join(sorted(linear))}; either "
-                "half of a name will do. For the routed experts, add --lora_routed_experts."
+                f"half of a name will do.{routed}"
             )
     return LoraTargets.as_recorded(sorted(chosen))
 

@@ -209,7 +209,9 @@ def _without_lora(parser: Parser, argv: Sequence[str] | None) -> argparse.Namesp
 def _has_lora_on_routed_experts(flags: argparse.Namespace) -> bool:
     targets = str(vars(flags).get("lora_targets"))
     is_named = any(re.search(rf"(?<!\w){re.escape(name)}", targets) for name in adapter_config.ROUTED_EXPERTS)
-    return is_named or bool(vars(flags).get("lora_routed_experts"))
+    adapter = vars(flags).get("adapter")
+    is_inherited = adapter and adapter_config.read(adapter).get("target_parameters")
+    return bool(is_named or is_inherited or vars(flags).get("lora_routed_experts"))
 
 
 def _choose_how_a_step_is_sized(parser: Parser, argv: Sequence[str] | None, flags: argparse.Namespace) -> None:
