@@ -129,7 +129,8 @@ def test_a_template_with_no_role_tokens_like_that_of_deepseek_v2(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="an old torch lacks it, and a run falls back")
-def test_the_grouped_product_for_cuda_passes_its_check_on_the_cpu(published):
+def test_the_grouped_product_for_cuda_passes_its_check_on_the_cpu(published, monkeypatch):
+    monkeypatch.setattr("ascend_recipes.fast.products._HAS_ONEDNN", torch.backends.mkldnn.is_available())  # as on AMD
     model = proof.with_lora(proof.stock_model(published(QWEN)), TARGETS[QWEN], target_parameters=list(ROUTED_EXPERTS))
     checks = experts.OPERATORS["cuda"]["grouped_mm"].checks(model.get_base_model())
     assert [check.fault("cpu", torch.float32) for check in checks] == [""] * 6

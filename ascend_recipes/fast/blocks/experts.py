@@ -117,7 +117,9 @@ def _checks(kernel: Kernel, model: PreTrainedModel) -> list[Check]:
     hidden, inner, counts = config.hidden_size, config.moe_intermediate_size, torch.tensor([30, 0, 1, TOKENS - 31])
 
     def plain(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        return one_by_one(rows, weights.mT, counts)
+        """Not `one_by_one`, whose products autograd may not follow."""
+        groups = zip(rows.split(counts.tolist()), weights, strict=True)
+        return torch.cat([group @ matrix.T for group, matrix in groups if len(group)])
 
     def check(outputs: int, inputs: int, is_trained: bool) -> Check:
         def run(product: Any, rows: Tensor, weights: Tensor) -> Tensor:
