@@ -205,7 +205,7 @@ def test_lora_on_the_routed_experts_on_two_simulated_910bs(first_step, tmp_path)
     assert run.lines("ai cpu") == []
     # Of that file, only the self-check's plain twin reads anything back.
     callers = [line["caller"].partition("/experts.py:")[2] for line in run.lines("host read")]
-    assert set(filter(None, callers)) == {"one_by_one"}
+    assert set(filter(None, callers)) == {"plain"}
 
 
 @pytest.mark.slow
