@@ -131,9 +131,21 @@ def test_a_template_with_no_role_tokens_like_that_of_deepseek_v2(tmp_path):
 @pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="an old torch lacks it, and a run falls back")
 def test_the_grouped_product_for_cuda_passes_its_check_on_the_cpu(published, monkeypatch):
     monkeypatch.setattr("ascend_recipes.fast.products._HAS_ONEDNN", torch.backends.mkldnn.is_available())  # as on AMD
+    monkeypatch.setattr(experts, "_LARGE_MATRIX", 0)
     model = proof.with_lora(proof.stock_model(published(QWEN)), TARGETS[QWEN], target_parameters=list(ROUTED_EXPERTS))
     checks = experts.OPERATORS["cuda"]["grouped_mm"].checks(model.get_base_model())
     assert [check.fault("cpu", torch.float32) for check in checks] == [""] * 6
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(("inputs", "outputs", "by_onednn"), [(256, 192, False), (2048, 16, False), (2048, 512, True)])
+def test_only_a_large_expert_goes_to_onednn(inputs, outputs, by_onednn, monkeypatch):
+    monkeypatch.setattr("ascend_recipes.fast.products._HAS_ONEDNN", True)
+    rows, matrices = torch.randn(5, inputs), torch.randn(3, inputs, outputs) / inputs
+    with torch.profiler.profile() as profile:
+        result = experts.one_by_one(rows, matrices, torch.tensor([2, 0, 3]))
+    assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == by_onednn
+    torch.testing.assert_close(result, torch.cat([rows[:2] @ matrices[0], rows[2:] @ matrices[2]]))
 
 
 def test_the_backward_pass_does_not_hold_on_to_weights_that_zero3_has_freed():

@@ -21,13 +21,16 @@ from ascend_recipes.fast.cards.operators import TOKENS, Operator
 # Takes rows [n, k], matrices [experts, k, m] and each expert's number of rows, and gives [n, m]. For a weight's
 # gradient it takes [k, n] and [n, m] instead, and gives [experts, k, m].
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+# oneDNN takes half a millisecond to prepare for each new number of rows, which only an expert of this size repays.
+_LARGE_MATRIX = 2**20
 
 
 def one_by_one(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
     sizes = counts.tolist()
     if right.dim() == 3:
+        multiply = products.product if right.shape[1:].numel() >= _LARGE_MATRIX else torch.matmul
         groups = enumerate(left.split(sizes))
-        return torch.cat([products.product(rows, right[expert]) for expert, rows in groups if len(rows)])
+        return torch.cat([multiply(rows, right[expert]) for expert, rows in groups if len(rows)])
     return torch.stack([columns @ rows for columns, rows in zip(left.split(sizes, 1), right.split(sizes), strict=True)])
 
 
