@@ -21,7 +21,8 @@ from ascend_recipes.fast.cards.operators import TOKENS, Operator
 # Takes rows [n, k], matrices [experts, k, m] and each expert's number of rows, and gives [n, m]. For a weight's
 # gradient it takes [k, n] and [n, m] instead, and gives [experts, k, m].
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
-# oneDNN takes half a millisecond to prepare for each new number of rows, which only an expert of this size repays.
+# The fewest weights in an expert's matrix for which oneDNN is used. It takes about half a millisecond to prepare for
+# each new number of rows, which is longer than a small product takes.
 _LARGE_MATRIX = 2**20
 
 
