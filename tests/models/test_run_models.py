@@ -7,14 +7,14 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from ascend_recipes.models.run_models import Models
-from ascend_recipes.runs.results import finished_run
+from ascend_recipes.runs.results import opening
 
 IDS = [[5, 9, 17, 4, 11]]
 
 
 def opened(run, dtype):
     options = Namespace(plain=False, quantize=None, dtype=dtype, use_cpu=True, model=None, hub="auto")
-    return Models(finished_run.open_result(str(run), options), options)
+    return Models(opening.open_result(str(run), options), options)
 
 
 def merged_layers(models):

@@ -13,7 +13,7 @@ from ascend_recipes.base import score_names
 from ascend_recipes.base.commands import tool
 from ascend_recipes.base.console import UserError, printable, say, some
 from ascend_recipes.data.samples import row_files
-from ascend_recipes.runs.results import finished_run
+from ascend_recipes.runs.results import opening
 
 # Settings that don't change what a run learns.
 _INCIDENTAL = """output_dir run_name hub resume_from_checkpoint report_to logging_dir logging_steps disable_tqdm
@@ -83,7 +83,7 @@ def print_aligned(rows: list[list[str]]) -> None:
 
 
 def _read(folder: Path) -> ListedRun:
-    summary, heldout = finished_run.read_summary(folder / "summary.json")[0], folder / row_files.HELDOUT
+    summary, heldout = opening.read_summary(folder / "summary.json")[0], folder / row_files.HELDOUT
     digest = hashlib.sha256(heldout.read_bytes()).hexdigest() if heldout.is_file() else ""
     evaluation, path = {}, folder / "evaluation/scores.json"
     with contextlib.suppress(OSError, ValueError, KeyError):

@@ -12,7 +12,7 @@ from ascend_recipes.answers.judging.task import TEXT, Task
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.data.samples.row_files import EarlierRun
-from ascend_recipes.runs.results import finished_run
+from ascend_recipes.runs.results import opening
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 
@@ -31,7 +31,7 @@ def choose(run: FinishedRun, options: Namespace) -> Before:
     if options.against in ("base", "none"):
         return base if options.against == "base" else Before("none")
     if options.against and options.against != "prompted":
-        other = finished_run.open_result(options.against, options, moved_base=False)
+        other = opening.open_result(options.against, options, moved_base=False)
         if other.weights == run.weights:
             raise UserError("--against names the run itself. Give another run or checkpoint, prompted, base or none.")
         if run.is_base_named and other.base_weights == run.base_weights:  # it has moved for both

@@ -18,7 +18,7 @@ from ascend_recipes.base.console import UserError, say
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.samples import lengths
 from ascend_recipes.models import run_models
-from ascend_recipes.runs.results import finished_run, result_folder
+from ascend_recipes.runs.results import finished_run, opening, result_folder
 
 from _evaluating import (
     before,
@@ -37,7 +37,7 @@ from _evaluating.prompting import TaskPrompt
 
 def evaluate(options: Namespace) -> None:
     """Score the model before and after tuning, and the endpoint if there is one. Write and print the result."""
-    run = finished_run.open_result(options.run, options)
+    run = opening.open_result(options.run, options)
     against = before.choose(run, options)
     folder = (options.output_dir or run.weights / "evaluation").expanduser()
     is_an_evaluation = all((folder / name).is_file() for name in ("scores.json", "answers.json", "report.html"))

@@ -17,7 +17,7 @@ from ascend_recipes.base.progress_bar import ProgressBar
 from ascend_recipes.data.samples import row_files
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import precisions
-from ascend_recipes.runs.results import finished_run, result_folder
+from ascend_recipes.runs.results import finished_run, opening, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.serving import answer_files, limits, script, stock_files
 from common.tokenization.encoder import Tokenization
@@ -32,7 +32,7 @@ _CARRIED = """config.json generation_config.json tokenizer* vocab.* merges.txt s
 
 def merge(options: Namespace) -> None:
     """Write the run's result as a standalone model, check it, and add `serve.sh`."""
-    run, out = finished_run.open_run(options), options.out.expanduser().resolve()
+    run, out = opening.open_run(options), options.out.expanduser().resolve()
     result_folder.require_empty(out)
     weights = TunedWeights(run, precisions.DTYPES.get(options.dtype))
 

@@ -21,7 +21,7 @@ from ascend_recipes.fast.families import WITH_LEAN_LAYER
 from ascend_recipes.memory.fitting import GIB
 from ascend_recipes.models import loading, preparing, run_models
 from ascend_recipes.runs.folder.checkpoint import MARKER
-from ascend_recipes.runs.results import finished_run, result_folder
+from ascend_recipes.runs.results import finished_run, opening, result_folder
 from ascend_recipes.runs.serving import answer_files
 
 from _exporting import parity, updates
@@ -40,7 +40,7 @@ def export(options: Namespace) -> None:
     from _exporting import atc_script, onnx_graph
 
     is_model = (source / "config.json").is_file() and not (source / RUN_MARKER).exists()
-    run = finished_run.open_run(options) if source.is_dir() and not is_model else None
+    run = opening.open_run(options) if source.is_dir() and not is_model else None
     adapter = run if run and run.is_adapter else None
     name = str(run.weights) if run else options.run
     folder = adapter.base_folder(False) if adapter else model_files.fetch(name, False, options.hub)
@@ -62,7 +62,7 @@ def export(options: Namespace) -> None:
     is_merged = (source / finished_run.MERGED_SUMMARY).is_file()
     with result_folder.draft(out, int(1.2 * count * dtype.itemsize)) as draft:
         if dtype == torch.float16 and (run or is_merged):
-            _require_the_update_in_fp16(run or finished_run.open_result(options.run, options), draft)
+            _require_the_update_in_fp16(run or opening.open_result(options.run, options), draft)
         folder = adapter.base_folder() if adapter else model_files.fetch(name, hub=options.hub)
         model = loading.from_folder(folder, dtype)
         preparing.apply_yarn(model, yarn_factor)
@@ -81,7 +81,7 @@ def export(options: Namespace) -> None:
         print(f"onnxruntime agrees with PyTorch: the logits' relative gap is {found}.", flush=True)
         atc_script.write(draft, chip, config, max_length, options.dtype)
         if run or is_merged:
-            answer_files.write(draft, (run or finished_run.open_result(options.run, options)).answer_set)
+            answer_files.write(draft, (run or opening.open_result(options.run, options)).answer_set)
     say(f"The graph is {out / 'model.onnx'}, in opset {onnx_graph.OPSET}.")
     _compile(out)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 
 from ascend_recipes.base.console import say, size
-from ascend_recipes.runs.results import finished_run, result_folder
+from ascend_recipes.runs.results import opening, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.serving import answer_files, template
 from common.tokenization.encoder import Tokenization
@@ -21,7 +21,7 @@ _MAY_BE_NOISE = 0.5  # of the update's effect, in 8 bits. Those disturb the base
 
 
 def export(options: Namespace) -> None:
-    run, out = finished_run.open_result(options.run, options, or_any_model=True), options.out.expanduser().resolve()
+    run, out = opening.open_result(options.run, options, or_any_model=True), options.out.expanduser().resolve()
     result_folder.require_empty(out)
     config, tokenizer, chat_settings = run.config(), run.tokenizer(), run.chat_settings
     architecture.require_supported(config)

@@ -15,7 +15,7 @@ from ascend_recipes.base.console import UserError, printable, say
 from ascend_recipes.data.files.rows import BadRow
 from ascend_recipes.data.schemas.records import Message
 from ascend_recipes.models import run_models
-from ascend_recipes.runs.results import finished_run
+from ascend_recipes.runs.results import finished_run, opening
 from common.tokenization.encoder import Encoder
 
 _COMMANDS = """/switch  between the tuned model and the base, which answers the last question again
@@ -137,7 +137,7 @@ def talk(options: Namespace) -> None:
     """Answer --prompt or, without it, hold a conversation."""
     if options.prompt is None:
         raise UserError("--prompt is empty. Give a question, or leave the flag out for a conversation.")
-    conversation = Chat(finished_run.open_result(options.run, options, or_any_model=True), options)
+    conversation = Chat(opening.open_result(options.run, options, or_any_model=True), options)
     if options.prompt:
         conversation.tell(options.prompt)
     else:

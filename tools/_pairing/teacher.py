@@ -61,12 +61,12 @@ class Local:
 
     def __init__(self, options: Namespace) -> None:
         from ascend_recipes.base.fetching import model_files
-        from ascend_recipes.runs.results import finished_run
+        from ascend_recipes.runs.results import finished_run, opening
         from common.tokenization.encoder import Encoder
 
         self._options, self.name = options, options.model
         if (Path(options.model).expanduser() / "summary.json").is_file():
-            self._run = finished_run.open_result(options.model, options, moved_base=False)
+            self._run = opening.open_result(options.model, options, moved_base=False)
         else:
             folder = Path(model_files.fetch(options.model, True, options.hub))
             self._run = finished_run.FinishedRun(folder, folder, {"settings": {}}, str(folder), False, options.hub)

@@ -15,15 +15,17 @@ from ascend_recipes.answers.generation.journal import Journal
 from ascend_recipes.answers.generation.local import Batching
 from ascend_recipes.answers.holding.held_model import AnswerTokens
 from ascend_recipes.answers.holding.held_server import HeldServer
+from ascend_recipes.base.commands import quoted, tool
 from ascend_recipes.base.console import UserError, count, say, some
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.files import sources
 from ascend_recipes.models import cards, run_models
-from ascend_recipes.runs.results import finished_run
-from ascend_recipes.runs.results.finished_run import FinishedRun, say_how_to_ship
+from ascend_recipes.runs.results import opening
+from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.results.output_file import OutputFile
+from ascend_recipes.runs.serving import limits
 from common.tokenization.encoder import Tokenization
 
 from _predicting import output
@@ -38,7 +40,7 @@ def predict(options: Namespace) -> None:
     """Answer every row of the files, and write them to --output."""
     if Ranks.current().rank:  # under a launcher, the first process starts one for each card
         return
-    run = finished_run.open_result(options.run, options, or_any_model=True)
+    run = opening.open_result(options.run, options, or_any_model=True)
     if sources.prepared_folder(options.data):
         raise UserError("A prepared folder holds tokens, and not the rows' columns. Give the files themselves.")
     paths = sources.find(options.data, heldout=True, hub=options.hub)
@@ -70,7 +72,7 @@ def predict(options: Namespace) -> None:
         _say_result(written, questions.count, table)
         kept_answers.release(kept, out.path, is_served=bool(endpoint))
     out.require_delivered_as_asked(written)
-    say_how_to_ship(run, options.run)
+    _say_how_to_ship(run, options.run)
 
 
 def _answerer(run: FinishedRun, options: Namespace, endpoint: Endpoint | None, answer_set: AnswerSet) -> Answerer:
@@ -137,3 +139,15 @@ def _say_result(out: Path, rows: int, table: OutputTable) -> None:
         say(note)
     if table.has_confidences:
         say("Give the rows with the lowest confidence to a person. For labels, report.html suggests a threshold.")
+
+
+def _say_how_to_ship(run: FinishedRun, name: str) -> None:
+    """Name the commands that put a run to use. `name` is the run as the user typed it."""
+    has_its_own_script = not run.is_adapter and run.weights == run.folder and (run.folder / "serve.sh").is_file()
+    if not (run.is_merged or has_its_own_script):
+        say(f"To serve it with vLLM: {tool('merge', quoted(name), 'my-model')}")
+    elif has_its_own_script:  # a maker's own model has none
+        say(f"To serve it with vLLM: `bash {quoted(Path(name, 'serve.sh'))}`")
+    described_in = model_files.on_this_machine(run.base) if run.is_adapter else run.weights
+    if described_in and model_files.read_json(described_in / "config.json").get("model_type") in limits.GGUF_FAMILIES:
+        say(f"To run it in Ollama: {tool('export_gguf', quoted(name), 'my-gguf')}")

@@ -14,7 +14,7 @@ from ascend_recipes.base.score_names import TITLES
 from ascend_recipes.models import preparing
 from ascend_recipes.models.families.known import KNOWN, family_of
 from ascend_recipes.models.run_models import Models
-from ascend_recipes.runs.results import finished_run, result_folder
+from ascend_recipes.runs.results import opening, result_folder
 from ascend_recipes.runs.results.finished_run import FinishedRun
 from ascend_recipes.runs.serving import stock_files
 
@@ -28,7 +28,7 @@ FIGURES = "w8a8.json"
 
 
 def export(options: Namespace) -> None:
-    run, out = finished_run.open_run(options), options.out.expanduser().resolve()
+    run, out = opening.open_run(options), options.out.expanduser().resolve()
     result_folder.require_empty(out)
     targets = _targets_of(run, options.run)
     eval_set = EvalSet(

@@ -1,4 +1,4 @@
 """A finished run as the tools read it, and how they write their own results.
 
-In reading order: `finished_run`, `output_file`, `result_folder`.
+In reading order: `finished_run`, `opening`, `output_file`, `result_folder`.
 """
