@@ -96,6 +96,27 @@ def test_a_backward_pass_is_held_to_the_limits_too():
         picked.backward(picked.detach())
 
 
+def test_a_layer_norm_of_mixed_dtypes_needs_its_bias_until_cann_9(play):
+    rows, weight = ones(2, 4, dtype=torch.bfloat16), ones(4)
+    functional.layer_norm(rows, [4], weight, weight)
+    functional.layer_norm(rows, [4], weight.bfloat16())
+    play(A2, "8.5")
+    with pytest.raises(RuntimeError, match="a weight and a bias of one dtype"):
+        functional.layer_norm(rows, [4], weight)
+    play(A2, "9.0")
+    functional.layer_norm(rows, [4], weight)
+
+
+@pytest.mark.parametrize(("width", "kernel", "said"), [(4097, 16, "picture with a side"), (256, 256, "kernel with a")])
+def test_a_310p_convolves_only_smaller_pictures_and_kernels(width, kernel, said, play):
+    picture, weight = ones(1, 1, 1, width), ones(1, 1, 1, kernel)
+    torch.conv2d(picture, weight)
+    play(OLD_CHIP)
+    torch.conv2d(picture[..., 1:], weight[..., 1:])
+    with pytest.raises(RuntimeError, match=said):
+        torch.conv2d(picture, weight)
+
+
 def test_fused_adamw_needs_a2(play):
     weight = ones(3)
     weight.grad = ones(3)
@@ -156,6 +177,14 @@ def test_an_unread_operator_stops_the_product_and_nothing_else(source, name):
     with pytest.raises(arrivals.UnreadOperator, match=rf"sent {name} to .*limits\.py.*docs/code\.md"):
         as_the_product(source)(ones(2))
     assert torch.equal(eval(source, {"tensor": ones(2)}).cpu(), eval(source, {"tensor": torch.ones(2)}))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["functional.gelu(tensor)", "functional.gelu(tensor, approximate='tanh')", "torch.layer_norm(tensor, [2])"],
+)
+def test_the_layers_of_a_vision_tower_arrive_under_listed_names(source):
+    assert as_the_product(source)(ones(2)).shape == (2,)
 
 
 def test_a_self_check_does_not_pass_over_an_unread_operator():

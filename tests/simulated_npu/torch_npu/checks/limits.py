@@ -147,6 +147,11 @@ _TABLE = {
     "log_sigmoid_backward": Limits("nn:logsigmoid_grad/aclnn_logsigmoid_backward", FLOATS),
     "softplus": Limits("nn:softplus_v2/aclnn_softplus", FLOATS),
     "softplus_backward.grad_input": Limits("nn:softplus_v2_grad/aclnn_softplus_backward", FLOATS),
+    # Always the tanh form, whatever `approximate` says, which is up to 4.7e-4 off the exact one. That is not simulated.
+    # From CANN 9.0, torch-npu has `gelu.out` in its place, which obeys if TORCH_NPU_USE_COMPATIBLE_IMPL is 1.
+    "gelu": Limits("nn:gelu/aclnn_gelu", FLOATS),
+    # Its page leaves out the 310P, but its code has a branch for that chip and refuses none.
+    "native_layer_norm": Limits("nn:layer_norm_v4/aclnn_layer_norm", FLOATS, rule=rules.weight_and_bias_of_one_dtype),
     "softmax.int _softmax": Limits("nn:softmax_v2/aclnn_softmax", FLOATS),
     "_softmax_backward_data": Limits("nn:softmax_grad/aclnn_softmax_backward", FLOATS),
     "_log_softmax": Limits("nn:log_softmax_v2/aclnn_log_softmax", FLOATS),

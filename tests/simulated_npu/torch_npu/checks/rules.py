@@ -95,6 +95,18 @@ def sizes_of_a_convolution(name, arguments):
     require(arguments["groups"] <= 65_535, f"{name} takes at most 65535 groups")
     require(max(arguments["padding"]) <= 255, f"{name} takes a padding of at most 255")
     require(max(*arguments["input"].shape, *arguments["weight"].shape) <= 10**6, f"{name} takes no axis over 1000000")
+    if CHIP.is_310p and name == "convolution" and arguments["input"].dim() > 3:
+        require(max(arguments["input"].shape[-2:]) <= 4096, f"{name} takes no picture with a side over 4096")
+        require(max(arguments["weight"].shape[2:]) <= 255, f"{name} takes no kernel with a side over 255")
+
+
+def weight_and_bias_of_one_dtype(name, arguments):
+    """`CheckInputDtype` in aclnn_layer_norm.cpp. Until CANN 9.0, op-plugin makes a missing one in the input's dtype."""
+    pair = [arguments["weight"], arguments["bias"]]
+    if chip.CANN < (9, 0):
+        pair = [arguments["input"] if tensor is None else tensor for tensor in pair]
+    dtypes = {tensor.dtype for tensor in pair if tensor is not None}
+    require(len(dtypes) <= 1, f"{name} needs a weight and a bias of one dtype")
 
 
 def isin_has_few_to_look_for(name, arguments):
