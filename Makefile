@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full qwen3.5 deepseek 310p mindspore pairs preview sweep compare evaluate predict chat merge export-onnx export-gguf export-w8a8 doctor report monitor test test-slow test-lowest-torch lint bench bench-quality bench-dpo bench-grpo bench-gpu bench-shares bench-families bench-data bench-corpus bench-dealing bench-predict bench-npu-costs bench-long npu-operators
+.PHONY: help setup setup-mindspore docker demo train lora dpo grpo qlora full pictures qwen3.5 deepseek 310p mindspore pairs preview sweep compare evaluate predict chat merge export-onnx export-gguf export-w8a8 doctor report monitor test test-slow test-lowest-torch lint bench bench-quality bench-dpo bench-grpo bench-pictures bench-gpu bench-shares bench-families bench-data bench-corpus bench-dealing bench-predict bench-npu-costs bench-long npu-operators
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -82,6 +82,9 @@ qlora: $(READY) ## QLoRA on Qwen3-32B, on two cards: make qlora DATA=chats.xlsx
 
 full: $(READY) ## Every weight of Qwen2-7B: make full NPROC=8 DATA=handbook.txt
 	@PYTHON=$(BIN)/python bash recipes/qwen2-7b-full/run.sh $(AS_FLAGS)
+
+pictures: $(READY) ## Learn from scans and photos, on Qwen3-VL-4B: make pictures DATA=receipts.xlsx
+	@PYTHON=$(BIN)/python bash recipes/qwen3-vl-4b-lora/run.sh $(AS_FLAGS)
 
 qwen3.5: $(READY) ## LoRA on Qwen3.5-0.8B, on one card: make qwen3.5 DATA=chats.xlsx
 	@PYTHON=$(BIN)/python bash recipes/qwen3.5-0.8b-lora/run.sh $(AS_FLAGS)
@@ -178,6 +181,9 @@ bench-dpo: $(TEST_READY) ## Time DPO beside ms-swift and TRL, with the reference
 
 bench-grpo: $(TEST_READY) ## Time GRPO beside TRL, with the generating
 	$(BIN)/python -m tests.benchmarks.rewards $(ARGS)
+
+bench-pictures: $(TEST_READY) ## Time three epochs on receipts beside ms-swift and TRL, and ten times the pictures
+	$(BIN)/python -m tests.benchmarks.pictures $(ARGS)
 
 bench-gpu: $(TEST_READY) ## Time training on one CUDA card, at the size of Qwen2.5-7B
 	$(BIN)/python -m tests.benchmarks.gpu $(ARGS)

@@ -26,6 +26,8 @@ from ascend_recipes.data.kinds import known
 from ascend_recipes.data.kinds.preferences import PREFERENCES
 from ascend_recipes.data.kinds.prompts import PROMPTS
 from ascend_recipes.data.kinds.row_kind import RowKind
+from ascend_recipes.data.pictures import formats
+from ascend_recipes.data.pictures.formats import PictureFormat
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import lengths, vocabulary
 from ascend_recipes.data.samples.run_data import Data
@@ -90,7 +92,8 @@ class Inputs:
             return LoraTargets.as_recorded(wanted)
         if flags.adapter and "target_parameters" in adapter_config.extras(adapter_config.read(flags.adapter)):
             return LoraTargets(lora_targets.ALL)  # as PEFT itself reads that: with the router and the routed experts
-        return lora_targets.choose(self.weightless, wanted, flags.lora_routed_experts)
+        chosen = lora_targets.choose(self.weightless, wanted, flags.lora_routed_experts)
+        return lora_targets.in_the_text_model(self.weightless, chosen) if self.data.train.kind.has_pictures else chosen
 
     @property
     def plan_options(self) -> PlanOptions:
@@ -211,8 +214,13 @@ def _read(
     """Return the inputs for rows of one kind. The run adds up to `generated` tokens to each."""
     source = ModelSource(flags.model, flags.hub, model_files.TrainedOn.of_an_adapter(flags.adapter))
     folder, recorded = str(source.folder()), recorded_settings(flags)
-    loading.require_a_language_model(folder)
-    own_tokenizer = model_files.load_tokenizer(folder)
+    if kind.has_pictures:
+        flags = flags.replace(max_image_tokens=began_with.max_image_tokens(flags, recorded))
+        picture_format = PictureFormat.of_a_model(folder, flags.max_image_tokens)
+    else:
+        picture_format = None
+        loading.require_a_language_model(folder)
+    own_tokenizer = formats.attach(model_files.load_tokenizer(folder), picture_format)
     tokenizer, added = new_tokens.add(own_tokenizer, flags.add_tokens)
     positions = lengths.limit_of(folder, flags.yarn_factor)
     if generated >= positions:
@@ -232,7 +240,7 @@ def _read(
     weightless = added.give_rows(preparing.without_weights(folder, own_tokenizer, data.longest, flags.yarn_factor))
     inputs = Inputs(flags, device, objective, source, tokenizer, data, weightless, recorded)
     inputs = replace(inputs, new_tokens=added, generated_tokens=generated)
-    if change := inputs.family.adjust_config(weightless.config):
+    if change := inputs.family.adjust_config(weightless.config.get_text_config()):
         say(change)
     if flags.max_length != lengths.AUTO:
         return _with_data(inputs, data)

@@ -38,6 +38,8 @@ from ascend_recipes.memory import planning
 from ascend_recipes.memory.formulas import MemoryFormula
 from ascend_recipes.memory.plan import Plan
 from ascend_recipes.models import adapters, lora_settings, new_tokens, preparing, sample_answer, weight_names
+from ascend_recipes.models.towers import features
+from ascend_recipes.models.towers.tower import UNQUANTISED, Tower
 from ascend_recipes.runs.folder import agreement, best_model, opening, outputs, resuming
 from ascend_recipes.runs.folder.disk import SaveOptions
 from ascend_recipes.runs.folder.identity import RunIdentity
@@ -64,6 +66,7 @@ from common.training.trainer import PackedTrainer
 
 # What a recipe's folder may use that is written elsewhere. `docs/code.md` lists all that it may rely on.
 __all__ = [
+    "UNQUANTISED",
     "Counts",
     "Flags",
     "Inputs",
@@ -169,6 +172,7 @@ def start(inputs: Inputs, lora: LoraConfig | None = None, memory: Callable[..., 
     flags, data = inputs.settings, inputs.data
     if lora and getattr(lora, "trainable_token_indices", None):
         planning.require_whole_weights(plan, "--add_tokens")
+    plan = plan.with_its_features(flags.num_train_epochs, is_for_this_machine=not flags.chip)
     if flags.plan:
         plan = run_checks.with_its_duration(plan, inputs)
         check = functools.partial(run_checks.check_without_starting, inputs, weightless, plan, configs)
@@ -242,6 +246,7 @@ def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable | None
             "The run was planned for another model than the one that it got. In train.py, give `recipe.start` the "
             "LoraConfig, and call get_peft_model before `recipe.prepare_model`; or, to train every weight, do neither."
         )
+    tower = Tower.taken_from(model) if inputs.data.train.kind.has_pictures else None
     if run.lora:
         lora_settings.require_as_planned(model, run.planned_lora)
         inputs.family.prepare_saving(model, base.folder)
@@ -255,6 +260,9 @@ def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable | None
         preparing.add_stop_tokens(model, inputs.tokenizer)
         preparing.say_trainable(model)
         fast = preparing.make_ready(model, inputs.longest, setup.plain, inputs.device, enable, run.choices)
+        if tower and (picture_format := inputs.data.train.source.picture_format):
+            kept_for = Path(base.folder) if "features" in run.plan.disk and not inputs.settings.trial else None
+            features.give_sight(model, tower, picture_format, inputs.device, setup.plain, kept_for)
     if run.args.should_save:
         run.choices.write(Path(run.args.output_dir))
     options = {

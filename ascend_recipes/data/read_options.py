@@ -18,6 +18,7 @@ class ReadOptions:
     system: str | None = None
     tools: list[dict[str, Any]] | None = None
     max_bad_fraction: float = 0.05
+    image_dir: list[str] | None = None
     hub: str | None = None
     kind: RowKind = ANSWERS  # which a recipe chooses, and a tool by a flag
     # Only tokenising needs these.

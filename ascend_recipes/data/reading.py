@@ -13,9 +13,11 @@ from ascend_recipes import HOME
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, printable, say, some
 from ascend_recipes.data.files import file_rows, passages
-from ascend_recipes.data.files.rows import BadRow, Row
+from ascend_recipes.data.files.rows import ONLY_TEXT, BadRow, Row
 from ascend_recipes.data.files.wanted import HeaderError
+from ascend_recipes.data.pictures.store import OutsideTheFolder, PictureStore
 from ascend_recipes.data.read_options import ReadOptions
+from ascend_recipes.data.schemas.picture_rows import PictureCleaner
 from ascend_recipes.data.schemas.preference_rows import PreferenceColumns
 from ascend_recipes.data.schemas.records import Cleaner, Doubt, Record
 from ascend_recipes.data.schemas.shapes.paths import without
@@ -47,15 +49,21 @@ class Entry:
         return {"file": self.file.removesuffix(f" [{known['sheet']}]"), "line": self.line, **known}
 
 
-def entries(paths: list[Path], options: ReadOptions, notify: file_rows.Notify) -> Iterator[Entry]:
-    """Yield an entry for each row of the files: its clean record, or why it was rejected."""
+def entries(
+    paths: list[Path], options: ReadOptions, notify: file_rows.Notify, pictures: PictureStore | None = None
+) -> Iterator[Entry]:
+    """Yield an entry for each row of the files: its clean record, or why it was rejected. `pictures` keeps its own."""
     cleaner = options.kind.make_cleaner(options.columns, options.system, options.tools, options.data_version)
+    if isinstance(cleaner, PictureCleaner):
+        cleaner.store = pictures or PictureStore(options.image_dir)
     rows: Iterator[Row] = (row for path in paths for row in rows_of(path, cleaner, options.encoding, notify))
     if options.data_version > 1:
         rows = passages.shorter_if_few(rows)
     for row in rows:
         try:
             yield from _entries_of(row, cleaner)
+        except OutsideTheFolder as refusal:
+            raise _with_its_place(refusal, row) from None
         except Doubt as doubt:
             if doubt.restated:
                 _look_through(rows, cleaner)
@@ -72,15 +80,16 @@ def record_of(row: Row, cleaner: Cleaner) -> Record:
     """Return the one record of a file's row. Raise `BadRow` if it can't be used, and stop at a doubt."""
     if row.fault:
         raise row.fault
+    cleaner.folder = row.folder
     try:
         record, _ = cleaner.clean(row.value)
-    except Doubt as doubt:
+    except (Doubt, OutsideTheFolder) as doubt:
         raise _with_its_place(doubt, row) from None
     _as_a_line(record)  # which refuses a broken character
     return record
 
 
-def _with_its_place(doubt: Doubt, row: Row) -> UserError:
+def _with_its_place(doubt: UserError, row: Row) -> UserError:
     return UserError(printable(f"{row.file}:{row.line}: {doubt}"))
 
 
@@ -93,7 +102,7 @@ def require_named_columns(cleaner: Cleaner) -> None:
 
 def _entries_of(row: Row, cleaner: Cleaner) -> list[Entry]:
     """Return the entries of one row of a file: as a rule, one."""
-    ignored = cleaner.columns.ignored
+    ignored, cleaner.folder = cleaner.columns.ignored, row.folder
     try:
         if row.fault:
             raise row.fault
@@ -133,7 +142,8 @@ def rows_of(
 ) -> Iterator[Row]:
     """Yield the rows of a file or of its `copy`. If no header is found, say first which named column is absent."""
     try:
-        yield from file_rows.read(path, cleaner.columns, encoding, notify, copy)
+        rows = file_rows.read(path, cleaner.columns, encoding, notify, copy)
+        yield from (replace(row, folder=path.parent) for row in rows) if cleaner.columns.takes_pictures else rows
     except UserError as error:
         headers = error.headers if isinstance(error, HeaderError) else []
         if missing := cleaner.layouts.missing_columns(headers):
@@ -176,6 +186,8 @@ def require_usable(bad: list[Entry], rows: int, max_bad_fraction: float, notices
         return
     for notice in notices:
         say(notice)
+    if any(entry.reason.startswith(ONLY_TEXT) for entry in bad):
+        say("To learn from pictures, use the recipe qwen3-vl-4b-lora. To preview them, pass --pictures.")
     if len(bad) == rows and any(entry.reason == NO_PREFERENCE for entry in bad):
         raise UserError(
             f"The data holds no preferences:\n{describe(bad)}\nA row needs a chosen and a rejected answer, or one "

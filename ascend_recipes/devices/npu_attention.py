@@ -86,6 +86,12 @@ def _grouped_product(left: Tensor, right: Tensor) -> Tensor:
     return product.view(*product.shape[:-3], *left.shape[-3:-1], -1)
 
 
+def check_for_a_tower(head_size: int) -> selfcheck.Check:
+    """Return a check of the call that a vision tower makes, in which every patch sees all others."""
+    fast, plain = (functools.partial(attend, uses_kernel=uses_kernel) for uses_kernel in (True, False))
+    return selfcheck.Check(fast, plain, [(1, 2, 48, head_size)] * 3, differentiable=False)
+
+
 def checks(device: torch.device) -> list[selfcheck.Check]:
     """Return a check for each kind of call that reading prompts and writing answers makes, with grouped heads."""
     tokens, padding = 40, 7

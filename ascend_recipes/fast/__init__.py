@@ -2,5 +2,5 @@
 
 The package `cards` has the fused operators of NPUs and GPUs, and `blocks` those of experts and linear attention.
 In reading order: `fast_path`, `families`, `model_parts`, `piece_forward`, `attention`, `trunk`, `walk`, `loss`,
-`layers`, `functions`, `lora`, `variants`, `kernels`, `products`, `recompute`.
+`pictures`, `layers`, `functions`, `lora`, `variants`, `kernels`, `products`, `recompute`.
 """

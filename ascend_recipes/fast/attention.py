@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ascend_recipes.fast import kernels
+from ascend_recipes.fast import kernels, model_parts
 from ascend_recipes.fast.trunk import Past
 
 _NAME = "packed"
@@ -77,11 +77,11 @@ def use_packed_attention(model: PreTrainedModel) -> None:
     """Let the model take a `SegmentLayout`. Without one, as in generation, its attention is transformers' SDPA."""
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, sdpa_mask)
-    model.set_attn_implementation(_NAME)
+    model_parts.of(model).decoder.set_attn_implementation(_NAME)
 
 
 def is_packed(model: PreTrainedModel) -> bool:
-    return model.config._attn_implementation == _NAME
+    return model_parts.config_of(model)._attn_implementation == _NAME
 
 
 def use_kernel(model: PreTrainedModel, kernel: Callable[..., Tensor]) -> None:

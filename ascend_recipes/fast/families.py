@@ -18,6 +18,8 @@ FAMILIES = {
     "mistral": LayerKind(has_lean_layer=True),
     "qwen2": LayerKind(has_lean_layer=True),
     "qwen3": LayerKind(has_lean_layer=True, has_head_norms=True),
+    "qwen2_5_vl_text": LayerKind(has_lean_layer=True),
+    "qwen3_vl_text": LayerKind(has_lean_layer=True, has_head_norms=True),
     "qwen3_5_text": LayerKind(has_head_norms=True),
     "qwen3_5_moe_text": LayerKind(has_head_norms=True),
     "qwen3_moe": LayerKind(has_head_norms=True),

@@ -55,9 +55,9 @@ def enable(
     device; on an NPU, they take the place of the usual ones. With `may_pad`, what can't be packed is padded.
     """
     model = model_parts.base_of(model)
-    if plain or not _is_known(model.config):
+    if plain or not _is_known(model_parts.config_of(model)):
         disable(model)
-        unknown = f", because it is not known to be exact for {model.config.model_type} models. They run as stock code"
+        unknown = f", because it is not known to be exact for {model_parts.config_of(model).model_type} models. They run as stock code"
         why = " (--plain)" if plain else unknown
         say(f"Fast path: off{why}.")
         return FastPath()
@@ -70,7 +70,7 @@ def enable(
     else:
         fused_lora = lora.fuse(model)
         piece_forward.accept_pieces(model)
-    obstacle = _obstacle_to_packing(model.config, longest)
+    obstacle = _obstacle_to_packing(model_parts.config_of(model), longest)
     if not obstacle:
         attention.use_packed_attention(model)
         layers.use_lean_layers(model)
@@ -93,7 +93,7 @@ def disable(model: PreTrainedModel | PeftModel) -> None:
     patches.restore_forwards(model)
     kernels.detach(model)
     if attention.is_packed(model):
-        model.set_attn_implementation("sdpa")
+        model_parts.of(model).decoder.set_attn_implementation("sdpa")
 
 
 def predict_fast_path(config: PreTrainedConfig, longest: int, plain: bool = False) -> FastPath:

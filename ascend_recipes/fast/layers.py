@@ -25,7 +25,7 @@ def use_lean_layers(model: PreTrainedModel) -> None:
 
 def join_projections(model: PreTrainedModel) -> None:
     """Let each lean layer compute q, k and v as one product, and gate and up as another, where they are frozen."""
-    if model.config.model_type in WITH_LEAN_LAYER:
+    if model_parts.config_of(model).model_type in WITH_LEAN_LAYER:
         for layer in model_parts.of(model).layers:
             join_weights(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj)
             join_weights(layer.mlp.gate_proj, layer.mlp.up_proj)

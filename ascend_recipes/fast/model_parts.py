@@ -27,3 +27,8 @@ def of(model: PreTrainedModel | PeftModel) -> ModelParts:
 def base_of(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
     """Return transformers' model, with or without PEFT's wrapper around it."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def config_of(model: PreTrainedModel | PeftModel) -> Any:
+    """Return the config of the text model, which a model for pictures keeps inside its own."""
+    return model.config.get_text_config()

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from ascend_recipes.base import patches
 from ascend_recipes.data.batches.packing import Piece
-from ascend_recipes.fast import model_parts
+from ascend_recipes.fast import model_parts, pictures
 from ascend_recipes.fast.attention import SegmentLayout
 from ascend_recipes.fast.loss import mean_loss, token_logprobs
 from ascend_recipes.fast.trunk import Past
@@ -32,6 +32,8 @@ class PieceInputs(TypedDict):
     segments: NotRequired[tuple[list[int], list[int], Tensor]]  # if packed: query lengths, key lengths and key index
     attention_mask: NotRequired[Any]  # if not packed
     temperature: NotRequired[float]
+    picture_places: NotRequired[Tensor]  # see `pictures.model_inputs`
+    picture_stretches: NotRequired[list[pictures.Stretch]]
     # For a piece of a tree.
     past: NotRequired[Past]
     runs_again: NotRequired[bool]  # in a trunk's first pass
@@ -47,9 +49,7 @@ class PieceOutput(CausalLMOutput):
 
 def model_inputs(piece: Piece, packed: bool) -> PieceInputs:
     """Turn a piece into the tensors that the model takes."""
-    inputs: PieceInputs = {
-        "input_ids": torch.tensor([piece.input_ids]),
-        "position_ids": torch.tensor([piece.position_ids]),
+    inputs: Any = pictures.model_inputs([piece.input_ids], piece.position_ids) | {
         "sources": torch.tensor(piece.sources, dtype=torch.long),
         "targets": torch.tensor(piece.targets, dtype=torch.long),
     }
@@ -62,7 +62,7 @@ def padded_inputs(piece: Piece) -> PieceInputs:
     """Turn a piece whose sequences have one length into a row for each. They need no mask."""
     inputs, rows = model_inputs(piece, packed=False), len(piece.query_lengths)
     inputs["input_ids"] = inputs["input_ids"].view(rows, -1)
-    inputs["position_ids"] = inputs["position_ids"].view(rows, -1)
+    inputs["position_ids"] = inputs["position_ids"].squeeze(-2).unflatten(-1, (rows, -1))
     inputs["attention_mask"] = {"full_attention": None, "linear_attention": None}
     return inputs
 
@@ -105,6 +105,8 @@ def _score_piece(
     past: Past | None = None,
     runs_again: bool = False,
     calls: list[int] | None = None,
+    picture_places: Tensor | None = None,
+    picture_stretches: list[pictures.Stretch] | None = None,
     **others: Any,
 ) -> PieceOutput:
     """Run the decoder and the head over a piece. Raise for an unknown input, which would be left out of training."""
@@ -113,16 +115,18 @@ def _score_piece(
             f"The fast path's forward pass does not take {', '.join(unknown)}. Leave that input out, or pass --plain."
         )
     parts = model_parts.of(model)
-    masks = {"attention_mask": attention_mask}
+    keywords: dict[str, Any] = {"attention_mask": attention_mask}
     if segments:
         query_lengths, key_lengths, key_index = segments
         if past:
             key_lengths, key_index = past.paths(key_lengths, key_index)
         layout = SegmentLayout(query_lengths, key_lengths, key_index, read=sources, past=past, calls=calls)
         # transformers takes a 4-D mask as final, so an empty one stops it from building a square one over the piece.
-        masks = {"layout": layout, "attention_mask": key_index.new_empty(1, 1, 0, 0, dtype=torch.bool)}
+        keywords = {"layout": layout, "attention_mask": key_index.new_empty(1, 1, 0, 0, dtype=torch.bool)}
+    if picture_stretches:
+        keywords |= {"picture_places": picture_places, "picture_stretches": picture_stretches}
     with past.repeating_dropout(input_ids.device, runs_again) if past else contextlib.nullcontext():
-        decoded = parts.decoder(input_ids, position_ids=position_ids, use_cache=False, **masks)
+        decoded = parts.decoder(input_ids, position_ids=position_ids, use_cache=False, **keywords)
         hidden = decoded.last_hidden_state.flatten(0, 1)
         if not segments:  # with them, the last layer has selected the sources already
             hidden = hidden.index_select(0, sources)

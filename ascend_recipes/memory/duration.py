@@ -81,6 +81,7 @@ def estimate(
     epochs: float,
     trial: TrialRecord,
     peak_tflops: float | None = None,
+    keeps_features: bool = False,
 ) -> Duration:
     """Return the length of a run, without its evaluations and saves."""
     formula, tokens = fitter.formula, samples.tokens().sum()
@@ -97,7 +98,11 @@ def estimate(
     passes = epochs * (2 if formula.shape.frozen else 3)  # a frozen weight needs no gradient
     if samples.kind.ranking_field:  # the reference is scored once
         passes += 1
-    at_the_peak = forward * passes / (peak_tflops * 1e12 * setup.cards * 3600)
+    work = forward * passes
+    if (tower := formula.shape.tower) and (pictures := formula.workload.pictures).different:
+        seen = pictures.different if keeps_features else epochs * pictures.in_an_epoch
+        work += seen * tower.flops(pictures.tokens / pictures.different)
+    at_the_peak = work / (peak_tflops * 1e12 * setup.cards * 3600)
     # Experts and linear attention work in small products.
     is_dense = not formula.shape.experts and (setup.plain or formula.path(setup).packing)
     low, high = (share / (1 + fitter.slowdown(setup)) / (1 if is_dense else 2) for share in _UTILISATION)

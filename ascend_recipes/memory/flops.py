@@ -26,7 +26,7 @@ def model_flops(model: Any, fast: FastPath, counts: Mapping[str, int]) -> int | 
     A frozen weight gets no gradient, a shared prefix counts once, and recomputing counts for nothing.
     """
     parts = model_parts.of(model)
-    if model.config.model_type not in WITH_LEAN_LAYER:
+    if model_parts.config_of(model).model_type not in WITH_LEAN_LAYER:
         return None
     computed, read = counts["computed_tokens"], counts["supervised_tokens"]
     first, last = parts.layers[0].self_attn, parts.layers[-1]

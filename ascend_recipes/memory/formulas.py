@@ -11,6 +11,7 @@ from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import fast_path, loss, model_parts, recompute
 from ascend_recipes.fast.attention import CPU_TAKES_GROUPED_HEADS
 from ascend_recipes.fast.families import FAMILIES, WITH_LEAN_LAYER, LayerKind
+from ascend_recipes.memory.pictures import TowerShape
 from ascend_recipes.memory.sharding import ShardingConfigs
 from ascend_recipes.memory.workload import PassSize, Workload
 
@@ -35,6 +36,7 @@ class ModelShape:
     expert_count: int = 0  # in a layer
     dora_outputs: int = 0  # the widths of a layer's DoRA projections, summed
     has_new_tokens: bool = False  # which are the only rows of the head that are trained
+    tower: TowerShape | None = field(default=None, repr=False)  # which none of the other fields counts
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "ModelShape":
@@ -60,11 +62,15 @@ class ModelShape:
             expert_count=max(map(len, stacked), default=0),
             dora_outputs=sum(m.out_features for m in adapted.values() if getattr(m, "lora_magnitude_vector", None)),
             has_new_tokens=hasattr(model_parts.of(model).head, "token_adapter"),
+            tower=getattr(model, "tower_shape", None),
         )
 
     def frozen_bytes(self, width: int, quantize: str) -> float:
         """Return the size of the frozen weights. `width` is the bytes of a weight that is not quantised."""
         return self.frozen * float(width) - self.quantizable * (width - _WIDTHS.get(quantize, width))
+
+    def tower_bytes(self, width: int) -> int:
+        return width * self.tower.weights if self.tower else 0
 
     @property
     def widths(self) -> tuple[int, int, int, int]:
@@ -166,15 +172,20 @@ class MemoryFormula:
         # The head's gradient is sent to the host once the logits are gone, and while all activations are still kept.
         sending = max(kept + state.sent_gradient, in_backward) + state.while_sending
         in_a_pass = state.in_a_pass + stored + max(kept + logits, sending)
+        tower, running, features = _pictures(self, setup)
+        held = kept * setup.held_tokens / (self.largest_pass(setup).computed + setup.held_tokens)
+        in_a_pass = max(in_a_pass + features, state.in_a_pass + stored + held + running)
         parts = {
             "weights": state.weights,
+            **({"tower": tower + max(running, features)} if tower else {}),
             "gradients": state.gradients,
             "optimizer": state.optimizer,
             "activations": stored + max(kept, in_backward),
             "loss": logits,
             "buffers": mask + max(state.in_a_pass + state.while_sending, state.in_the_update),
         }
-        peak = state.weights + state.gradients + state.optimizer + mask + max(in_a_pass, state.in_the_update)
+        always = state.weights + tower + state.gradients + state.optimizer + mask
+        peak = always + max(in_a_pass, state.in_the_update)
         return Estimate({name: int(size) for name, size in parts.items()}, int(peak), int(state.offloaded))
 
 
@@ -232,6 +243,20 @@ def _state(formula: MemoryFormula, setup: Setup) -> _State:
     if config.offloads_weights:
         state.offloaded, state.weights = state.offloaded + state.weights, 0
     return state
+
+
+def _pictures(formula: MemoryFormula, setup: Setup) -> tuple[float, float, float]:
+    """Return the bytes of the tower's weights, of its run on the largest picture, and of a pass's features."""
+    shape, device = formula.shape, formula.device
+    if not shape.tower:
+        return 0, 0, 0
+    width, largest = device.dtype.itemsize, formula.workload.pictures.largest
+    features = shape.tower.levels * formula.largest_pass(setup).computed * shape.config.hidden_size * width
+    return (
+        shape.tower_bytes(width),
+        shape.tower.bytes_while_running(largest, width, device.has_fused_attention),
+        features,
+    )
 
 
 def _activations(formula: MemoryFormula, setup: Setup) -> tuple[float, float]:

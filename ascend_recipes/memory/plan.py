@@ -16,11 +16,13 @@ from ascend_recipes.devices import collectives
 from ascend_recipes.memory.duration import Duration
 from ascend_recipes.memory.fitting import Fitter, Remedy
 from ascend_recipes.memory.formulas import Setup
+from ascend_recipes.memory.pictures import KeptFeatures
 from ascend_recipes.memory.workload import PassSize
 
 FORMAT_VERSION = 1  # of plan.json
 _PARTS = {
     "weights": "Weights",
+    "tower": "Vision tower",
     "gradients": "Gradients",
     "optimizer": "Optimizer state",
     "activations": "Activations",
@@ -47,6 +49,7 @@ class Plan:
     less_disk: dict[str, int] = field(default_factory=dict)  # the bytes that each of these flags would save
     were_cards_typed: bool = False  # --cards then counts, and not NPROC
     duration: Duration | None = None  # once the length of the run is chosen
+    features: KeptFeatures | None = None  # likewise, if it has pictures
 
     @property
     def peak_bytes(self) -> int:
@@ -64,6 +67,18 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.fitter.fits(self.setup)
+
+    def with_its_features(self, epochs: float, is_for_this_machine: bool) -> "Plan":
+        """Return the plan with its choice of whether the features of the pictures are kept on the disk."""
+        formula = self.fitter.formula
+        if not (formula.shape.tower and formula.workload.pictures.different):
+            return self
+        token_bytes = formula.shape.tower.levels * formula.shape.config.hidden_size * formula.device.dtype.itemsize
+        other_files = sum(self.disk.values()) if is_for_this_machine else None
+        features = KeptFeatures.decide(formula.workload.pictures, token_bytes, epochs, other_files)
+        return replace(
+            self, features=features, disk=self.disk | ({} if features.why_not else {"features": features.bytes})
+        )
 
     def agreed_across_ranks(self, args: TrainingArguments) -> "Plan":
         """Return the plan with the smallest piece and the most recomputation that any rank chose.
@@ -130,6 +145,7 @@ class Plan:
             f"Host memory: {size(fitter.host_bytes(setup))}{host}, on each machine.",
             f"Disk: {size(sum(self.disk.values()))} ({disk}).",
             *(f"  {flag} saves {size(saved)}, but {_COSTS[flag]}." for flag, saved in self.less_disk.items()),
+            *([self.features.sentence()] if self.features else []),
             f"Settings: {self._choices()}.",
             *([self.duration.describe()] if self.duration else []),
         ]

@@ -80,7 +80,7 @@ def make_plan(
     use = disk_use()
     savings = {flag: use.checkpoints - disk_use(**changes).checkpoints for flag, changes in _FOR_LESS_DISK.items()}
     less_disk = {flag: saved for flag, saved in savings.items() if saved >= _DISK_WORTH_ADVICE}
-    weights = 2 * (shape.frozen + shape.trained)
+    weights = 2 * (shape.frozen + shape.trained) + shape.tower_bytes(2)
     download = weights if options.chip else model.bytes_to_fetch(weights)
     files = {"download": download, "checkpoints": use.checkpoints, "result": use.result}
     remedies = [] if fitter.fits(setup) else fitter.remedies(requested)
@@ -92,6 +92,8 @@ def require_fit(plan: Plan, goes_on_anyway: bool) -> None:
     if not plan.fits and not goes_on_anyway:
         raise UserError(f"{plan.verdict()}\n--plan shows the parts. It is an estimate: --ignore_plan goes on anyway.")
     say(plan.verdict() if plan.fits else f"{plan.verdict()}\nGoing on anyway, as --ignore_plan asks.")
+    if plan.features:
+        say(plan.features.sentence())
     setup, requested = plan.setup, plan.requested
     if requested.deepspeed == "auto" and setup.deepspeed:
         stage = plan.fitter.formula.zero_configs.stage(setup.deepspeed)

@@ -1,7 +1,7 @@
 """How large a run's forward passes get, found from its own samples."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -11,6 +11,7 @@ from ascend_recipes.data.batches.sampler import StepSampler
 from ascend_recipes.data.batches.tree import Tree
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.samples import Samples
+from ascend_recipes.memory.pictures import PictureCounts
 
 _SURVEYED = 512  # samples, beside the longest ones
 _SURVEYED_TOKENS = 2**22  # or long samples would keep the user waiting
@@ -41,6 +42,7 @@ class Workload:
     longest_shared: int = 0  # prefix of two sequences of a step
     longest_prompt: int = 0  # tokens before a sample's first target
     longest_answer: int = 0  # the most targets of one sequence
+    pictures: PictureCounts = field(default_factory=PictureCounts)
 
     @classmethod
     def of(cls, steps: list[list[Sample]], longest: int) -> "Workload":
@@ -79,7 +81,8 @@ def survey(data: Data, samples_for_each_card: int) -> Workload:
     steps = [longest_step(data.train, samples_for_each_card)]
     most = min(_SURVEYED, _SURVEYED_TOKENS // data.longest) // samples_for_each_card + 1
     steps += usual_steps(data.train, samples_for_each_card, most)
-    return Workload.of([[data.train[index] for index in step] for step in steps], data.longest)
+    found = Workload.of([[data.train[index] for index in step] for step in steps], data.longest)
+    return replace(found, pictures=PictureCounts.of(data))
 
 
 def longest_step(samples: Samples, size: int) -> list[int]:

@@ -16,14 +16,17 @@ from transformers.pytorch_utils import Conv1D
 
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import model_checks, model_files, yarn
+from ascend_recipes.data.pictures import formats
 from ascend_recipes.data.samples.vocabulary import learnt_stops, stop_ids
 from ascend_recipes.devices import hardware, quantize
 from ascend_recipes.devices.choices import OperatorChoices
 from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import model_parts
 from ascend_recipes.fast.fast_path import FastPath
+from ascend_recipes.memory.pictures import TowerShape
 from ascend_recipes.models.families.known import family_of
 from ascend_recipes.models.loading import from_config, require_a_language_model
+from ascend_recipes.models.towers.tower import Tower
 
 # Takes the model, the longest sequence, `--plain`, the device and the run's choices, as `Family.enable` does.
 Enable = Callable[[Any, int, bool, Any, OperatorChoices | None], FastPath]
@@ -32,13 +35,19 @@ Enable = Callable[[Any, int, bool, Any, OperatorChoices | None], FastPath]
 def without_weights(
     folder: str, tokenizer: PreTrainedTokenizerBase, longest: int, yarn_factor: float | None = None
 ) -> PreTrainedModel:
-    """Build the model on the meta device, which costs no memory and no download, and check that it suits the data."""
+    """Build the model on the meta device, which costs no memory and no download, and check that it suits the data.
+
+    For a tokenizer that writes pictures, the tower is taken out, and leaves its `tower_shape` behind.
+    """
     if not Path(folder, "config.json").is_file():
         raise UserError(f"{folder} has no config.json. Give the base model's own folder, not an adapter's.")
-    require_a_language_model(folder)
+    if not (with_tower := bool(formats.of(tokenizer))):
+        require_a_language_model(folder)
     with model_files.loading(folder), torch.device("meta"):
         config = yarn.stretch(AutoConfig.from_pretrained(folder, trust_remote_code=False), yarn_factor)
-        model = from_config(config)
+        model = from_config(config, with_tower)
+    if with_tower:
+        model.tower_shape = TowerShape.of(config, count_parameters(Tower.taken_from(model).parts)[1])
     model_checks.require_suited(folder, config, len(tokenizer), longest)
     return model
 
@@ -92,7 +101,7 @@ def apply_yarn(model: Any, factor: float | None) -> None:
     base = model_parts.base_of(model)
     yarn.stretch(base.config, factor)
     for name, module in list(base.named_modules()):
-        if type(module).__name__.endswith("RotaryEmbedding"):
+        if type(module).__name__.endswith("RotaryEmbedding") and "Vision" not in type(module).__name__:
             base.set_submodule(name, type(module)(base.config.get_text_config()).to(module.inv_freq.device))
 
 
@@ -109,7 +118,11 @@ def make_ready(
     quantized_kernels = quantize.adapt(base, plain)
     if quantized_kernels:
         say(f"Quantised layers: {', '.join(quantized_kernels)}.")
-    if device and device.type == "npu" and base.config._experts_implementation in ("auto", "grouped_mm"):
+    if (
+        device
+        and device.type == "npu"
+        and model_parts.config_of(base)._experts_implementation in ("auto", "grouped_mm")
+    ):
         base.set_experts_implementation("eager")  # torch's grouped product has no kernel there
     fast = (enable or family_of(base.config).enable)(model, longest, plain, device, choices)
     return replace(fast, operators=(*quantized_kernels, *fast.operators))

@@ -20,6 +20,7 @@ from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.devices import hardware, overflow, quantize
 from ascend_recipes.fast import lora, model_parts
 from ascend_recipes.models import adapters, loading, new_tokens, preparing, spreading
+from ascend_recipes.models.towers import features, tower
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 
@@ -63,7 +64,12 @@ class Models:
     """
 
     def __init__(
-        self, run: FinishedRun, options: Namespace, longest: int = 1, device: hardware.Device | None = None
+        self,
+        run: FinishedRun,
+        options: Namespace,
+        longest: int = 1,
+        device: hardware.Device | None = None,
+        keeps_features: bool = False,
     ) -> None:
         model_checks.refuse_an_8_bit_export(run.weights)  # before the base model has answered for nothing
         self._run, self._plain, self._longest = run, options.plain, longest
@@ -75,7 +81,7 @@ class Models:
         self.tokenizer = run.tokenizer()
         self._model: Any = None
         self._adapted: Any = None
-        self._is_tuned = True
+        self._is_tuned, self._keeps_features = True, keeps_features
         self._can_switch = run.is_adapter and not _changes_the_base_itself(run.weights)
 
     @functools.cached_property
@@ -135,15 +141,25 @@ class Models:
         places = spreading.device_map(weightless, device, cards)
         quantize.require_readable(weightless, self._quantize, device.own)
         quantize.choose_kernels(self._quantize, device.own, device.dtype, self._plain)
-        quantization = self._quantization()
+        quantization, picture_format = self._quantization(), self._run.picture_format
+        if picture_format and quantization:
+            quantization.llm_int8_skip_modules = tower.UNQUANTISED
+        if picture_format and cards > 1:
+            places = dict.fromkeys(tower.names_in(weightless.config), device.own) | places
         if quantization:
             say(f"The weights are held as {self._quantize}. A merged model has the original ones (--quantize none).")
         with hardware.converting_on_the_host(device):
-            self._model = loading.from_folder(folder, device.dtype, quantization_config=quantization, device_map=places)
+            self._model = loading.from_folder(
+                folder, device.dtype, bool(picture_format), quantization_config=quantization, device_map=places
+            )
+        own_tower = tower.Tower.taken_from(self._model) if picture_format else None
         preparing.apply_yarn(self._model, self._run.yarn_factor)  # the base too, or it could not read the same rows
         if self._run.is_adapter and (tuned or self._can_switch):
             self._adapted = with_adapter(self._model, self._run.weights)
         self.fast = preparing.make_ready(self._model, self._longest, self._plain, device)
+        if own_tower and picture_format:
+            kept_for = folder if self._keeps_features else None
+            features.give_sight(self._model, own_tower, picture_format, device, self._plain, kept_for)
         if cards > 1:
             spreading.return_to_the_first_card(self._model, device)
             self.fast = replace(self.fast, packing=False)  # a packed piece's layout and stored keys lie on one card

@@ -8,7 +8,8 @@ from transformers import PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ascend_recipes.answers.generation.decoding import Decoder
-from ascend_recipes.base.console import say
+from ascend_recipes.base.console import count, say
+from ascend_recipes.data.pictures.in_messages import pictures_in
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.samples.vocabulary import stop_ids
 from ascend_recipes.data.schemas.records import trained_turns
@@ -27,6 +28,8 @@ def show(
     prompt = list(sequence.input_ids[: sequence.target_offsets()[0]])
     history = record["messages"][: trained_turns(record["messages"])[0]]
     question = [message["content"] for message in history if message["role"] == "user"][-1]
+    if pictures := pictures_in(history):
+        question = f"({count(len(pictures), 'picture')}) {question}"
     _print("A held-out prompt, answered freely", question if len(question) <= 400 else f"{question[:400]} ...")
     with adapters.swapped_in(model, start) if start else model.disable_adapter():
         _print("Before", _answer(model, tokenizer, prompt, most_tokens))

@@ -20,7 +20,7 @@ _USUAL_SHARE, _MOST_SHARE = 0.8, 0.9  # of a card, for the weights. The key-valu
 def cards_needed(weightless: PreTrainedModel, device: Device, quantization: str) -> int:
     """Return how many of this machine's cards the model should lie on. Refuse one that is too large for them all."""
     shape = ModelShape.of(weightless.requires_grad_(False))
-    needed = shape.frozen_bytes(device.dtype.itemsize, quantization)
+    needed = shape.frozen_bytes(device.dtype.itemsize, quantization) + shape.tower_bytes(device.dtype.itemsize)
     if device.type == "cpu":
         cards, each, where = 1, host.host_memory(), "this CPU's"
     else:

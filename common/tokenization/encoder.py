@@ -12,6 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from ascend_recipes.data.kinds.answers import ANSWERS
 from ascend_recipes.data.kinds.encoded import ALL_MASKED, CUT_ANSWER, PROMPT_TOO_LONG, Encoded, Span
 from ascend_recipes.data.kinds.row_kind import RowKind
+from ascend_recipes.data.pictures import formats, in_messages
+from ascend_recipes.data.pictures.tokens import with_pictures
 from ascend_recipes.data.samples.vocabulary import stop_tokens
 from ascend_recipes.data.schemas.answer_text import split_reasoning
 from ascend_recipes.data.schemas.records import Record, trained_turns
@@ -42,7 +44,7 @@ class Encoder:
     ) -> None:
         self._tokenizer, self.max_length = tokenizer, max_length
         self._text_length, self._closes_reasoning = text_length or max_length, closes_reasoning
-        self._tokens = Tokens(tokenizer)
+        self._tokens, self._picture_format = Tokens(tokenizer), formats.of(tokenizer)
         self._stops = stop_tokens(tokenizer)
         self._start = [i for i in tokenizer.encode("")[:1] if i == tokenizer.bos_token_id]  # if it adds one itself
 
@@ -71,6 +73,7 @@ class Encoder:
     def encode(self, line: str, kind: RowKind = ANSWERS) -> Encoded:
         """Tokenise a clean record, given as a line of JSON. Raise `BadRow` if the template refuses it."""
         record, has_control = json.loads(line), self._tokens.has_control(line)
+        record = self._with_parts(record)
         record = self._tokens.disarm(record) if has_control else record
         encoded = kind.encode(record, self)
         if has_control:
@@ -79,10 +82,22 @@ class Encoder:
 
     def prompt(self, record: Record, thinking: bool = False) -> list[int]:
         """Return the ids that inference sends for a conversation that awaits an answer, or for a text to continue."""
+        pictures, record = in_messages.pictures_in(record.get("messages", ())), self._with_parts(record)
         record = self._tokens.disarm(record)
         if "text" in record:
             return self._start + self._tokens.encode_once(record["text"])
-        return self._tokens.encode(self.template.prompt(record["messages"], record.get("tools"), thinking))
+        ids = self._tokens.encode(self.template.prompt(record["messages"], record.get("tools"), thinking))
+        if not (picture_format := self._picture_format):
+            return ids
+        seen = [picture_format.picture(one, Path(one["folder"])) for one in pictures]
+        return with_pictures(ids, picture_format.placeholder, seen)
+
+    def _with_parts(self, record: Record) -> Record:
+        """Return the record with its pictures as parts of their messages, as a chat template takes them."""
+        if not (self._picture_format and "messages" in record):
+            return record
+        messages = in_messages.as_parts(record["messages"], lambda picture: {"type": "image", "size": picture["size"]})
+        return record | {"messages": messages}
 
     def text(self, text: str) -> Encoded:
         """Return the samples that train a plain text, which is split if it is long."""

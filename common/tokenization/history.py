@@ -114,7 +114,7 @@ class PromptHistory:
 
 def _is_question(message: Message) -> bool:
     """Whether the user asks something. Qwen's templates take a user's <tool_response> for a tool's message."""
-    text = message["content"].strip()
+    text = str(message["content"]).strip()  # with pictures, it is a list
     return message["role"] == "user" and not (text.startswith("<tool_response>") and text.endswith("</tool_response>"))
 
 

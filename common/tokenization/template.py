@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.base.console import UserError, first_line
 from ascend_recipes.data.files.rows import BadRow
+from ascend_recipes.data.pictures import formats
 from ascend_recipes.data.samples.vocabulary import stop_tokens
 from ascend_recipes.data.schemas.answer_text import (
     CLOSE_REASONING,
@@ -84,7 +85,10 @@ class Template:
         `thinking` matters to a template that can close the reasoning before the answer starts.
         """
         options = {"enable_thinking": True} if thinking else self._without_thinking
-        return self._render(history, tools=tools, add_generation_prompt=True, **options)
+        text = self._render(history, tools=tools, add_generation_prompt=True, **options)
+        if not (picture_format := formats.of(self._tokenizer)):
+            return text
+        return picture_format.with_pictures_written_out(text, history, self._tokenizer)
 
     def thinking_switch(self, thinking: bool) -> bool | None:
         """Return the `enable_thinking` that gets this prompt from a server, or None if none need be sent.

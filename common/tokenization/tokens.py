@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 from transformers import PreTrainedTokenizerBase
 
+from ascend_recipes.data.pictures import formats
 from ascend_recipes.data.samples.vocabulary import stop_tokens, written_by_the_template
 
 _MARK = "\ufdd0"  # a Unicode noncharacter, put inside a typed control token while the template runs
@@ -95,6 +96,8 @@ class Tokens:
 def control_tokens(tokenizer: PreTrainedTokenizerBase) -> list[tokenizers.AddedToken]:
     """Return the tokens that frame a chat or a document. Any other, such as one that the user added, may be typed."""
     named = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *stop_tokens(tokenizer)]
+    if picture_format := formats.of(tokenizer):
+        named.append(tokenizer.convert_ids_to_tokens(picture_format.placeholder))
     in_use = f"{tokenizer.chat_template} {written_by_the_template(tokenizer)} {' '.join(filter(None, named))}"
     # DeepSeek does not flag its role tokens as special. <think> and <tool_call> are meant to be typed.
     added = tokenizer.added_tokens_decoder.values()

@@ -97,5 +97,5 @@ class Scorer:
             return model(**inputs, temperature=temperature).logprobs
         ids = inputs["input_ids"]
         offsets = torch.tensor(targets.offsets, device=ids.device)
-        logits = model(input_ids=ids, use_cache=False).logits[0]
+        logits = model(**{name: value for name, value in inputs.items() if name != "labels"}).logits[0]
         return logprobs_of_logits(logits.index_select(0, offsets - 1), ids[0].index_select(0, offsets), temperature)

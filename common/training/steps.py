@@ -13,6 +13,7 @@ from ascend_recipes.data.batches.sampler import StepSampler
 from ascend_recipes.data.batches.schedule import Action, Visit
 from ascend_recipes.data.batches.targets import Targets
 from ascend_recipes.data.batches.tree import TreePiece
+from ascend_recipes.fast import pictures
 from ascend_recipes.fast.fast_path import FastPath
 from ascend_recipes.fast.piece_forward import model_inputs, padded_inputs
 from ascend_recipes.fast.trunk import Past, TrunkStore, writes_behind
@@ -90,8 +91,10 @@ class StepBuilder:
         """Return the model's keywords for one forward pass."""
         if isinstance(one, Piece):
             return dict(padded_inputs(one) if self.fast.padded_pieces else model_inputs(one, self.fast.packing))
-        ids, labels = torch.tensor([list(one.input_ids)]), torch.tensor([list(one.labels)])
-        return {"input_ids": ids, "labels": labels, "use_cache": False}
+        inputs = pictures.model_inputs([list(one.input_ids)], list(one.positions(0, len(one))))
+        if "picture_places" not in inputs:
+            del inputs["position_ids"]  # which not every model takes
+        return inputs | {"labels": torch.tensor([list(one.labels)]), "use_cache": False}
 
 
 class TreeSteps(StepBuilder):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ascend_recipes.answers.generation.answers import Answer, Tools
+from ascend_recipes.data.pictures import in_messages
 from ascend_recipes.data.schemas.records import Message, without_weights
 
 Fields = dict[str, Any]  # of a request's body
@@ -53,7 +54,7 @@ def response_format(schema: dict[str, Any]) -> Fields:
 
 def as_sent(history: list[Message]) -> list[Message]:
     """Return the messages as the API wants them: a call's arguments as text, and an id that ties it to its result."""
-    messages, unanswered = without_weights(history), list[str]()
+    messages, unanswered = in_messages.as_parts(without_weights(history), _picture_part), list[str]()
     for number, message in enumerate(messages):
         if calls := [call["function"] for call in message.get("tool_calls", [])]:
             unanswered = [f"call_{number}_{i}" for i in range(len(calls))]
@@ -65,6 +66,11 @@ def as_sent(history: list[Message]) -> list[Message]:
         elif message["role"] == "tool":
             message["tool_call_id"] = unanswered.pop(0) if unanswered else f"call_{number}"
     return messages
+
+
+def _picture_part(picture: dict[str, Any]) -> Fields:
+    """Return a picture as the run would see it. A server may neither turn it upright, nor scale it alike."""
+    return {"type": "image_url", "image_url": {"url": in_messages.as_an_address(in_messages.as_shown(picture))}}
 
 
 def read_answer(reply: Any, tools: Tools) -> Answer:

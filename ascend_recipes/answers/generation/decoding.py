@@ -20,8 +20,9 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessor
 from ascend_recipes.answers.generation.key_cache import new_cache
 from ascend_recipes.answers.generation.sampling import GREEDY, Sampling
 from ascend_recipes.base.console import UserError
+from ascend_recipes.data.pictures.tokens import positions_of
 from ascend_recipes.devices import collectives
-from ascend_recipes.fast import fast_path, model_parts
+from ascend_recipes.fast import fast_path, model_parts, pictures
 from ascend_recipes.fast.families import FAMILIES
 
 _PADDING_WORTH_A_PASS = 256  # tokens. Another pass has to read the weights and copy the cache again
@@ -65,8 +66,9 @@ class Decoder:
 
     def __init__(self, model: Any, stops: list[int], plain: bool = False, in_step: bool = False) -> None:
         self._model, self._stops, self._in_step = model, stops, in_step
-        self._is_stock = plain or model.config.model_type not in FAMILIES
-        self.positions: int = getattr(model.config, "max_position_embeddings", 2**31)  # the most that it can read
+        self._config = model_parts.config_of(model)
+        self._is_stock = plain or self._config.model_type not in FAMILIES
+        self.positions: int = getattr(self._config, "max_position_embeddings", 2**31)  # the most that it can read
 
     @torch.no_grad()
     def complete(
@@ -82,7 +84,7 @@ class Decoder:
         room = max(1, min(max_new_tokens, self.positions - max(map(len, prompts))))
         writer = _Writer(len(prompts), self._stops, sampling, seeds, on_token, guides)
         with self.evaluating():
-            if self._is_stock:
+            if self._is_stock and min(map(min, prompts)) >= 0:  # `generate` can't take a picture's tokens
                 self._decode_with_generate(prompts, room, writer)
             else:
                 self._decode(prompts, room, writer)
@@ -110,20 +112,23 @@ class Decoder:
 
     @property
     def width(self) -> int:
-        return self._model.config.get_text_config().hidden_size
+        return self._config.hidden_size
 
     def can_branch(self, longest: int) -> bool:
         """Whether sequences of up to that length may lie in one row of a cache, kept apart by a mask."""
         return not self._is_stock and self._allows_gaps(longest)
 
     def new_cache(self) -> DynamicCache:
-        return new_cache(self._model.config, self._model.device)
+        return new_cache(self._config, self._model.device)
 
     @torch.no_grad()
-    def logits(self, cache: DynamicCache | None = None, **inputs: Any) -> Tensor:
+    def logits(self, rows: list[list[int]], positions: Any, cache: DynamicCache | None = None, **inputs: Any) -> Tensor:
         """Run one forward pass, within `evaluating`. Each list or array among its `inputs` is sent as a tensor."""
         self._announce_a_pass()
-        sent = {name: value if isinstance(value, int) else self._tensor(value) for name, value in inputs.items()}
+        sent = self._tokens(rows, positions)
+        if cache is None and "picture_places" not in sent:
+            del sent["position_ids"]  # which not every model takes
+        sent |= {name: value if isinstance(value, int) else self._tensor(value) for name, value in inputs.items()}
         if cache is None:
             return self._model(**sent, use_cache=False).logits
         return self._model(**sent, cache=cache, use_cache=True).logits
@@ -137,7 +142,7 @@ class Decoder:
             if (kept := writer.drop_finished_rows(tokens.device)) is not None:
                 tokens, mask, positions = _keep_rows(kept, cache, tokens, mask, positions)
             mask, positions = pad(mask, (0, 1), value=1), positions + 1
-            logits = self._forward(tokens, mask, positions, cache)
+            logits = self._forward({"input_ids": tokens, "position_ids": positions}, mask, cache)
 
     def _read_prompts(self, prompts: list[list[int]], room: int) -> tuple[Tensor, DynamicCache, Tensor, Tensor]:
         """Return each row's first logits, the cache, the mask over the cache, and each row's last position.
@@ -148,21 +153,22 @@ class Decoder:
         allows_gaps = self._allows_gaps(len(distinct[0]) + room)
         shared = shared_length(distinct) if allows_gaps else 0
         cache = self.new_cache()
-        if shared:
-            prefix = self._tensor([prompts[0][:shared]])
-            self._forward(prefix, torch.ones_like(prefix), self._tensor([list(range(shared))]), cache)
         rests = [list(prompt[shared:]) for prompt in distinct]
         ids, mask = self._padded(rests)
-        positions = shared + (mask.cumsum(1) - 1).clamp(min=0)
         mask = pad(mask, (shared, 0), value=1)
+        if shared:
+            prefix = prompts[0][:shared]
+            self._forward(self._tokens([prefix], positions_of(prefix)[:-1]), mask[:1, :shared], cache)
+        own = [positions_of(prompt)[shared:-1] for prompt in distinct]
+        numbered = np.array([row[:1] * (len(own[0]) - len(row)) + row for row in own])
         held, start = 1, 0
         for rows, end in _passes(rests) if allows_gaps else [(len(rests), len(rests[0]))]:
             if shared or start:  # a row that joins copies the first: its mask hides all of that but the prefix
                 cache.reorder_cache(self._tensor([*range(held)] + [0] * (rows - held)))
-            part = (slice(rows), slice(start, end))
-            logits = self._forward(ids[part], mask[:rows, : shared + end], positions[part], cache)
+            tokens = self._tokens([row[start:end] for row in ids[:rows]], numbered[:rows, start:end])
+            logits = self._forward(tokens, mask[:rows, : shared + end], cache)
             held, start = rows, end
-        positions = positions[:, -1:]
+        positions = self._tensor(numbered[:, -1:])
         places = [distinct.index(tuple(prompt)) for prompt in prompts]
         if places != list(range(len(prompts))):
             logits, mask, positions = _keep_rows(self._tensor(places), cache, logits, mask, positions)
@@ -170,12 +176,16 @@ class Decoder:
 
     def _allows_gaps(self, longest: int) -> bool:
         """Whether padding may stand in the middle of a row. What stands in the way of packing forbids that too."""
-        return fast_path.predict_fast_path(self._model.config, longest).packing
+        return fast_path.predict_fast_path(self._config, longest, self._is_stock).packing
 
-    def _forward(self, ids: Tensor, mask: Tensor, positions: Tensor, cache: DynamicCache) -> Tensor:
+    def _tokens(self, rows: list[list[int]], positions: Any) -> dict[str, Any]:
+        """Return the model's inputs for some rows of ids, which may hold pictures, on its device."""
+        inputs = pictures.model_inputs(rows, positions)
+        return {name: one.to(self._model.device) if torch.is_tensor(one) else one for name, one in inputs.items()}
+
+    def _forward(self, tokens: dict[str, Any], mask: Tensor, cache: DynamicCache) -> Tensor:
         self._announce_a_pass()
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "cache": cache}
-        return self._model(**inputs, use_cache=True, logits_to_keep=1).logits[:, -1]
+        return self._model(**tokens, attention_mask=mask, cache=cache, use_cache=True, logits_to_keep=1).logits[:, -1]
 
     def _announce_a_pass(self, *_: Any) -> None:
         if self._in_step:
@@ -189,7 +199,7 @@ class Decoder:
         try:
             with base.register_forward_pre_hook(self._announce_a_pass):
                 self._model.generate(
-                    input_ids=ids,
+                    input_ids=self._tensor(ids),
                     attention_mask=mask,
                     max_new_tokens=room,
                     eos_token_id=self._stops,
@@ -201,11 +211,11 @@ class Decoder:
         finally:
             base.generation_config = own_config
 
-    def _padded(self, rows: list[list[int]]) -> tuple[Tensor, Tensor]:
+    def _padded(self, rows: list[list[int]]) -> tuple[list[list[int]], Tensor]:
         """Return the rows padded on the left, and the mask of their real tokens."""
         width = max(map(len, rows))
         ids = [[self._stops[0]] * (width - len(row)) + row for row in rows]
-        return self._tensor(ids), self._tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+        return ids, self._tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
 
     def _tensor(self, numbers: list[Any] | np.ndarray) -> Tensor:
         return torch.tensor(numbers, device=self._model.device)

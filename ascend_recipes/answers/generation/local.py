@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ascend_recipes.answers.generation.answers import Answer, Request
 from ascend_recipes.answers.generation.decoding import Completion, Decoder, Guide
 from ascend_recipes.answers.generation.sampling import GREEDY, Reasoning, Sampling
+from ascend_recipes.data.pictures.tokens import text_of
 
 _BATCHES_SORTED_TOGETHER = 32  # so many are held at a time, however many rows there are
 _FEWEST_TO_GROUP = 4  # requests with one system prompt, for them to get batches of their own
@@ -128,7 +129,7 @@ class _Draft:
 def read_completion(tokenizer: PreTrainedTokenizerBase, request: Request, completion: Completion) -> Answer:
     """Return the answer that a completion's tokens spell."""
     text, first = tokenizer.decode(completion.ids), 0
-    if tokenizer.decode(request.ids[-8:]).rstrip().endswith("<think>"):
+    if tokenizer.decode(text_of(request.ids[-8:])).rstrip().endswith("<think>"):
         text = "<think>" + text  # the prompt opened the reasoning
     if "</think>" in text:  # any wording of the reasoning will do, so its probability is left out
         end_of_reasoning = tokenizer.encode("</think>", add_special_tokens=False)[-1]

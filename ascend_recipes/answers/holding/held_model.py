@@ -17,6 +17,7 @@ from ascend_recipes.answers.holding.label_search import Branch, Detail, LabelSea
 from ascend_recipes.answers.holding.next_tokens import Ids, NextTokens, SharedPrefixes, WholeSequences
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.pictures.tokens import text_of
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.vocabulary import stop_ids
 
@@ -184,7 +185,7 @@ def _length_of_reasoning(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> 
 
 
 def _ends_reasoning(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> bool:
-    return tokenizer.decode(ids[-12:]).rstrip().endswith(_END_OF_REASONING)
+    return tokenizer.decode(text_of(ids[-12:])).rstrip().endswith(_END_OF_REASONING)
 
 
 def _continued(requests: list[Request], written: Mapping[int, list[int]]) -> list[Request]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ascend_recipes.answers.generation.decoding import Decoder, require_finite
+from ascend_recipes.data.pictures.tokens import positions_of, step_of
 
 Ids = tuple[int, ...]
 
@@ -92,7 +93,7 @@ class SharedPrefixes:
         continues_a_stretch = parent != _NO_TOKEN and parent == place - 1
         self._ids.append(token)
         self._parents.append(parent)
-        self._positions.append(0 if parent == _NO_TOKEN else self._positions[parent] + 1)
+        self._positions.append(0 if parent == _NO_TOKEN else self._positions[parent] + step_of(self._ids[parent]))
         self._stretch_starts.append(self._stretch_starts[parent] if continues_a_stretch else place)
         return place
 
@@ -104,8 +105,8 @@ class SharedPrefixes:
             own = [(place, token) for place, token in wanted if start <= place < end]
             read = sorted({place for place, _ in own}) or [start]
             logits = self._decoder.logits(
-                input_ids=[self._ids[start:end]],
-                position_ids=[self._positions[start:end]],
+                [self._ids[start:end]],
+                [self._positions[start:end]],
                 attention_mask=self._mask(start, end),
                 logits_to_keep=[place - start for place in read],
                 cache=self._cache,
@@ -150,7 +151,8 @@ class WholeSequences:
         first_read, width = _columns_read(batch)
         sequences, kept = [[*one.prompt, *one.answer] for one in batch], width - first_read
         padded = [ids + ids[-1:] * (width - len(ids)) for ids in sequences]
-        logits = self._decoder.logits(input_ids=padded, logits_to_keep=kept)[:, -kept:]
+        positions = [positions_of(ids)[:-1] for ids in padded]
+        logits = self._decoder.logits(padded, positions, logits_to_keep=kept)[:, -kept:]
         wanted = [
             (row * kept + len(one.prompt) - 1 + before - first_read, token)
             for row, one in enumerate(batch)

@@ -64,7 +64,7 @@ class EvalSet:
             elif samples.kind.model_answers:
                 self._add_prompt(row, sample)
             elif preferred := samples.kind.to_imitate(record):  # an answer that was rated as bad is not one to expect
-                self._add_questions(row, sample, preferred["messages"], record.get("tools"))
+                self._add_questions(row, sample, samples.source.located(preferred["messages"]), record.get("tools"))
             if worse := samples.kind.to_avoid(record):
                 self.rejected[row] = Answer.of(worse, record.get("tools"))
         expected = [question.expected.text for question in self.questions]
@@ -111,7 +111,7 @@ class EvalSet:
         skipped = () if is_tuned or self.may_reason else (NO_REASONING, REST_OF_NO_REASONING)
         skips = [chat_format.tokenizer.encode(text, add_special_tokens=False) for text in skipped]
         for number, question in enumerate(self.questions):
-            ids, end = self.samples[question.sample][question.sequence].input_ids.tolist(), question.start
+            ids, end = list(self.samples[question.sample][question.sequence].input_ids), question.start
             end += next((len(skip) for skip in skips if ids[end : end + len(skip)] == skip), 0)
             thinking = template.thinking_switch(bool(question.expected.reasoning)) if template else None
             yield Request(number, ids[:end], question.history, question.tools, thinking)

@@ -17,7 +17,7 @@ from ascend_recipes.answers.judging.eval_set import EvalSet
 from ascend_recipes.answers.judging.scores import Results, Scores
 from ascend_recipes.answers.judging.task import JSON, LABELS
 from ascend_recipes.base.console import UserError
-from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.answers import AnswerRows
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.data.samples.vocabulary import stop_ids
@@ -40,7 +40,7 @@ def automatic_score(flags: Namespace, data: Data, began_with: Mapping[str, Any])
     if began_with:
         score = began_with.get("metric_for_best_model", "loss")
         return Chosen(score, KEPT) if score != "loss" and data.heldout else None
-    if not (data.heldout and data.train.kind is ANSWERS and data.answer_set) or data.has_reasoning:
+    if not (data.heldout and isinstance(data.train.kind, AnswerRows) and data.answer_set) or data.has_reasoning:
         return None
     eval_set = EvalSet(data.heldout, data.labels)
     if eval_set.task.kind == LABELS:
@@ -75,7 +75,7 @@ class GeneratedScores:
 
     def measure(self, model: Any, args: TrainingArguments, step: int, piece_tokens: int, plain: bool) -> dict[str, Any]:
         """Return the scores by name. All ranks must call this, and each answers its share of the questions."""
-        requests = list(self._eval_set.requests(self._chat_format, is_tuned=self._starts_tuned or step > 0))
+        requests = self._eval_set.requests(self._chat_format, is_tuned=self._starts_tuned or step > 0)
         decoder = Decoder(model, stop_ids(self._tokenizer), plain, in_step=is_deepspeed_zero3_enabled())
         batching = Batching(_ROWS_AT_ONCE, _PIECES_IN_A_BATCH * piece_tokens)
         reasoning = Reasoning(Sampling.for_reasoning(model.generation_config.to_diff_dict()))
@@ -83,12 +83,13 @@ class GeneratedScores:
         answerer: Answerer = free
         if self._held_to:
             answerer = HeldModel(free, self._held_to, self._may_reason, Detail.BEST)
-        own = requests[args.process_index :: args.world_size]
-        arriving = answerer.answer(own, self._max_new_tokens)
+        numbers = range(len(self._eval_set.questions))
+        own = numbers[args.process_index :: args.world_size]
+        arriving = answerer.answer((one for one in requests if one.number in own), self._max_new_tokens)
         by_number = dict(iter(bar(args, "Answering", iterable=arriving, total=len(own), leave=False, delay=2)))
         decoder.wait_for_the_others()
         for of_a_rank in collectives.gather(by_number):
             by_number = by_number | of_a_rank
-        answers = [by_number[request.number] for request in requests]
+        answers = [by_number[number] for number in numbers]
         means = Scores(self._eval_set, Results(answers=answers)).means
         return {name: means[name] for name in self._names}

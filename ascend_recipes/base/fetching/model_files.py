@@ -220,6 +220,10 @@ def load_tokenizer(folder: str) -> PreTrainedTokenizerBase:
         for path in Path(folder).glob("*config.json"):
             json.loads(path.read_bytes())
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # A model for pictures keeps its template here. That in Qwen2.5-VL's tokenizer can't write one.
+        if not Path(folder, "chat_template.jinja").is_file():
+            of_the_processor = read_json(Path(folder, "chat_template.json")).get("chat_template")
+            tokenizer.chat_template = of_the_processor or tokenizer.chat_template
     if isinstance(tokenizer.chat_template, dict):
         tokenizer.chat_template = {name: makers_template(one) for name, one in tokenizer.chat_template.items()}
     elif tokenizer.chat_template:

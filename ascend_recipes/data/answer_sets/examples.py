@@ -16,6 +16,8 @@ def choose(records: Iterable[Record]) -> list[Record]:
         turns = [message for message in record.get("messages", []) if message["role"] != "system"][:2]
         if [turn["role"] for turn in turns] != ["user", "assistant"] or turns[1].keys() & {"tool_calls", "weight"}:
             continue
+        if "pictures" in turns[0]:  # without them, its answer would show how to invent one
+            continue
         answer = split_reasoning(turns[1])[1].strip()
         exchange = [{"role": "user", "content": turns[0]["content"]}, {"role": "assistant", "content": answer}]
         ranked.append((times_seen[answer], {"messages": exchange}))

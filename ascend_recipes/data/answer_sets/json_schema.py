@@ -105,3 +105,13 @@ class JsonShape:
         has_enough = texts.total >= max(_FEWEST_FOR_CHOICES, _ROWS_FOR_A_CHOICE * len(texts.counts))
         is_copied = 2 * texts.copied > texts.total
         return has_enough and min(texts.counts.values()) > 1 and not (is_copied or texts.why_open())
+
+
+def without_choices(schema: Schema) -> Schema:
+    """Return a schema in which each text may be any text."""
+    free = {key: value for key, value in schema.items() if key != "enum"}
+    if "items" in free:
+        free["items"] = without_choices(free["items"])
+    if "properties" in free:
+        free["properties"] = {key: without_choices(inner) for key, inner in free["properties"].items()}
+    return free

@@ -71,7 +71,7 @@ def split_step(
 
 def filler_for(samples: list[Sample]) -> Sequence:
     """Return two tokens that count for nothing, for a rank that has nothing to do but must join the others."""
-    tokens = samples[0][0].input_ids[:2] if samples else array("i", [0, 0])
+    tokens = array("i", [max(0, token) for token in samples[0][0].input_ids[:2]] if samples else [0, 0])
     return Sequence(tokens, tokens)
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from ascend_recipes.data.pictures.tokens import positions_of
+
 IGNORE = -100  # the label of a token that is not trained
 KEYS_FOR_EACH_TOKEN = 8  # each segment copies its whole path's keys and values, so those need a limit too
 MOST_SEGMENTS = 1_000  # that Ascend's fused attention takes in one call
@@ -23,7 +25,7 @@ class Side(IntEnum):
 class Sequence:
     """Tokens that the model reads in one go. Labels are unshifted, as transformers takes them."""
 
-    input_ids: array
+    input_ids: Any  # an array or, for a model that takes pictures, a list, which can hold a `PictureToken`
     labels: array
     # What an objective needs beside the tokens, such as an advantage or a reference's log-probabilities.
     extras: Mapping[str, Any] = field(default_factory=dict, compare=False)
@@ -34,7 +36,7 @@ class Sequence:
         return len(self.input_ids)
 
     @property
-    def inputs(self) -> array:
+    def inputs(self) -> Any:
         """The tokens that go through the model. The last one is only ever a target."""
         return self.input_ids[:-1]
 
@@ -42,6 +44,10 @@ class Sequence:
     def supervised(self) -> int:
         """The number of targets: tokens that are trained."""
         return len(self.labels) - 1 - self.labels[1:].count(IGNORE)
+
+    def positions(self, start: int, end: int) -> Iterable[int]:
+        """Return the positions of the tokens from `start` to `end`. Those of a picture's grid take fewer."""
+        return range(start, end) if isinstance(self.input_ids, array) else positions_of(self.input_ids[:end])[start:end]
 
     def target_offsets(self) -> list[int]:
         """Return the position of each target. The first token is never one, since nothing comes before it."""
@@ -90,7 +96,7 @@ class Piece:
         path = [*last_path[: shared - start], *range(len(self.input_ids), len(self.input_ids) + end - shared)]
         if end > shared:
             self.input_ids += sequence.input_ids[shared:end]
-            self.position_ids += range(shared, end)
+            self.position_ids += sequence.positions(shared, end)
             self.query_lengths.append(end - shared)
             self.key_lengths.append(len(path))
             self.key_index += path

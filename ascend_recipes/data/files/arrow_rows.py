@@ -54,12 +54,13 @@ def _rows(name: str, batches: Iterator[pa.RecordBatch], expansion: limits.Expans
     for batch in batches:
         decoded += _decoded_bytes(batch.columns)  # the stated sizes count a repeated text only once
         expansion.check(decoded)
+        has_bytes = "binary" in str(batch.schema.types)
         for value in batch.to_pylist():
-            number += 1
+            number, text = number + 1, str(_without_bytes(value) if has_bytes else value)
             try:
-                json_rows.check_limits(value, str(value))
+                json_rows.check_limits(value, text)
             except BadRow as fault:
-                yield Row(name, number, str(value), fault)
+                yield Row(name, number, text, fault)
             else:
                 yield Row(name, number, {column: _without_nulls(cell) for column, cell in value.items()})
 
@@ -77,6 +78,15 @@ def _decoded_bytes(arrays: list[pa.Array]) -> int:
         else:
             total += array.nbytes
     return total
+
+
+def _without_bytes(value: Any) -> Any:
+    """Return a value without the files in it, such as pictures, which the limit on a row's text is not for."""
+    if isinstance(value, dict):
+        return {key: _without_bytes(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_bytes, value))
+    return None if isinstance(value, bytes) else value
 
 
 def _without_nulls(value: Any) -> Any:

@@ -27,7 +27,7 @@ _ZIP, _PARQUET, _ARROW = b"PK\x03\x04", b"PAR1", b"\xff\xff\xff\xff"
 _NOT_DATA = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`, or download the file itself",
     rb"PK\x03\x04(?!(?s:.*)xl/workbook)": "a zip archive or a document. Unpack it, or save it as .xlsx or .docx",
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "a picture. Give the data as text, in JSONL, CSV or Excel",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "a picture. Give a sheet or JSONL that names it beside its answer",
     rb"Rar!|7z\xbc\xaf|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd|(?s:.{257})ustar": "an archive. Unpack it first",
 }
 _MARKUP = re.compile(r"\s*(<!--.*?-->\s*)?<(!doctype html|html|head|body|table|meta|\?xml)", re.IGNORECASE | re.DOTALL)
@@ -95,7 +95,7 @@ def _pages(path: Path, content: Content, data: bytes, encoding: str | None, noti
     kind = formats.kind_of(data, suffix(path)) or ""
     if kind == formats.WORD:
         with contextlib.suppress(zipfile.BadZipFile):  # which its reader reports
-            content.expansion.check_package(data, limits.WORD_TEXT)
+            content.expansion.check_package(io.BytesIO(data), limits.WORD_TEXT)
     source = _whole_text(content, limits.WEB_PAGE, encoding, notify) if kind == formats.HTML else data
     return formats.pages(content.name, kind, source, notify)
 
@@ -103,12 +103,24 @@ def _pages(path: Path, content: Content, data: bytes, encoding: str | None, noti
 def _rows(
     path: Path, content: Content, columns: Wanted, encoding: str | None, notify: Notify
 ) -> Generator[Row, None, None]:
-    name, data, expansion = content.name, _identifying_bytes(path, content), content.expansion
+    name, expansion = content.name, content.expansion
+    if (
+        content.start.startswith(_ZIP)
+        and not isinstance(content.stream, gzip.GzipFile)
+        and sheets.is_xlsx(content.stream)
+    ):
+        limits.PACKAGE.require_size(name, content.size)
+        yield from _reporting_damage(
+            name, "workbook", sheets.xlsx_rows(name, content.stream, expansion, columns, notify)
+        )
+        return
+    data = _identifying_bytes(path, content)
     if formats.kind_of(data, suffix(path)):
         text = io.StringIO("".join(page.markdown for page in _pages(path, content, data, encoding, notify)))
         yield from _lines(name, text) if columns.splits_at_lines else passages.cut(name, text)
     elif data.startswith(_ZIP):
-        yield from _reporting_damage(name, "workbook", sheets.xlsx_rows(name, data, expansion, columns, notify))
+        rows = sheets.xlsx_rows(name, io.BytesIO(data), expansion, columns, notify)
+        yield from _reporting_damage(name, "workbook", rows)
     elif data.startswith(sheets.OLD_OFFICE):
         yield from _reporting_damage(name, "workbook", sheets.xls_rows(name, data, expansion, columns, notify))
     elif data.startswith((_PARQUET, _ARROW)):

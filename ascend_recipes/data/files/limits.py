@@ -1,7 +1,6 @@
 """The limits on a file's size, by what reading its kind costs, and on how far a small file may expand."""
 
 import gzip
-import io
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -65,9 +64,9 @@ class Expansion:
                 "rows as plain JSONL or CSV."
             )
 
-    def check_package(self, data: bytes, kind: SizeLimit) -> None:
+    def check_package(self, file: BinaryIO, kind: SizeLimit) -> None:
         """Refuse an .xlsx or .docx whose parts are too large. `zipfile` reads no more of one than its stated size."""
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        with zipfile.ZipFile(file) as archive:
             parts = archive.infolist()
         self.check(sum(part.file_size for part in parts))
         is_never_read = ("/media/", "/embeddings/", "/fonts/")

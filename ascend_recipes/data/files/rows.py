@@ -3,7 +3,8 @@
 import enum
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 MAX_CHARACTERS = 5_000_000  # a long novel, or more than a million tokens
@@ -47,6 +48,24 @@ class Shown(str):
         return isinstance(self.value, str) and self.value.startswith("=")
 
 
+@dataclass(frozen=True)
+class Embedded:
+    """A picture inside a workbook, and what the sheet does to it as it shows it."""
+
+    content: bytes = field(repr=False)
+    cropped: tuple[float, ...] = (0, 0, 0, 0)  # the shares that are cut off on the left, top, right and bottom
+    mirrored: tuple[bool, ...] = (False, False)  # from left to right, and from top to bottom
+    degrees: float = 0  # clockwise
+    cell: str = ""
+
+    def __str__(self) -> str:
+        return f"the picture in cell {self.cell}"
+
+
+class PictureCell(list[str | Embedded]):
+    """A table's cell in a column of pictures: those that lie in it, or else its text. It may have neither."""
+
+
 class Role(enum.Enum):
     """What a row is to its table."""
 
@@ -68,3 +87,4 @@ class Row:
     # Only a reader that keeps every row gives these two.
     stored: dict[str, str] | None = None  # a table's cells by column, with nothing trimmed
     role: Role = Role.DATA
+    folder: Path = Path()  # of its file, for a reader of pictures

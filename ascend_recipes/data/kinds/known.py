@@ -11,6 +11,7 @@ _DEFINED_AT = (
     "ascend_recipes.data.kinds.answers:ANSWERS",
     "ascend_recipes.data.kinds.preferences:PREFERENCES",
     "ascend_recipes.data.kinds.prompts:PROMPTS",
+    "ascend_recipes.data.kinds.pictures:PICTURES",
 )
 KINDS: dict[str, RowKind] = {kind.name: kind for kind in map(pkgutil.resolve_name, _DEFINED_AT)}
 

@@ -28,6 +28,7 @@ class RowKind:
     # The model writes the answers that it is trained on. It may reason freely, and a row's own answer is no target.
     model_answers: ClassVar[bool] = False
     one_answer_is_right: ClassVar[bool] = True  # so that two labels for one question are a conflict
+    has_pictures: ClassVar[bool] = False  # so that the tokenizer needs a picture format, and the model its tower
 
     # The Arrow type, by name, of each value that `encode` puts into a `Span`'s `stored`.
     stored_fields: ClassVar[Mapping[str, str]] = {}

@@ -1,8 +1,8 @@
 """The cache of prepared data, which is kept within a bound.
 
-An entry is a prepared folder, named by a hash. Whoever opens, builds or removes it first takes the lock file beside it.
-For as long as a process uses it, that process also holds a shared lock on its manifest, whose time is that of the last
-use. The system frees both locks when a process dies.
+An entry is a prepared folder, or the features of pictures, named by a hash. Whoever opens, builds or removes it first
+takes the lock file beside it. For as long as a process uses it, that process also holds a shared lock on its manifest,
+whose time is that of the last use. The system frees both locks when a process dies.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ import datasets
 from filelock import FileLock
 
 from ascend_recipes import LIBRARY
+from ascend_recipes.base import private
 from ascend_recipes.base.console import say, size
 from ascend_recipes.data.files.sources import MANIFEST
 
@@ -30,7 +31,7 @@ MAX_ENTRIES = 200
 
 _KEY = re.compile(r"[0-9a-f]{32}")  # whatever has another name is not ours, and is left alone
 # The libraries that decide a file's text or its tokens.
-_LIBRARIES = """charset-normalizer cssselect2 jinja2 openpyxl pyarrow pypdfium2 selectolax
+_LIBRARIES = """charset-normalizer cssselect2 jinja2 openpyxl pillow pyarrow pypdfium2 selectolax
     tinycss2 tokenizers transformers xlrd"""
 
 
@@ -51,6 +52,22 @@ def hold(entry: Path, user: object) -> None:
     with contextlib.suppress(OSError):  # whoever can't lock or write here can't remove anything either
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         os.utime(descriptor)
+
+
+def open_for_files(entry: Path, user: object) -> None:
+    """Make an entry that `user` adds files to, if need be, and keep it from removal while that lives."""
+    private.make_folder(root())
+    with lock(entry):
+        private.make_folder(entry)
+        (entry / MANIFEST).touch()
+        # At exit, the last to be registered runs first: the entry is let go of, and then goes if it is too large.
+        weakref.finalize(user, _trim_if_possible)
+        hold(entry, user)
+
+
+def _trim_if_possible() -> None:
+    with contextlib.suppress(OSError):
+        trim()
 
 
 def remove_leftovers() -> None:
@@ -93,7 +110,7 @@ def _complete_entries() -> Iterator[tuple[int, int, Path]]:
     """Yield the time of last use, the bytes and the path of each entry that has been built."""
     for entry in _entries():
         with contextlib.suppress(OSError):  # it has no manifest, or is being removed
-            yield (entry / MANIFEST).stat().st_mtime_ns, sum(file.stat().st_size for file in entry.iterdir()), entry
+            yield (entry / MANIFEST).stat().st_mtime_ns, sum(file.lstat().st_size for file in entry.rglob("*")), entry
 
 
 def _remove(entry: Path) -> None:
@@ -111,6 +128,11 @@ def key(paths: list[Path], manifest: dict[str, Any], encoders_folder: Path) -> s
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]
+
+
+def hash_of_the_code(*folders: Path) -> str:
+    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _library_versions() -> dict[str, str]:

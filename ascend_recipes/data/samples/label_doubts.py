@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from itertools import combinations
 
 from ascend_recipes.base.console import count, some
+from ascend_recipes.data.pictures.in_messages import pictures_in
 from ascend_recipes.data.samples.samples import Samples
 from ascend_recipes.data.schemas.answer_text import split_reasoning
 
@@ -76,6 +77,7 @@ def _conflicts(samples: Samples) -> list[str]:
     for line, record in zip(rows.lines.tolist(), rows.records(), strict=True):
         if messages := json.loads(record).get("messages"):
             prompt = hash(tuple(" ".join(message["content"].split()) for message in messages[:-1]))
+            prompt ^= hash(str(pictures_in(messages)))
             first_lines[prompt].setdefault(split_reasoning(messages[-1])[1].strip(), line)
 
     def place(line: int) -> str:

@@ -19,18 +19,24 @@ from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, first_line, say
+from ascend_recipes.base.progress_bar import ProgressBar
 from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
 from ascend_recipes.data.files.sources import MANIFEST
 from ascend_recipes.data.kinds.known import kind_in
 from ascend_recipes.data.kinds.row_kind import RowKind
+from ascend_recipes.data.pictures import formats, in_messages, store
+from ascend_recipes.data.pictures.formats import PictureFormat
+from ascend_recipes.data.pictures.store import PictureStore
+from ascend_recipes.data.pictures.tokens import Picture
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.reading import Entry
-from ascend_recipes.data.samples import arrow_files, cache, vocabulary
+from ascend_recipes.data.samples import arrow_files, cache, picture_files, vocabulary
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.mapped_table import MappedTable
 from ascend_recipes.data.samples.questions import Questions
 from ascend_recipes.data.schemas.columns import Columns
+from ascend_recipes.data.schemas.records import Message
 
 # Version 2 added preferences and prompts. In version 3, an empty reasoning block is part of the prompt.
 FORMAT_VERSION = 3
@@ -52,6 +58,21 @@ class Prepared:
     @functools.cached_property
     def kind(self) -> RowKind:
         return kind_in(self.manifest["settings"])
+
+    @functools.cached_property
+    def picture_format(self) -> PictureFormat | None:
+        return formats.recorded_in(self.manifest["settings"])
+
+    def pictures_of(self, record: dict[str, Any]) -> list[Picture]:
+        """Return a record's pictures, in order, as the model gets them."""
+        stored, picture_format = in_messages.pictures_in(record.get("messages", ())), self.picture_format
+        return [picture_format.picture(one, self.folder / store.FOLDER) for one in stored] if picture_format else []
+
+    def located(self, messages: list[Message]) -> list[Message]:
+        """Return a record's messages with all that it takes to read their pictures."""
+        if not self.picture_format:
+            return messages
+        return in_messages.located(messages, self.folder / store.FOLDER, self.picture_format)
 
     @functools.cached_property
     def starts_row(self) -> np.ndarray:
@@ -106,7 +127,7 @@ def load(names: list[str], options: ReadOptions, chat_format: ChatFormat, heldou
     tokenizer, closes_reasoning = chat_format.tokenizer, options.closes_reasoning
     if closes_reasoning is None:
         closes_reasoning = not options.kind.model_answers
-    settings = {name: getattr(options, name) for name in _SETTINGS}
+    settings, of_pictures = {name: getattr(options, name) for name in _SETTINGS}, {}
     if folder := sources.prepared_folder(names):
         prepared = open_folder(folder)
         if folder.resolve().parent == cache.root().resolve():  # an entry of the cache, given by its path
@@ -121,7 +142,12 @@ def load(names: list[str], options: ReadOptions, chat_format: ChatFormat, heldou
         write_records = functools.partial(_copy_records, prepared)
     else:
         paths, longest_allowed = sources.find(names, heldout, options.hub), options.longest_allowed
-        write_records = functools.partial(_write_records, paths, options)
+        pictures = PictureStore(options.image_dir)
+        if options.kind.has_pictures:
+            of_pictures = {"pictures": picture_files.hash_of_the_rows(paths, options, pictures)}
+        write_records = functools.partial(_write_records, paths, options, pictures)
+    if options.kind.has_pictures:
+        settings |= formats.as_settings(formats.of(tokenizer))
     manifest = {
         "format_version": FORMAT_VERSION,
         "model": options.model,
@@ -129,6 +155,7 @@ def load(names: list[str], options: ReadOptions, chat_format: ChatFormat, heldou
         "settings": settings | {"reads": options.kind.name, "closes_reasoning": closes_reasoning},
         "longest_allowed": longest_allowed,
         "data_version": options.data_version,
+        **of_pictures,
     }
     try:
         return _cached(paths, manifest, write_records, chat_format)
@@ -168,6 +195,11 @@ def require_same_system_and_tools(prepared: Prepared, options: ReadOptions) -> N
 
 def _require_match(prepared: Prepared, options: ReadOptions, tokenizer: PreTrainedTokenizerBase) -> None:
     manifest = prepared.manifest
+    if prepared.kind is options.kind and prepared.picture_format not in (None, formats.of(tokenizer)):
+        raise UserError(
+            f"{prepared.folder} was prepared for pictures of another size, or for another model. Give the --model "
+            f"and the --max_image_tokens that it was prepared with, {_OR_PREPARE_AGAIN}."
+        )
     if manifest["tokenizer"] != vocabulary.fingerprint(tokenizer):
         raise UserError(
             f"{prepared.folder} was prepared with the tokenizer of {manifest['model']}, which differs from this "
@@ -236,12 +268,18 @@ def _build(folder: Path, manifest: dict[str, Any], write_records: _RecordWriter,
         raise
 
 
-def _write_records(paths: list[Path], options: ReadOptions, path: Path, notices: list[str]) -> bool:
+def _write_records(
+    paths: list[Path], options: ReadOptions, pictures: PictureStore, path: Path, notices: list[str]
+) -> bool:
     """Write every row's entry to `path`, and return whether any row is a conversation.
 
     Data with too many bad rows is refused here, before the slow tokenising.
     """
-    bad, rows, has_chats = arrow_files.write_entries(path, reading.entries(paths, options, notices.append))
+    pictures.folder = path.parent / store.FOLDER
+    entries = reading.entries(paths, options, notices.append, pictures)
+    if options.kind.has_pictures:
+        entries = iter(ProgressBar(entries, "Checking the pictures", unit=" rows", leave=False, delay=2))
+    bad, rows, has_chats = arrow_files.write_entries(path, entries)
     reading.require_usable(bad, rows, options.max_bad_fraction, notices)
     return has_chats
 

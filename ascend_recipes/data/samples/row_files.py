@@ -69,6 +69,7 @@ class EarlierRun:
     labels: dict[str, int] = field(default_factory=dict)
     answers_without_reasoning: bool = False
     ignored_columns: str = ""  # as `--columns ignore=` names them
+    max_image_tokens: int | None = None
     answer_set: AnswerSet | None = None  # None for a model that no run of ours has tuned
 
     @classmethod
@@ -86,6 +87,7 @@ class EarlierRun:
             rows.get("labels") or {},
             bool(settings.get("closes_reasoning") and rows.get("has_chats") and not rows.get("mostly_reasons")),
             (settings.get("columns") or {}).get("ignore", ""),
+            settings.get("max_image_tokens"),
             AnswerSet.of_a_summary(rows) if summary else None,
         )
 

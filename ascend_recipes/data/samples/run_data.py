@@ -15,13 +15,14 @@ import numpy as np
 from ascend_recipes.base import private
 from ascend_recipes.base.console import UserError, count, say, some
 from ascend_recipes.data import reading
-from ascend_recipes.data.answer_sets import answer_set, examples
+from ascend_recipes.data.answer_sets import answer_set, examples, json_schema
 from ascend_recipes.data.answer_sets.answer_set import ANY_JSON, AnswerSet
 from ascend_recipes.data.files import sources
 from ascend_recipes.data.kinds import encoded
+from ascend_recipes.data.pictures import in_messages, store
 from ascend_recipes.data.read_options import DATA_VERSION, ReadOptions
 from ascend_recipes.data.reading import Entry
-from ascend_recipes.data.samples import label_doubts, labels, lengths, prepared, row_files, splitting
+from ascend_recipes.data.samples import label_doubts, labels, lengths, picture_files, prepared, row_files, splitting
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.row_files import EarlierRun
 from ascend_recipes.data.samples.samples import Samples
@@ -92,6 +93,8 @@ class Data:
     def _json_answers(self) -> AnswerSet:
         """Return the set of JSON answers. The rows of a run that continues another may show only part of it."""
         own, earlier = answer_set.of_json(self.train.exchanges), self.start.answer_set
+        if own.schema and self.train.kind.has_pictures:  # a field that is read off a picture may hold anything
+            own = AnswerSet(schema=json_schema.without_choices(own.schema))
         if not own.schema or earlier is None or earlier.labels:
             return own
         if earlier.schema and all(map(earlier.allows, self.train.answers())):
@@ -131,6 +134,7 @@ class Data:
             "labels": self.labels,
             "answer_set": self.answer_set.describe(),
             "longest_answer": self.train.longest_answer(),
+            **(_about_pictures(self.train.records()) if self.train.kind.has_pictures else {}),
         }
 
     @cached_property
@@ -155,8 +159,11 @@ class Data:
 
     def write_rows(self, folder: Path) -> None:
         """Write the held-out rows, the files of `row_files` and, if rows were skipped, `rejected.jsonl`."""
+        records = self.heldout.records()
+        if self.heldout.kind.has_pictures:
+            records = picture_files.with_copies_in(folder, records, self.heldout.source.folder / store.FOLDER)
         with private.open_for_writing(folder / row_files.HELDOUT) as out:
-            out.writelines(record + "\n" for record in self.heldout.records())
+            out.writelines(record + "\n" for record in records)
         row_files.write_origins(folder, self.heldout.source.entries(self.heldout.rows().lines))
         row_files.write_questions(folder, np.concatenate([self.train.questions(), self.start.questions]))
         if self.has_exact_answers:
@@ -252,6 +259,7 @@ def _say_if_few_are_held_out(data: Data, samples: Samples, fraction: float | Non
         say(f"{how_many}, since the earlier run trained on the other questions. Give new ones as --eval_data.")
     else:
         cause = "there are too few different questions" if data.has_chats else "there is too little text"
+        cause += ", or too many rows have a picture in common" if samples.kind.has_pictures else ""
         say(f"{how_many}, because {cause}.")
 
 
@@ -297,6 +305,19 @@ def usable(
     if advice:
         say(advice)
     return samples, rejected
+
+
+def _about_pictures(records: Iterable[str]) -> dict[str, Any]:
+    """Return the `most_pictures` of a row, and the `picture_question` that all ask, which is None if they differ."""
+    most, questions = 0, set()
+    for messages in (json.loads(record).get("messages", []) for record in records):
+        most = max(most, len(in_messages.pictures_in(messages)))
+        if first := next((message for message in messages if "pictures" in message), None):
+            asked = first["content"]
+            if len(first["pictures"]) == 1 and (at := first["pictures"][0]["at"]):
+                asked = f"{asked[:at]}<image>{asked[at:]}"
+            questions |= {asked} if len(questions) < 2 else set()
+    return {"most_pictures": most, "picture_question": questions.pop() if len(questions) == 1 else None}
 
 
 def shared_prompt(records: Iterable[str | bytes]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from ascend_recipes.data.batches.packing import IGNORE, Sample, Sequence
 from ascend_recipes.data.kinds.row_kind import RowKind, Stored
+from ascend_recipes.data.pictures.tokens import with_pictures
 from ascend_recipes.data.samples import labels, splitting
 from ascend_recipes.data.samples.prepared import Prepared
 
@@ -33,6 +34,11 @@ class Samples:
             for number, sequence in enumerate(sample):
                 stored = {name: line[name][number] for name in self.kind.stored_fields}
                 sample[number] = replace(sequence, extras=self.kind.extras(stored))
+        if picture_format := self.source.picture_format:
+            record = self.source.table.line(int(self.lines[index]), ["record"])["record"]
+            pictures = self.source.pictures_of(json.loads(record or "{}"))  # a long text's later parts have none
+            placeholder = picture_format.placeholder
+            sample = [replace(one, input_ids=with_pictures(one.input_ids, placeholder, pictures)) for one in sample]
         if self.kind.model_answers:  # whatever judges those answers reads the row
             entry = next(self.source.entries(self.lines[[index]]))
             sample = [replace(sequence, extras={**sequence.extras, "entry": entry}) for sequence in sample]

@@ -9,6 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from ascend_recipes.base.fetching.model_files import read_json
+from ascend_recipes.data.pictures import formats
 
 _PLACEHOLDER = "\ufdd0"  # a Unicode noncharacter, so no template holds it
 _LEARNT_STOPS = "learnt_stop_tokens"  # the attribute that `also_stopping_on` sets
@@ -60,4 +61,5 @@ def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     """
     probe = tokenizer.encode("Don't  split 12345,\n\n这句话 or e\u0301!", add_special_tokens=False)
     facts = [sorted(tokenizer.get_vocab().items()), probe, tokenizer.chat_template, stop_tokens(tokenizer)]
+    facts += formats.as_settings(formats.of(tokenizer)).values()
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

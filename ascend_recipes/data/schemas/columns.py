@@ -17,10 +17,19 @@ from ascend_recipes.data.schemas.column_names import (
     only_choice,
 )
 from ascend_recipes.data.schemas.shapes import proposals, ratings
+from ascend_recipes.data.schemas.shapes.values import means_nothing
 
 _RULES = ("rating", "nothing", "ignore")  # the parts of `--columns` that choose no column to read
-PARTS = (*USUAL_NAMES, "winner", *_RULES)
-JOINABLE = ("prompt", "input", "response", "chosen", "candidates", "ignore")  # which several columns can make up
+PARTS = (*USUAL_NAMES, "winner", "image", *_RULES)
+JOINABLE = (
+    "prompt",
+    "input",
+    "response",
+    "chosen",
+    "candidates",
+    "image",
+    "ignore",
+)  # which several columns can make up
 
 _PREFERENCE = ("chosen", "rejected", "candidates", "winner")
 _CONVERSATION = ("messages", "system", "tools", *_PREFERENCE)
@@ -38,7 +47,7 @@ class Columns:
     It is what the file readers know as `Wanted`, and never changes. `Layouts` keeps the account of what was met.
     """
 
-    splits_at_lines = keeps_every_cell = keeps_every_row = False
+    splits_at_lines = keeps_every_cell = keeps_every_row = takes_pictures = False
     # For the messages about columns that are not known.
     usual_header = "question,answer"
     how_to_name = "name them with --columns prompt=NAME,response=NAME, or --columns text=NAME"
@@ -59,6 +68,18 @@ class Columns:
 
     def parts_by_column(self, names: Iterable[str]) -> dict[str, str]:
         return {column: part for part, choice in self.choices(names).items() for column in choice.columns}
+
+    def with_pictures_under(self, names: Iterable[str]) -> "Columns":
+        """Return the columns for a table that has pictures under these names."""
+        return self
+
+    def names_a_picture(self, cell: str) -> bool:
+        """Whether a cell is the path of a picture, or holds its bytes."""
+        return False
+
+    def names_nothing(self, cell: str) -> bool:
+        """Whether a cell is one of the ways to say that it is empty."""
+        return means_nothing(cell)
 
     def recognises(self, names: Iterable[str]) -> bool:
         """Whether these column names fit a schema."""

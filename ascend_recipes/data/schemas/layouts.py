@@ -11,7 +11,13 @@ from ascend_recipes.data.schemas.column_names import ColumnChoice, normalise
 from ascend_recipes.data.schemas.columns import Columns
 from ascend_recipes.data.schemas.shapes import paths, pictures, ratings
 
-_TITLES = {"prompt": "question", "response": "answer", "messages": "conversation", "chosen": "preferred answer"}
+_TITLES = {
+    "image": "picture",
+    "prompt": "question",
+    "response": "answer",
+    "messages": "conversation",
+    "chosen": "preferred answer",
+}
 
 
 @dataclass(frozen=True, eq=False)

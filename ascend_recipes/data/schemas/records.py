@@ -1,5 +1,6 @@
 """Turning a row in any known schema into a clean record: `{"messages": [...], "tools": [...]}` or `{"text": ...}`."""
 
+from pathlib import Path
 from typing import Any
 
 from ascend_recipes.base.console import UserError
@@ -43,6 +44,7 @@ class Cleaner:
     """Turns rows into records. `system` and `tools` are given to the conversations that have none of their own."""
 
     text_is_a_question = False  # and no document
+    folder = Path()  # of the file that the row at hand is from
 
     def __init__(self, columns: Columns, system: str | None = None, tools: list[dict[str, Any]] | None = None) -> None:
         self.columns, self.system, self.tools = columns, system, tools

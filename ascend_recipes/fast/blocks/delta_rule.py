@@ -156,12 +156,12 @@ def _comparison(rule: Rule, other: Rule, config: Any, tokens: int, key_heads: in
 
 def _checks(rule: Rule, model: PreTrainedModel) -> list[Check]:
     """Return the self-check against the plain recurrence, or none for a model that has no use for the rule."""
-    has_a_use = model.config.hidden_act == "silu" and _blocks_of(model)
-    return [_comparison(rule, _BY_RECURRENCE, model.config, TOKENS, 2, 2)] if has_a_use else []
+    has_a_use = model_parts.config_of(model).hidden_act == "silu" and _blocks_of(model)
+    return [_comparison(rule, _BY_RECURRENCE, model_parts.config_of(model), TOKENS, 2, 2)] if has_a_use else []
 
 
 def _benchmark_of_fla(model: PreTrainedModel, tokens: int) -> Check:
-    config = model.config
+    config = model_parts.config_of(model)
     return _comparison(
         _by_fla, _IN_PRODUCTS, config, tokens, config.linear_num_key_heads, config.linear_num_value_heads
     )

@@ -117,7 +117,7 @@ def _forward(block: Any, x: Tensor, chosen: Tensor, shares: Tensor, product: Cal
 
 def _checks(kernel: Kernel, model: PreTrainedModel) -> list[Check]:
     """Return checks at the model's own sizes, with an expert that no token chose."""
-    config, (stock, wrappers) = model.config, _unwrapped(blocks_of(model)[0])
+    config, (stock, wrappers) = model_parts.config_of(model), _unwrapped(blocks_of(model)[0])
     hidden, inner, counts = config.hidden_size, config.moe_intermediate_size, torch.tensor([30, 0, 1, TOKENS - 31])
 
     def plain(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

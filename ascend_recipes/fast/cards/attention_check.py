@@ -17,7 +17,7 @@ _Pair = tuple[int, int]
 
 def checks(kernel: Callable[..., Tensor], model: PreTrainedModel) -> list[Check]:
     """Return the kernel's checks at the model's own head sizes, or none if the model has no use for it."""
-    config, layer = model.config, model_parts.of(model).layers[0].self_attn
+    config, layer = model_parts.config_of(model), model_parts.of(model).layers[0].self_attn
     if not attention.is_packed(model) or config.attention_dropout:
         return []
     heads, size = _heads_and_size(model)
@@ -49,7 +49,7 @@ def benchmark(kernel: Callable[..., Tensor], model: PreTrainedModel, tokens: int
 
 
 def _heads_and_size(model: PreTrainedModel) -> tuple[_Pair, _Pair]:
-    config, layer = model.config, model_parts.of(model).layers[0].self_attn
+    config, layer = model_parts.config_of(model), model_parts.of(model).layers[0].self_attn
     size = (layer.qk_head_dim, layer.v_head_dim) if hasattr(layer, "v_head_dim") else (layer.head_dim,) * 2
     return (config.num_attention_heads, config.num_key_value_heads), size
 

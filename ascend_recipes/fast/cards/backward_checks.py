@@ -48,7 +48,7 @@ def loss_is_sound(model: PreTrainedModel, device: torch.device, dtype: torch.dty
     """Whether the model's head can use the loss's own backward, and that passes its check on every rank."""
     if not loss.has_own_backward(model_parts.of(model).head, dtype):
         return False
-    return passes_self_check(LOSS, [loss_check(model.config.vocab_size, dtype)], device, dtype)
+    return passes_self_check(LOSS, [loss_check(model_parts.config_of(model).vocab_size, dtype)], device, dtype)
 
 
 def lora_check(width: int, rate: float, dtype: torch.dtype, adds_in_products: bool = True) -> Check:

@@ -22,7 +22,7 @@ from ascend_recipes.fast.families import WITH_LEAN_LAYER
 
 def operators_for(model: PreTrainedModel) -> Mapping[str, Operator]:
     """Return the operators to try for a model whose family brings none of its own."""
-    return OPERATORS if model.config.model_type in WITH_LEAN_LAYER else {}
+    return OPERATORS if model_parts.config_of(model).model_type in WITH_LEAN_LAYER else {}
 
 
 def _torch_npu() -> ModuleType:
@@ -56,7 +56,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _rms_norm_checks(model: PreTrainedModel) -> list[Check]:
-    config, epsilon = model.config, model.config.rms_norm_eps
+    config, epsilon = model_parts.config_of(model), model_parts.config_of(model).rms_norm_eps
     layer = model_parts.of(model).layers[0].self_attn
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
@@ -70,9 +70,9 @@ def _rms_norm_checks(model: PreTrainedModel) -> list[Check]:
 
 def _rms_norm_benchmark(model: PreTrainedModel, tokens: int) -> Check:
     def with_a_frozen_weight(norm: kernels.Kernel) -> kernels.Kernel:
-        return lambda x: norm(x, x.detach()[0], model.config.rms_norm_eps)
+        return lambda x: norm(x, x.detach()[0], model_parts.config_of(model).rms_norm_eps)
 
-    shape = (tokens, model.config.hidden_size)
+    shape = (tokens, model_parts.config_of(model).hidden_size)
     return Check(with_a_frozen_weight(rms_norm), with_a_frozen_weight(functions.plain_rms_norm), [shape])
 
 
@@ -97,7 +97,7 @@ def _rotary_checks(model: PreTrainedModel) -> list[Check]:
         cos, sin = (part.transpose(0, 1).to(x.device) for part in (angles.cos(), angles.sin()))
         return _rotate_tokens_first(x[0], cos, sin).transpose(0, 1)[None]
 
-    heads = sorted({model.config.num_attention_heads, model.config.num_key_value_heads})
+    heads = sorted({model_parts.config_of(model).num_attention_heads, model_parts.config_of(model).num_key_value_heads})
     return [Check(way, plain, [(1, TOKENS, count, size)]) for way in (fast, fast_with_tokens_first) for count in heads]
 
 
@@ -109,7 +109,11 @@ def _rotary_benchmark(model: PreTrainedModel, tokens: int) -> Check:
 
         return rotate
 
-    shape = (tokens, model.config.num_attention_heads, model_parts.of(model).layers[0].self_attn.head_dim)
+    shape = (
+        tokens,
+        model_parts.config_of(model).num_attention_heads,
+        model_parts.of(model).layers[0].self_attn.head_dim,
+    )
     return Check(with_kernel(_rotate_tokens_first), with_kernel(None), [shape])
 
 
@@ -168,7 +172,7 @@ def _install_swiglu(model: PreTrainedModel) -> None:
 def _swiglu_checks(model: PreTrainedModel) -> list[Check]:
     shape = (1, TOKENS, _first_mlp(model).gate_proj.out_features)
     check = Check(_swiglu, lambda gate, up: silu(gate) * up, [shape, shape])
-    return [check] if model.config.hidden_act == "silu" else []
+    return [check] if model_parts.config_of(model).hidden_act == "silu" else []
 
 
 def _adamw_update(weight: Tensor, *gradients: Tensor, fused: bool) -> Tensor:

@@ -42,7 +42,7 @@ class Family:
     ) -> FastPath:
         """Switch the family's fast path on, in place, as `fast_path.enable` does."""
         base = model_parts.base_of(model)
-        self.adjust_config(base.config)
+        self.adjust_config(model_parts.config_of(base))
         operators = self.operators(base, device) if device else None
         fast = fast_path.enable(model, longest, plain, device, choices, operators, self.pads_pieces)
         self.prepare_blocks(base, plain, device)

@@ -1,5 +1,6 @@
 """Where LoRA goes. Given a bare `up_proj` or `all-linear`, PEFT would add the routed experts and the router itself."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -56,6 +57,20 @@ def choose(model: PreTrainedModel, wanted: str | list[str], routed_too: bool) ->
                 f"half of a name will do.{routed}"
             )
     return LoraTargets.as_recorded(sorted(chosen))
+
+
+def in_the_text_model(model: PreTrainedModel, targets: LoraTargets) -> LoraTargets:
+    """Return the same targets as a pattern. By their names alone, PEFT would find layers in a vision tower too."""
+    if isinstance(targets.layers, str) and targets.layers != ALL:
+        return targets
+    known = _linear_layers(model)
+    names = sorted(known) if targets.layers == ALL else targets.layers
+    if unknown := [name for name in names if not any(f".{one}".endswith(f".{name}") for one in known)]:
+        raise UserError(
+            f"--lora_targets: the text model's layers have no {unknown[0]}. They have {', '.join(sorted(known))}."
+        )
+    layers = rf"model\.(language_model\.|text_model\.)?layers\.\d+\.(.+\.)?({'|'.join(map(re.escape, names))})"
+    return LoraTargets(layers, targets.experts)
 
 
 def _linear_layers(model: PreTrainedModel) -> set[str]:

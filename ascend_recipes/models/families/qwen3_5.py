@@ -1,4 +1,4 @@
-"""Dense Qwen3.5, in which three of every four layers have linear attention. Its vision tower is never loaded."""
+"""Dense Qwen3.5, in which three of every four layers have linear attention. For text, its tower is not loaded."""
 
 import functools
 import importlib
@@ -67,7 +67,7 @@ class Qwen35(Family):
             delta_rule.keep_unchecked_kernels_out(model)
 
     def prepare_saving(self, model: PeftModel, base_folder: str) -> None:
-        if weight_names.is_beside_a_tower(base_folder):
+        if weight_names.is_beside_a_tower(base_folder) and not weight_names.has_a_tower(model):
             patches.bind(model, "save_pretrained", _save_beside_a_tower)
 
 
@@ -86,7 +86,10 @@ def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _norm_checks(model: PreTrainedModel) -> list[Check]:
-    config, stock = model.config, type(model_parts.of(model).decoder.norm)(1, model.config.rms_norm_eps)
+    config, stock = (
+        model_parts.config_of(model),
+        type(model_parts.of(model).decoder.norm)(1, model_parts.config_of(model).rms_norm_eps),
+    )
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         return torch.func.functional_call(stock, {"weight": weight}, x)

@@ -9,9 +9,11 @@ from typing import Any
 from ascend_recipes.base.console import count, say
 from ascend_recipes.base.fetching.model_files import read_json
 from ascend_recipes.data.batches.sampler import samples_in_a_step
+from ascend_recipes.data.pictures import formats
 from ascend_recipes.data.read_options import DATA_VERSION, ReadOptions
 from ascend_recipes.data.samples import lengths, run_data
 from ascend_recipes.data.samples.chat_format import ChatFormat
+from ascend_recipes.data.samples.row_files import EarlierRun
 from ascend_recipes.data.samples.run_data import Data
 from ascend_recipes.runs.folder import checkpoint, resuming
 from ascend_recipes.runs.options.recipe_flags import Flags
@@ -41,6 +43,14 @@ def step_cards(flags: Namespace, cards: int, recorded: Mapping[str, Any]) -> int
         return 1
     is_the_same_command = recorded.get("step size") == samples_in_a_step(flags)
     return recorded.get("world_size", cards) if is_the_same_command else cards
+
+
+def max_image_tokens(flags: Namespace, recorded: Mapping[str, Any]) -> int:
+    """Return the flag or, if it is `auto`, what the stopped run or the start was trained with, or else the usual."""
+    if flags.max_image_tokens != "auto":
+        return flags.max_image_tokens
+    earlier = recorded.get("max_image_tokens") or EarlierRun.at(flags.adapter or flags.model).max_image_tokens
+    return earlier or formats.USUAL_TOKENS
 
 
 def say_if_on_other_cards(flags: Namespace, cards: int, step_cards: int) -> None:

@@ -35,7 +35,7 @@ OBJECTIVE_CLASS = "class of objective"  # a further setting, since a subclass ma
 NEXT_TOKEN = "next_token"  # the objective of a checkpoint that names none
 # What a marker means if it lacks the key.
 _WHERE_UNSTATED = {"quantize": "none", "adapter": "", "ZeRO stage": 0, "objective": NEXT_TOKEN, "yarn_factor": None}
-_WHERE_UNSTATED |= {"lora_variant": "plain", "add_tokens": None, "tokens_per_step": None}
+_WHERE_UNSTATED |= {"lora_variant": "plain", "add_tokens": None, "tokens_per_step": None, "max_image_tokens": None}
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Tuning:
     lora_variant: str | None = None
     add_tokens: list[str] | None = None
     tokens_per_step: int | None = None
+    max_image_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class RunIdentity:
         }
         if tuning.objective != NEXT_TOKEN:  # or release 0.1, which lacks the key, could not read the marker
             settings["objective"] = tuning.objective
-        for name in ("yarn_factor", "lora_variant", "add_tokens", "tokens_per_step"):
+        for name in ("yarn_factor", "lora_variant", "add_tokens", "tokens_per_step", "max_image_tokens"):
             if (value := getattr(tuning, name)) and value != _WHERE_UNSTATED[name]:
                 settings[name] = value
         further = {

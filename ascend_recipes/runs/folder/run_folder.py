@@ -19,7 +19,7 @@ _WRITTEN = [  # what a run may write into its folder, beside the marker
     *("heldout_origins.jsonl", "trained_questions.npy", "checkpoint-*", "runs", "training_args.bin"),
     *("choices.json", "choices.tmp", "rewards.png", "serve.sh", "serving_template.jinja", "rollouts.jsonl"),
     *("rollout_adapters", "rollout_server", "training_examples.jsonl", ".resuming", "under_way.*"),
-    *("answer_labels.json", "answer_labels.gbnf", "answer_schema.json"),
+    *("answer_labels.json", "answer_labels.gbnf", "answer_schema.json", "heldout_pictures", "*processor_config.json"),
     *("README.md", "adapter_*", "config.json", "generation_config.json", "model*.safetensors*", "model-*-of-*"),
     *("tokenizer*", "chat_template.jinja", "chat_template.json", "additional_chat_templates"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model"),

@@ -38,6 +38,15 @@ def add_reading_flags(parser: Parser, skips_rows: bool = True) -> None:
     )
 
 
+def add_picture_flags(parser: Parser, with_size: bool = True) -> None:
+    """Add the flags for reading pictures. A tool that uses a run's model takes their size from that run."""
+    add = parser.group("data").add_argument
+    add("--image_dir", nargs="+", action="extend", metavar="DIR", help="where else the rows' pictures may lie")
+    if with_size:
+        text = "most tokens of a picture; a larger one is scaled down (auto is 1,280, or as the start was trained)"
+        add("--max_image_tokens", type=_length, default="auto", metavar="auto|N", help=text)
+
+
 def add_kind_flags(parser: Parser, kinds: Iterable[RowKind] = KINDS.values()) -> None:
     """Add the flags, such as --preferences, with which a tool reads rows as another recipe does."""
     for kind in kinds:

@@ -12,7 +12,7 @@ from ascend_recipes.base.fetching import adapter_config, clients
 from ascend_recipes.base.parser import Parser, number
 from ascend_recipes.data.files import sources
 from ascend_recipes.runs.options import automatic, foreign_flags, plan_flags, stock_flags
-from ascend_recipes.runs.options.flags import add_eval_fraction, add_model_flags, add_reading_flags
+from ascend_recipes.runs.options.flags import add_eval_fraction, add_model_flags, add_picture_flags, add_reading_flags
 
 Adjust = Callable[[Parser], object]
 # Given the name of a DeepSpeed config, the batch size and the number of cards, returns the flags that the config sets.
@@ -85,6 +85,8 @@ def _make_parser(description: str | None, defaults: Mapping[str, Any], adjust: A
     add("--eval_data", **paths, help="rows to evaluate on, in place of a held-out share")
     add_eval_fraction(parser.group("data"))
     add_reading_flags(parser)
+    if "max_image_tokens" in defaults:
+        add_picture_flags(parser)
     add_model_flags(parser)
     clients.add_flag(parser.group("model"))
 

@@ -10,12 +10,15 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
+from ascend_recipes.base.commands import quoted, tool
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import model_files, yarn
 from ascend_recipes.base.parser import Remembered, pick
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.kinds.known import kind_in
 from ascend_recipes.data.kinds.row_kind import RowKind
+from ascend_recipes.data.pictures import formats
+from ascend_recipes.data.pictures.formats import PictureFormat
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.samples import labels
 from ascend_recipes.data.samples.run_data import shared_prompt
@@ -63,6 +66,19 @@ class FinishedRun:
     @property
     def kind(self) -> RowKind:
         return kind_in(self.settings)
+
+    @functools.cached_property
+    def picture_format(self) -> PictureFormat | None:
+        """How it is given pictures, or None if it was trained on text alone."""
+        return formats.recorded_in(self.settings)
+
+    def refuse_pictures(self, what: str) -> None:
+        """Refuse a run that has learnt from pictures, for a result that could take none."""
+        if self.picture_format:
+            raise UserError(
+                f"{self.name} has learnt from pictures, and {what} holds no vision tower. Merge it, and serve that "
+                f"with vLLM: {tool('merge', quoted(self.folder), 'my-model')}"
+            )
 
     @property
     def closes_reasoning(self) -> bool:
@@ -178,7 +194,7 @@ class FinishedRun:
     def summary_once_merged(self) -> dict[str, Any]:
         """Return the contents of `MERGED_SUMMARY`, which name no file of the training data."""
         names = ["system", "tools", "max_length", "max_bad_fraction", "columns", "yarn_factor", "reads"]
-        names += ["closes_reasoning"]
+        names += ["closes_reasoning", *(["max_image_tokens", "picture_format"] if self.picture_format else [])]
         if self.kind.model_answers:  # a reward of the user's own is a path, and is left out
             are_scores = not any(":" in name for name in self.settings["reward"])
             names += ["max_new_tokens", "reward", "reward_weights"] if are_scores else ["max_new_tokens"]
@@ -190,7 +206,7 @@ class FinishedRun:
         }
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return model_files.load_tokenizer(str(self.folder))
+        return formats.attach(model_files.load_tokenizer(str(self.folder)), self.picture_format)
 
     def config_folder(self) -> Path:
         """Return the folder with the model's config: for an adapter, its base's. No weights are fetched."""
@@ -206,7 +222,7 @@ class FinishedRun:
         """Return the base model's own tokenizer, which lacks any tokens that the run added."""
         if self.has_lost_its_base:  # full tuning adds none
             return self.tokenizer()
-        return model_files.load_tokenizer(str(self.base_folder(weights=False)))
+        return formats.attach(model_files.load_tokenizer(str(self.base_folder(weights=False))), self.picture_format)
 
     def base_on_this_machine(self) -> Path | None:
         """Return the folder of the weights that it was trained from, if that takes no download."""

@@ -9,6 +9,9 @@ from ascend_recipes.base.commands import quoted, tool
 from ascend_recipes.base.console import UserError, first_line, say, some
 from ascend_recipes.base.fetching import model_files
 from ascend_recipes.data.files.sources import RUN_MARKER
+from ascend_recipes.data.kinds.pictures import PICTURES
+from ascend_recipes.data.pictures import formats
+from ascend_recipes.data.pictures.formats import PictureFormat
 from ascend_recipes.runs.folder import checkpoint, outputs
 from ascend_recipes.runs.results.finished_run import MERGED_SUMMARY, FinishedRun, refuse_named_kernels
 
@@ -30,8 +33,16 @@ def open_result(name: str, options: Namespace, moved_base: bool = True, or_any_m
     is_of_a_run = _is_checkpoint(folder) or any((folder / file).exists() for file in (RUN_MARKER, "summary.json"))
     if or_any_model and (folder / "config.json").is_file() and not is_of_a_run:
         say(f"{folder} does not tell how it was trained. If that was with --system or --tools, give them again.")
-        return FinishedRun(folder, folder, {"settings": {}}, str(folder), False, options.hub)
+        return FinishedRun(
+            folder, folder, {"settings": _settings_of_any_model(folder)}, str(folder), False, options.hub
+        )
     return _open_run(name, model, options.hub)
+
+
+def _settings_of_any_model(folder: Path) -> dict[str, Any]:
+    if model_files.read_json(folder / "config.json").get("model_type") not in formats.ONLY_WITH_A_TOWER:
+        return {}
+    return {"reads": PICTURES.name, **formats.as_settings(PictureFormat.of_a_model(folder, formats.USUAL_TOKENS))}
 
 
 def _open_run(name: str, model: str | None, hub: str | None) -> FinishedRun:

@@ -14,6 +14,7 @@ class ChatSettings:
     max_length: int = 2048
     answers_with_a_label: bool = False  # which a server should then not draw at random
     closes_reasoning: bool = True  # as `Template` takes it
+    most_pictures: int = 0  # in a training row
 
     @classmethod
     def of(cls, summary: dict[str, Any]) -> "ChatSettings":
@@ -24,7 +25,8 @@ class ChatSettings:
         mostly_reasons = rows.get("mostly_reasons", has_reasoning)
         max_length, is_a_label = settings.get("max_length") or 2048, bool(rows.get("labels")) and not has_reasoning
         closes_reasoning = bool(settings.get("closes_reasoning", not settings))  # a maker's model has no settings
-        return cls(system, tools, has_tools, has_reasoning, mostly_reasons, max_length, is_a_label, closes_reasoning)
+        of_the_answers = has_reasoning, mostly_reasons, max_length, is_a_label, closes_reasoning
+        return cls(system, tools, has_tools, *of_the_answers, rows.get("most_pictures", 0))
 
     def context_length(self, config: Any) -> int:
         """Return how many tokens a server should allow: room for a chat, but not the memory of the model's limit."""

@@ -13,6 +13,8 @@ from ascend_recipes.base.commands import tool
 from ascend_recipes.base.console import UserError
 from ascend_recipes.base.fetching import adapter_config, yarn
 from ascend_recipes.base.fetching.model_files import ModelSource
+from ascend_recipes.data.pictures import formats
+from ascend_recipes.data.pictures.formats import PictureFormat
 from ascend_recipes.data.samples.chat_format import ChatFormat, ChatTemplate
 from ascend_recipes.runs.serving import access, base_check, limits, template
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
@@ -62,6 +64,7 @@ version=$("$python" -c 'from importlib.metadata import version; print(version("v
 if [[ $version =~ ^0\.([0-9][0-9])\. ]] && [ "${{BASH_REMATCH[1]}}" -lt {minor} ]; then
   fail "vLLM $version has no class for Qwen3.5 without its vision tower. Install vLLM {first} or later."
 fi"""
+_PICTURES_IN_A_CHAT = 4
 _REASONING_PARSERS = {"<|im_start|>": "qwen3", "[gMASK]": "glm45"}  # by a mark in the chat template
 _W8A8_CHECK = """[ -n "$ascend_build" ] ||
   fail "These 8-bit weights are for vllm-ascend, which is not installed. On other cards, serve the run's merge.\""""
@@ -187,11 +190,25 @@ def _flags(folder: Path, served: ServedModel, config: Any) -> list[str]:
     except UserError:  # it learnt plain text, and is asked through the API of completions
         return flags
     flags.append(f"--enable-auto-tool-choice --tool-call-parser {_tool_parser(served.chat_format.tokenizer, trained)}")
+    if picture_format := formats.of(served.chat_format.tokenizer):
+        flags += _picture_flags(picture_format, chat_settings.most_pictures)
     flags += _reasoning_flags(served.chat_format, trained, chat_settings)
     with_defaults = template.for_vllm(served.chat_format, chat_settings)
     (folder / "serving_template.jinja").write_text(with_defaults, encoding="utf-8")
     flags.append('--chat-template "$here/serving_template.jinja"  # defaults to the prompt that was trained')
     return flags
+
+
+def _picture_flags(picture_format: PictureFormat, most_pictures: int) -> list[str]:
+    size = picture_format.settings["size"]
+    # transformers 4 takes the two areas only together, and only under these names.
+    limit = {"size": size} if picture_format.tile_tokens else picture_format.areas
+    in_a_request = {"image": max(most_pictures, _PICTURES_IN_A_CHAT), "video": 0}
+    return [
+        f"--mm-processor-kwargs '{json.dumps(limit)}'  # pictures at the size that was trained",
+        f"--limit-mm-per-prompt '{json.dumps(in_a_request)}'",
+        "--chat-template-content-format openai  # so that each picture stays at its place in the text",
+    ]
 
 
 def _tool_parser(tokenizer: PreTrainedTokenizerBase, trained: ChatTemplate) -> str:

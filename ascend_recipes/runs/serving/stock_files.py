@@ -1,12 +1,15 @@
 """Editing a model's own files, so that any program that loads the folder asks it as the run did."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
 from ascend_recipes.base.fetching.model_files import makers_template, read_json
+from ascend_recipes.data.pictures import formats
+from ascend_recipes.data.pictures.formats import PictureFormat
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.runs.serving import template
 from ascend_recipes.runs.serving.chat_settings import ChatSettings
@@ -17,6 +20,8 @@ _MAKERS = "makers_sampling"  # kept beside a classifier's settings, for a run th
 
 def write_for_a_run(folder: Path, chat_format: ChatFormat, summary: dict[str, Any], base: Path) -> None:
     """Edit the files of a run's own folder, which holds a tokenizer, and an adapter or a whole model."""
+    for path in base.glob("*processor_config.json") if formats.of(chat_format.tokenizer) else ():
+        shutil.copyfile(path, folder / path.name)
     carry_the_run(folder, chat_format, ChatSettings.of(summary))
     saved, makers = read_json(folder / "config.json"), read_json(base / "config.json")
     if saved and saved["model_type"] == makers["model_type"]:
@@ -31,6 +36,8 @@ def carry_the_run(folder: Path, chat_format: ChatFormat, chat_settings: ChatSett
     They replace those of an earlier run, whose merged model was this one's base.
     """
     write(folder / "generation_config.json", as_judged(folder, chat_settings))
+    if picture_format := formats.of(chat_format.tokenizer):
+        _limit_the_pictures(folder, picture_format)
     defaults = template.defaults(chat_format, chat_settings)
 
     def with_defaults(source: str) -> str:
@@ -45,6 +52,16 @@ def carry_the_run(folder: Path, chat_format: ChatFormat, chat_settings: ChatSett
         elif held:  # several, each with a name
             named = [one | {"template": with_defaults(one["template"])} for one in held]
             write(path, contents | {"chat_template": named})
+
+
+def _limit_the_pictures(folder: Path, picture_format: PictureFormat) -> None:
+    """Write the run's size of a picture into the processor's files. The maker's allows ten times the tokens."""
+    limit = {"size": picture_format.settings["size"]}
+    limit |= {"do_image_splitting": True} if picture_format.tile_tokens else picture_format.areas
+    if saved := read_json(folder / "preprocessor_config.json"):
+        write(folder / "preprocessor_config.json", saved | limit)
+    if "image_processor" in (saved := read_json(folder / "processor_config.json")):  # as transformers 5 saves it
+        write(folder / "processor_config.json", saved | {"image_processor": saved["image_processor"] | limit})
 
 
 def as_judged(folder: Path, chat_settings: ChatSettings) -> dict[str, Any]:

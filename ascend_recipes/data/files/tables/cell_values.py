@@ -1,14 +1,17 @@
 """What a person sees in each column of a row of data, and why such a row can't be used."""
 
+from dataclasses import replace
 from itertools import zip_longest
+from typing import Any
 
-from ascend_recipes.data.files.rows import ONLY_TEXT, WPS_PICTURE, BadRow, Shown
+from ascend_recipes.data.files.rows import ONLY_TEXT, WPS_PICTURE, BadRow, PictureCell, Shown
 from ascend_recipes.data.files.tables import omissions
 from ascend_recipes.data.files.tables.marks import Blanked, Marks, Place, Struck, Unformatted
 from ascend_recipes.data.files.tables.omissions import Omissions
 from ascend_recipes.data.files.wanted import HeaderError, Wanted
 
 _NOT_CALCULATED = "is a formula with no stored value; open the workbook in Excel or LibreOffice, and save it"
+_NOT_READ = "the file holds no picture that can be read from it; save it as .xlsx, or give the pictures' paths"
 _NOTICES = {Struck: omissions.STRUCK_TEXT, Blanked: omissions.BLANKED, Unformatted: omissions.UNFORMATTED}
 
 
@@ -32,6 +35,7 @@ class CellReader:
                 left_out.add(omissions.HIDDEN_COLUMN, name)
         self.used = {self.names.index(name): part for name, part in parts.items()}  # by the column's position
         self._met_pictures: set[Place] = set()
+        self._of_pictures = [position for position, part in self.used.items() if part == "image"]
 
     def visible(self, cells: list[str]) -> list[str]:
         """Return a row with its hidden columns empty."""
@@ -48,7 +52,35 @@ class CellReader:
 
     def fault(self, line: int, raw: list[str]) -> BadRow | None:
         """Return why a row can't be used: it has a picture, or needs a value that the workbook lacks."""
-        return self._picture(line, raw) or self._lacking_value(raw)
+        if not self._columns.takes_pictures:
+            return self._refusal_of_a_picture(line, raw) or self._lacking_value(raw)
+        with_pictures = {place.column for place in self._places_of_pictures(line, raw)}
+        return self._lacking_value(["" if position in with_pictures else cell for position, cell in enumerate(raw)])
+
+    def pictures(self, line: int, raw: list[str]) -> dict[str, Any]:
+        """Return the row's cells of pictures, by column. Raise `BadRow` for a picture that the file does not hold."""
+        if not self._columns.takes_pictures:
+            return {}
+        inside: dict[int, PictureCell] = {}
+        for place in sorted(set(self._places_of_pictures(line, raw)), key=lambda place: place[::-1]):
+            if "image" in self._columns.named and place.column not in self._of_pictures:
+                self._met_pictures.discard(place)
+                continue
+            try:
+                if place not in self._marks.files:
+                    raise BadRow(_NOT_READ)
+                found = [replace(read(), cell=str(place)) for read in self._marks.files[place]]
+            except BadRow as fault:
+                raise BadRow(fault.reason, f"cell {place}") from None
+            inside.setdefault(place.column, PictureCell()).extend(found)
+        cells: dict[str, Any] = {}
+        for position in sorted({*inside, *self._of_pictures}):
+            text, name = "".join(raw[position : position + 1]).strip(), self._name_of(position)
+            if position in self._of_pictures:  # beside a picture, a text is only its name
+                cells[name] = inside.get(position) or PictureCell([text] if text else [])
+            else:
+                cells[f"{name} (picture)"] = inside[position]
+        return cells
 
     def is_struck_out(self, raw: list[str]) -> bool:
         """Whether all the text of a cell that plays a part is struck through."""
@@ -91,15 +123,16 @@ class CellReader:
                         cells[position] = cells[merge.left]
         return cells
 
-    def _picture(self, line: int, raw: list[str]) -> BadRow | None:
+    def _places_of_pictures(self, line: int, raw: list[str]) -> list[Place]:
+        """Return where the row has pictures that are neither hidden nor ignored."""
         places = self._marks.pictures.get(line, [])
         if "DISPIMG" in "".join(raw):
             places = places + [Place(line, position) for position, cell in enumerate(raw) if WPS_PICTURE.match(cell)]
-        if not places:
-            return None
         self._met_pictures.update(places)
-        places = [place for place in places if place.column not in self._hidden and not self._is_ignored(place.column)]
-        if not places:
+        return [place for place in places if place.column not in self._hidden and not self._is_ignored(place.column)]
+
+    def _refusal_of_a_picture(self, line: int, raw: list[str]) -> BadRow | None:
+        if not (places := self._places_of_pictures(line, raw)):
             return None
         detail = f"a picture in cell {places[0]}"
         if any(place.column in self.used for place in places):

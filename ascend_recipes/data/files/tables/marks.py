@@ -1,9 +1,10 @@
 """What a sheet shows or hides beside its texts. Rows count from 1, and columns from 0."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ascend_recipes.data.files.rows import Shown
+from ascend_recipes.data.files.rows import Embedded, Shown
 
 
 class Merge(NamedTuple):
@@ -36,6 +37,7 @@ class Marks:
     hidden_columns: set[int] = field(default_factory=set)
     merges: dict[int, list[Merge]] = field(default_factory=dict)  # by each row in which one stands
     pictures: dict[int, list[Place]] = field(default_factory=dict)  # likewise: one in a merged cell is in all its rows
+    files: dict[Place, list[Callable[[], Embedded]]] = field(default_factory=dict)  # what reads each of those
     drawings: list[Place] = field(default_factory=list)  # charts, text boxes and shapes
 
 

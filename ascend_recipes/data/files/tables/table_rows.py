@@ -128,10 +128,15 @@ class Table:
         if cells == [_FENCE] or not (cells or any(position < len(raw) for position in self._cells.used)):
             return row
         fault = fault or self._cells.fault(row.line, raw)
-        if not (cells or fault):
+        pictures = {}
+        try:
+            pictures = self._cells.pictures(row.line, raw)
+        except BadRow as unreadable:
+            fault = fault or unreadable
+        if not (cells or fault or any(pictures.values())):
             return row
         is_unread = fault and not self._header.columns.keeps_every_cell
-        value = " | ".join(raw) if is_unread else self._cells.by_name(row.line, cells)
+        value = " | ".join(raw) if is_unread else self._cells.by_name(row.line, cells) | pictures
         return Row(self._file, row.line, value, fault, number=row.number, stored=row.stored)
 
     def _no_data(self, row: Row, kind: Omission) -> Row:

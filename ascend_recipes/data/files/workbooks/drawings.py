@@ -3,13 +3,14 @@
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from openpyxl.packaging.relationship import get_dependents, get_rels_path
 from openpyxl.xml.functions import iterparse
 
 from ascend_recipes.data.files.tables.marks import Place
 from ascend_recipes.data.files.workbooks.grid import index_of_a_drawing
+from ascend_recipes.data.files.workbooks.pictures import Loader, WorkbookPictures
 
 EMU_IN_A_POINT = 12_700  # the unit of a drawing's offsets
 _FARTHEST = 2_000  # rows or columns, that an offset is followed through
@@ -40,18 +41,27 @@ def parts_of(archive: zipfile.ZipFile, sheet_part: str) -> list[str]:
     return [link.target for link in links if link.Type.endswith("/drawing") and link.target in names]
 
 
-def places(archive: zipfile.ZipFile, part: str, heights: Sizes, widths: Sizes) -> Iterator[tuple[Place, bool]]:
-    """Yield the cell in which each visible drawing starts, and whether it is a picture."""
+class Drawing(NamedTuple):
+    place: Place  # the cell in which it starts
+    is_a_picture: bool
+    files: list[Loader]
+    corner: tuple[float, float]  # its top left one, in rows and columns
+
+
+def visible(
+    archive: zipfile.ZipFile, part: str, heights: Sizes, widths: Sizes, pictures: WorkbookPictures
+) -> Iterator[Drawing]:
+    """Yield each drawing that is not hidden."""
     with archive.open(part) as source:
         for _, anchor in iterparse(source):
             if not anchor.tag.endswith(("CellAnchor", "absoluteAnchor")):
                 continue
             properties = anchor.find(".//{*}cNvPr")
             if properties is None or properties.get("hidden") not in ("1", "true"):
-                row = index_of_a_drawing(*_edges(anchor, heights, "row", "y"))
-                column = index_of_a_drawing(*_edges(anchor, widths, "col", "x"))
+                down, across = _edges(anchor, heights, "row", "y"), _edges(anchor, widths, "col", "x")
+                place = Place(index_of_a_drawing(*down) + 1, index_of_a_drawing(*across))
                 is_a_picture = any(anchor.find(f".//{{*}}{tag}") is not None for tag in ("pic", "blip"))
-                yield Place(row + 1, column), is_a_picture
+                yield Drawing(place, is_a_picture, pictures.in_a_drawing(part, anchor), (down[0], across[0]))
             anchor.clear()
 
 

@@ -20,6 +20,7 @@ from ascend_recipes.data.files.tables.marks import Merge, Place
 from ascend_recipes.data.files.workbooks import drawings, number_formats, shown
 from ascend_recipes.data.files.workbooks.drawings import EMU_IN_A_POINT, Sizes
 from ascend_recipes.data.files.workbooks.grid import Grid, Sheet, Texts
+from ascend_recipes.data.files.workbooks.pictures import Loader, WorkbookPictures
 from ascend_recipes.data.files.workbooks.shown import CellStyle, StyledText
 
 _STRING, _TEXT, _RUN, _FONT, _STRIKE, _POSITION = (
@@ -64,6 +65,10 @@ class _Workbook(ExcelReader):
         for number, style in enumerate(book._cell_styles):
             styles[number] = CellStyle(formats.get(style.numFmtId) or number_formats.GENERAL, style.fontId in struck)
         return styles
+
+    @functools.cached_property
+    def pictures(self) -> WorkbookPictures:
+        return WorkbookPictures(self.archive)
 
     @functools.cached_property
     def has_pictures_in_cells(self) -> bool:
@@ -114,11 +119,13 @@ def _layout(workbook: _Workbook, part: str) -> Grid:
         for row in _elements(xml, b"row"):
             if "ht" in row and "r" in row:
                 heights.others[int(float(row["r"])) - 1] = float(row["ht"]) * EMU_IN_A_POINT
-        for place, is_a_picture in drawings.places(workbook.archive, drawing, heights, widths):
-            if is_a_picture:
-                grid.add_picture(place)
+        found = drawings.visible(workbook.archive, drawing, heights, widths, workbook.pictures)
+        # Pictures that share a cell are read from left to right, or else from the top down.
+        for one in sorted(found, key=lambda one: (one.place, round(4 * one.corner[1]), one.corner[0])):
+            if one.is_a_picture:
+                grid.add_picture(one.place, one.files)
             else:
-                grid.marks.drawings.append(place)
+                grid.marks.drawings.append(one.place)
     return grid
 
 
@@ -167,7 +174,7 @@ class _Parser(WorkSheetParser):
         value: Any = cell["value"] if inline is None else _content(inline)
         formula = element.find(FORMULA_TAG)
         if self._is_a_picture(element, formula, value):
-            self._grid.add_picture(Place(self.row_counter, column))
+            self._grid.add_picture(Place(self.row_counter, column), self._files_of(element, formula, value))
             return column, shown.without_text(value if formula is None else f"={formula.text or ''}")
         # A script stores no value with its formulas. One whose result is an empty text has the type "str".
         if value is None and formula is not None and cell["data_type"] != "str":
@@ -187,6 +194,11 @@ class _Parser(WorkSheetParser):
             return True
         has_no_text = value in (None, 0) or element.get("t") == "e"
         return formula is not None and has_no_text and bool(_PICTURE_FORMULA.search(formula.text or ""))
+
+    def _files_of(self, element: Any, formula: Any, value: Any) -> list[Loader]:
+        if (number := element.get("vm", "")).isdecimal():
+            return self._workbook.pictures.in_a_cell_of_excel(int(number))
+        return self._workbook.pictures.in_a_cell_of_wps(str(value if formula is None else formula.text))
 
     def _shown(self, value: Any, data_type: str, style: CellStyle) -> str:
         if data_type == "e" and value.startswith("#"):

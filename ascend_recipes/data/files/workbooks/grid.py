@@ -1,12 +1,14 @@
 """A sheet's rows, with each merged cell in all the rows that it covers."""
 
 import bisect
+import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
-from ascend_recipes.data.files.rows import MAX_CHARACTERS, TOO_LONG, BadRow
+from ascend_recipes.data.files.rows import MAX_CHARACTERS, TOO_LONG, BadRow, Embedded, Shown
 from ascend_recipes.data.files.tables.marks import Marks, Merge, Place
 from ascend_recipes.data.files.tables.splitting import Line
 
@@ -21,8 +23,20 @@ class Grid:
     rows: Iterable[Texts] = ()
     merges: list[Merge] = field(default_factory=list)
 
-    def add_picture(self, place: Place) -> None:
+    def add_picture(self, place: Place, files: Iterable[Callable[[], Embedded]] | None = None) -> None:
+        """Mark a picture. Without `files`, it can't be read."""
         self.marks.pictures.setdefault(place.row, []).append(place)
+        if files is not None:
+            self.marks.files.setdefault(place, []).extend(files)
+
+    def fill_the_cells_under_pictures(self) -> None:
+        """Give each floating picture an empty cell, so that a row which holds nothing else is read too."""
+        empty = Shown.of("", "", "General")
+        floating = [(row, {one.column: empty for one in places}) for row, places in sorted(self.marks.pictures.items())]
+        both = groupby(heapq.merge(floating, self.rows, key=lambda row: row[0]), lambda row: row[0])
+        self.rows = (
+            (number, {column: text for _, texts in parts for column, text in texts.items()}) for number, parts in both
+        )
 
     def __iter__(self) -> Iterator[Line]:
         starting = defaultdict(list)
@@ -75,6 +89,10 @@ class Grid:
             first = bisect.bisect_left(places, Place(merge.top, merge.left))
             if first < len(places) and places[first].row <= merge.bottom:
                 found[merge] = places[first]
+                for other in places[first : bisect.bisect_right(places, Place(merge.bottom, merge.left))]:
+                    if other != places[first] and other in self.marks.files:  # the first stands for all, in each row
+                        self.marks.files[places[first]] += self.marks.files[other]
+                        self.marks.files[other] = []
         return found
 
 

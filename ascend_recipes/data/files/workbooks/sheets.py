@@ -1,10 +1,11 @@
 """The rows of a workbook: which of its sheets are read."""
 
-import io
 import re
+import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import BinaryIO
 
 from ascend_recipes.base.console import UserError
 from ascend_recipes.data.files import limits, tables
@@ -26,11 +27,20 @@ _OFFICE_STREAMS = {
 }
 
 
-def xlsx_rows(name: str, data: bytes, expansion: limits.Expansion, columns: Wanted, notify: Notify) -> Iterator[Row]:
+def is_xlsx(stream: BinaryIO) -> bool:
+    """Whether a file is a whole .xlsx workbook. It reads only the list of the parts, of which pictures may be large."""
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            return any(name.startswith("xl/workbook") for name in archive.namelist())
+    except Exception:  # whoever reads the file next says what is wrong with it
+        return False
+
+
+def xlsx_rows(name: str, file: BinaryIO, expansion: limits.Expansion, columns: Wanted, notify: Notify) -> Iterator[Row]:
     from ascend_recipes.data.files.workbooks import excel
 
-    expansion.check_package(data, limits.SHEETS)
-    yield from _workbook(name, list(excel.sheets(io.BytesIO(data))), expansion, columns, notify)
+    expansion.check_package(file, limits.SHEETS)
+    yield from _workbook(name, list(excel.sheets(file)), expansion, columns, notify)
 
 
 def xls_rows(name: str, data: bytes, expansion: limits.Expansion, columns: Wanted, notify: Notify) -> Iterator[Row]:
@@ -63,10 +73,12 @@ def _workbook(
     refusals, left_out = [], Omissions(name)
     has_a_table = has_a_row = False
     for title, is_hidden, grid in sheets:
+        if columns.takes_pictures:
+            grid.fill_the_cells_under_pictures()
         lines = expansion.checked_lines(iter(grid))
         place, left_out.sheet = (f"{name} [{title}]", title) if len(sheets) > 1 else (name, "")
         head = list(islice(lines, tables.HEADER_WITHIN))
-        if not head:
+        if not head or (columns.takes_pictures and not any(any(cells) for _, cells, _ in head)):
             if not is_hidden and (grid.marks.pictures or grid.marks.drawings):
                 notify(f"{place} has only pictures or drawings, and was left out.")
         elif is_hidden:

@@ -39,6 +39,10 @@ def is_named_for_them(column: str) -> bool:
     return bool(_COLUMN.fullmatch(normalise(column).rpartition(".")[2]))
 
 
+def is_named_for_sound_or_film(column: str) -> bool:
+    return is_named_for_them(column) and bool(re.match("audio|video", normalise(column).rpartition(".")[2]))
+
+
 def is_decoration(column: str) -> bool:
     """Whether a column's name shows that its pictures have nothing to do with the answer."""
     return bool(_DECORATION.search(normalise(column)))
