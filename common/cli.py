@@ -21,7 +21,11 @@ from ascend_recipes.base.parser import Parser
 from common import FOLDER, HOME
 
 _USUAL_SAMPLE = "tickets_en.jsonl"
-_OTHER_SAMPLES = {"qwen2.5-7b-dpo": "pairs_en.csv", "qwen2.5-1.5b-grpo": "stock_en.csv"}
+_OTHER_SAMPLES = {
+    "qwen2.5-7b-dpo": "pairs_en.csv",
+    "qwen2.5-1.5b-grpo": "stock_en.csv",
+    "qwen3-vl-4b-lora": "receipts_en.xlsx",
+}
 
 
 def main() -> None:

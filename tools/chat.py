@@ -1,6 +1,6 @@
 """Talk to a run's result, with its own system prompt and tools.
 
-python tools/chat.py output/qwen2.5-7b-lora [--prompt TEXT]
+python tools/chat.py output/qwen2.5-7b-lora [--prompt TEXT] [--image FILE]
 """
 
 import _checkout  # noqa: F401  # isort: skip
@@ -17,6 +17,7 @@ def main() -> None:
     tool_flags.add_run(parser)
     add = parser.add_argument
     add("--prompt", type=flags.typed_text, metavar="TEXT", default=False, help="answer this, and end")
+    add("--image", nargs="+", action="extend", metavar="FILE", help="pictures to ask about, or scans.pdf#page=2")
     add("--base", action="store_true", help="start with the model as it was before tuning")
     add("--raw", action="store_true", help="continue the text, with no chat template")
     add("--system", type=flags.typed_text, metavar="TEXT", help="(the run's)")

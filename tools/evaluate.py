@@ -34,6 +34,7 @@ def main() -> None:
     tool_flags.add_device(parser)
     flags.add_kind_flags(parser, [PREFERENCES])
     flags.add_reading_flags(parser)
+    flags.add_picture_flags(parser, with_size=False)
     parser.set_defaults(max_bad_fraction=None)
     options = parser.read()
 

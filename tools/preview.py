@@ -26,8 +26,11 @@ def main() -> None:
     flags.add_model_flags(parser)
     flags.add_kind_flags(parser)
     flags.add_reading_flags(parser)
+    flags.add_picture_flags(parser)
     clients.add_flag(parser)
     options = parser.read()
+    if options.kind.has_pictures and options.model == parser.get_default("model"):
+        options.model = "Qwen/Qwen3-VL-4B-Instruct"  # the recipe's
 
     from _inspecting import previewing  # only now, so that --help and a mistyped flag don't wait for torch
 

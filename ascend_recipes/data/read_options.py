@@ -28,4 +28,5 @@ class ReadOptions:
     longest_allowed: int | None = None  # with it, `max_length` grows to hold the longest row, but only up to this
     # Whether an answer with no reasoning is asked for with thinking off. None is yes, unless the model answers.
     closes_reasoning: bool | None = None
+    picture_question: str | None = ""  # for a row with pictures that asks nothing. With None, such a row is refused
     data_version: int = DATA_VERSION  # a resumed run keeps the one that it began with

@@ -55,7 +55,7 @@ def entries(
     """Yield an entry for each row of the files: its clean record, or why it was rejected. `pictures` keeps its own."""
     cleaner = options.kind.make_cleaner(options.columns, options.system, options.tools, options.data_version)
     if isinstance(cleaner, PictureCleaner):
-        cleaner.store = pictures or PictureStore(options.image_dir)
+        cleaner.store, cleaner.question = pictures or PictureStore(options.image_dir), options.picture_question
     rows: Iterator[Row] = (row for path in paths for row in rows_of(path, cleaner, options.encoding, notify))
     if options.data_version > 1:
         rows = passages.shorter_if_few(rows)

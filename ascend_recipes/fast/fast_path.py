@@ -57,7 +57,8 @@ def enable(
     model = model_parts.base_of(model)
     if plain or not _is_known(model_parts.config_of(model)):
         disable(model)
-        unknown = f", because it is not known to be exact for {model_parts.config_of(model).model_type} models. They run as stock code"
+        model_type = model_parts.config_of(model).model_type
+        unknown = f", because it is not known to be exact for {model_type} models. They run as stock code"
         why = " (--plain)" if plain else unknown
         say(f"Fast path: off{why}.")
         return FastPath()

@@ -130,7 +130,8 @@ class Answering:
         return hardware.choose_device(self._options.dtype, self._options.use_cpu)
 
     def _models(self, run: FinishedRun) -> Models:
-        return Models(run, self._options, int(self._eval_set.samples.column("length").max()), self._device)
+        longest = int(self._eval_set.samples.column("length").max())
+        return Models(run, self._options, longest, self._device, keeps_features=True)  # each is read four times
 
     def _of_the_base(self, models: Models) -> Results:
         """Return the base model's results, which are the same for every run on it."""

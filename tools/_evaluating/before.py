@@ -34,6 +34,8 @@ def choose(run: FinishedRun, options: Namespace) -> Before:
         other = opening.open_result(options.against, options, moved_base=False)
         if other.weights == run.weights:
             raise UserError("--against names the run itself. Give another run or checkpoint, prompted, base or none.")
+        if run.picture_format and not other.picture_format:
+            raise UserError(f"{other.name} takes no pictures. Give --against another run on pictures, or base.")
         if run.is_base_named and other.base_weights == run.base_weights:  # it has moved for both
             other = replace(other, base=run.base, is_base_named=True)
         return Before("other", other.name, other)

@@ -42,9 +42,9 @@ def on_the_training(run: FinishedRun, held_to: AnswerSet) -> Iterator[Caution]:
         yield "not held here", {}
 
 
-def on_the_prompt(prompt: TaskPrompt) -> Iterator[Caution]:
+def on_the_prompt(run: FinishedRun, prompt: TaskPrompt) -> Iterator[Caution]:
     if not prompt.examples:
-        yield "no examples", {}
+        yield "no examples of pictures" if run.picture_format else "no examples", {}
     if prompt.labels_left_out:
         yield "labels left out", {"labels": prompt.labels_left_out}
 

@@ -1,7 +1,7 @@
 """The models' answers side by side, each with the row that it came from, and `rows.csv`."""
 
 import csv
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from ascend_recipes.answers.judging.scores import Scores
 from ascend_recipes.base import private
 from ascend_recipes.base.score_names import OF_PREFERENCES, OF_THE_LOSS, TITLES
 from ascend_recipes.data.files.writing import cells
+from ascend_recipes.data.pictures.store import Stored
 
 from _evaluating.summary import Summary
 
@@ -27,6 +28,7 @@ class ReportEntry:
     answers: dict[str, Answer] = field(default_factory=dict)  # the expected one too
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     judged: str = ""  # the judge's outcome for the tuned model
+    pictures: list[Stored] = field(default_factory=list)  # of the question and of the messages before it
 
     def is_right(self, model: str = "after") -> bool | None:
         return is_right(self.metrics.get(model, {}))
@@ -58,7 +60,8 @@ def collect(
                 metrics[name] |= {OF_PREFERENCES: float(one.ranking.wins[row])} if one.ranking else {}
         answers |= {name: one.results.answers[number] for name, one in scores.items()}
         judged = outcomes[number] if outcomes else ""
-        found.append((row, ReportEntry(origins[row], turns[-1][1], losses(row), turns[:-1], answers, metrics, judged)))
+        entry = ReportEntry(origins[row], turns[-1][1], losses(row), turns[:-1], answers, metrics, judged)
+        found.append((row, replace(entry, pictures=question.pictures)))
     return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
 

@@ -64,6 +64,8 @@ def connect(options: Namespace, eval_set: EvalSet, before: Before) -> Endpoint |
         raise UserError("These rows are plain text, and --judge compares answers. Give chats as --data.")
     if eval_set.task.kind != TEXT:
         raise UserError("These answers are labels or JSON, which are checked exactly. Leave out --judge.")
+    if any(question.pictures for question in eval_set.questions):
+        raise UserError("These questions are about pictures, which the judge is not shown. Leave out --judge.")
     return Endpoint(options.judge, options.judge_model, options.batch_size, False, options.judge_body, JUDGE)
 
 

@@ -9,6 +9,7 @@ import jinja2
 from ascend_recipes.base import private
 from ascend_recipes.base.console import printable, some
 from ascend_recipes.base.score_names import shown
+from ascend_recipes.data.pictures import in_messages
 from ascend_recipes.runs.results.finished_run import FinishedRun
 
 from _evaluating import preferences
@@ -19,6 +20,7 @@ from _evaluating.wording import Words
 
 _ON_THE_PAGE = 200  # answers
 _MIX_UPS = 10
+_THUMBNAILS, _THUMBNAIL_SIDE = 4, 480  # for each answer, and in pixels
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
@@ -49,12 +51,21 @@ def write(path: Path, run: FinishedRun, summary: Summary, entries: list[ReportEn
         on_preferences=preferences.sentences(scores, words),
         entries=sorted(entries, key=rank)[:_ON_THE_PAGE],
         total=len(entries),
+        thumbnails=_thumbnails,
         is_wrong=_is_wrong,
         wrong=sum(map(_is_wrong, entries)),
         file_name=lambda name: Path(name).name,
     )
     with private.open_for_writing(path) as out:
         out.write(printable(page.replace("\r\n", "\n")))
+
+
+def _thumbnails(entry: ReportEntry) -> list[str]:
+    """Return small copies of an entry's last pictures, as addresses that hold them."""
+    images = [in_messages.as_shown(picture) for picture in entry.pictures[-_THUMBNAILS:]]
+    for image in images:
+        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    return [in_messages.as_an_address(image, "JPEG") for image in images]
 
 
 def _is_wrong(entry: ReportEntry) -> bool:

@@ -84,6 +84,10 @@ def _read_options(runs: list[FinishedRun], files: list[str], options: Namespace)
         reading = dataclasses.replace(reading, max_length=min(reading.max_length, limit), longest_allowed=limit)
     if options.max_bad_fraction is None:
         reading = dataclasses.replace(reading, max_bad_fraction=run.settings["max_bad_fraction"])
+    if run.kind.has_pictures:
+        if options.reward or reading.kind is not ANSWERS:
+            raise UserError(f"{run.name} has learnt from pictures, which --reward and --preferences don't take.")
+        return dataclasses.replace(reading, kind=run.kind)
     if options.reward or run.kind.model_answers:
         return dataclasses.replace(reading, kind=PROMPTS)
     as_trained = dataclasses.replace(reading, kind=run.kind)

@@ -61,7 +61,7 @@ class Summary:
         commonest = _commonest(eval_set)
         self._cautions = [
             *cautions.on_before(before, scores),
-            *(cautions.on_the_prompt(asking.prompt) if asking.prompt else ()),
+            *(cautions.on_the_prompt(run, asking.prompt) if asking.prompt else ()),
             *cautions.on_the_training(run, asking.answer_set),
             *cautions.on_the_rows(run, rows),
             *(cautions.on_the_judge(judgement.figures, rows) if judgement else ()),

@@ -208,6 +208,12 @@ _SENTENCES = {
         "这批样本中有些标准答案不在训练时的标签或 JSON 范围内，因此评估时没有限制模型的回答。"
         "predict 默认仍会限制，除非加上 --free_answers。",
     ),
+    "picture": ("The row's picture", "这一行的图片"),
+    "no examples of pictures": (
+        "Before was told the task, but shown no training row, since those hold pictures. With some, it might do "
+        "better.",
+        "“之前”的模型得到了任务说明，但没有看到训练样本（样本里含有图片）。如果给它几条，它的得分可能更高。",
+    ),
     "no examples": (
         "Before was shown no training row, since this folder keeps none or they are too long. With some, it might do "
         "better.",

@@ -27,6 +27,7 @@ from ascend_recipes.runs.serving import answer_files
 from _exporting import parity, updates
 from _exporting.tuned import TunedWeights
 
+_FAMILIES = [name for name in WITH_LEAN_LAYER if "_vl_" not in name]
 _TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
 _SERVE = f"Serve it with vllm-ascend instead: {tool('merge')} writes a serve.sh, which spreads it over several cards."
 
@@ -41,6 +42,9 @@ def export(options: Namespace) -> None:
 
     is_model = (source / "config.json").is_file() and not (source / RUN_MARKER).exists()
     run = opening.open_run(options) if source.is_dir() and not is_model else None
+    is_merged = (source / finished_run.MERGED_SUMMARY).is_file()
+    if result := opening.open_result(options.run, options) if is_merged else run:
+        result.refuse_pictures("the ONNX graph")
     adapter = run if run and run.is_adapter else None
     name = str(run.weights) if run else options.run
     folder = adapter.base_folder(False) if adapter else model_files.fetch(name, False, options.hub)
@@ -52,17 +56,16 @@ def export(options: Namespace) -> None:
     )
     config, dtype = weightless.config, precisions.DTYPES[options.dtype]
     max_length = min(options.max_length, getattr(config, "max_position_embeddings", options.max_length))
-    if config.model_type not in WITH_LEAN_LAYER or not fast_path.predict_fast_path(config, max_length).packing:
-        raise UserError(f"The export covers dense {', '.join(WITH_LEAN_LAYER)} models with full attention. {_SERVE}")
+    if config.model_type not in _FAMILIES or not fast_path.predict_fast_path(config, max_length).packing:
+        raise UserError(f"The export covers dense {', '.join(_FAMILIES)} models with full attention. {_SERVE}")
     chip = _chip(options.chip, run)
     cache = len(onnx_graph.cache_names(config)) * math.prod(onnx_graph.cache_shape(config, 1, max_length))
     count = sum(weight.numel() for _, weight in weightless.named_parameters(remove_duplicate=False))
     _check_room(chip, 2 * count + 4 * cache, count * dtype.itemsize)
 
-    is_merged = (source / finished_run.MERGED_SUMMARY).is_file()
     with result_folder.draft(out, int(1.2 * count * dtype.itemsize)) as draft:
-        if dtype == torch.float16 and (run or is_merged):
-            _require_the_update_in_fp16(run or opening.open_result(options.run, options), draft)
+        if dtype == torch.float16 and result:
+            _require_the_update_in_fp16(result, draft)
         folder = adapter.base_folder() if adapter else model_files.fetch(name, hub=options.hub)
         model = loading.from_folder(folder, dtype)
         preparing.apply_yarn(model, yarn_factor)

@@ -1,5 +1,6 @@
 """Checking that a merged or exported model gives the run's logits, and that rounding has not lost the update."""
 
+import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -131,6 +132,15 @@ def _divergence(want: Tensor, got: Tensor) -> float:
     return abs(float(torch.nn.functional.kl_div(got, want, reduction="batchmean", log_target=True)))
 
 
+def _without_pictures(line: str) -> str:
+    """Return a held-out row with only its text. The tower is not changed, so it need not be compared."""
+    record = json.loads(line)
+    for message in record.get("messages", ()):
+        if isinstance(message["content"], list):
+            message["content"] = "".join(part.get("text", "") for part in message["content"])
+    return json.dumps(record, ensure_ascii=False)
+
+
 def compared_tokens(run: FinishedRun) -> Tensor:
     """Return the tokens to compare on: the end of a held-out row, where the adapter matters most, or a fixed text."""
     heldout, lines = run.folder / "heldout.jsonl", []
@@ -139,6 +149,6 @@ def compared_tokens(run: FinishedRun) -> Tensor:
             lines = list(islice(file, 1))
     settings = run.chat_settings
     encoder = Encoder(run.tokenizer(), settings.max_length, closes_reasoning=settings.closes_reasoning)
-    samples = encoder.encode(lines[0], run.kind).samples if lines else []
+    samples = encoder.encode(_without_pictures(lines[0]), run.kind).samples if lines else []
     samples = samples or encoder.text(_TEXT).samples
     return torch.tensor([samples[0][0].ids[-_TOKENS:]])

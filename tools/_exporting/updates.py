@@ -110,9 +110,10 @@ class MergedByPeft:
             with adapted.disable_adapter():
                 untuned = adapted(ids, use_cache=False).logits[0]
             self.logits = adapted(ids, use_cache=False).logits[0], untuned
-        self._weights = merge_in_memory(adapted).state_dict()
+        merged = merge_in_memory(adapted)
+        self._weights, embedding = merged.state_dict(), merged.get_input_embeddings().weight
         self.rows = len(self._weights[HEAD])
-        self.changes_only_one_matrix = not torch.equal(self._weights[HEAD], self._weights[EMBEDDING])
+        self.changes_only_one_matrix = not torch.equal(self._weights[HEAD], embedding)
         if not self.changes_only_one_matrix and not base.find(HEAD):
             del self._weights[HEAD]
         for name in list(self._weights):

@@ -69,9 +69,10 @@ class Weights:
     def find(self, name: str) -> str | None:
         """Return the name under which the files hold the weight `name`, or None if they lack it.
 
-        A checkpoint may hold its text model beside a vision tower, or have no prefix.
+        A checkpoint may hold its text model beside a vision tower, as Qwen or as SmolVLM names that, or have no prefix.
         """
-        spellings = (name, weight_names.beside_a_tower(name), name.partition(".")[2])
+        beside_a_tower = weight_names.beside_a_tower(name), name.replace("model.", "model.text_model.", 1)
+        spellings = (name, *beside_a_tower, weight_names.text_only(name), name.partition(".")[2])
         return next((spelling for spelling in spellings if spelling in self._files), None)
 
     def experts(self, name: str) -> list[list[str]]:

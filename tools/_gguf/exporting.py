@@ -23,6 +23,7 @@ _MAY_BE_NOISE = 0.5  # of the update's effect, in 8 bits. Those disturb the base
 def export(options: Namespace) -> None:
     run, out = opening.open_result(options.run, options, or_any_model=True), options.out.expanduser().resolve()
     result_folder.require_empty(out)
+    run.refuse_pictures("our GGUF file")
     config, tokenizer, chat_settings = run.config(), run.tokenizer(), run.chat_settings
     architecture.require_supported(config)
     vocabulary.require_supported(tokenizer)

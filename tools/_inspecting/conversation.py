@@ -1,7 +1,9 @@
 """What `chat.py` does: keep the turns, and stream each answer."""
 
 import sys
+import tempfile
 from argparse import Namespace
+from pathlib import Path
 
 import torch
 from transformers import TextStreamer
@@ -18,7 +20,10 @@ from ascend_recipes.models import run_models
 from ascend_recipes.runs.results import finished_run, opening
 from common.tokenization.encoder import Encoder
 
+from _inspecting.attachments import Attachments
+
 _COMMANDS = """/switch  between the tuned model and the base, which answers the last question again
+/image   FILE shows a picture to a model that takes them
 /clear   forget the conversation
 /exit    or Ctrl-D. Ctrl-C stops an answer. End a line with \\ to go on in the next"""
 _USUAL_LIMIT = 1024  # tokens of an answer without reasoning
@@ -34,8 +39,9 @@ class _Screen(TextStreamer):
 class Chat:
     """The turns so far, and the model, tuned or base, that answers the next one."""
 
-    def __init__(self, run: finished_run.FinishedRun, options: Namespace) -> None:
+    def __init__(self, run: finished_run.FinishedRun, options: Namespace, attachments: Attachments) -> None:
         self._options, self._models = options, run_models.Models(run, options)
+        self._attachments, self._picture_question = attachments, run.picture_question
         self._encoders: dict[bool, Encoder] = {}  # of the tuned model and of the base, which may lack some tokens
         self._is_raw = options.raw or not self._models.tokenizer.chat_template
         self._is_thinking, self._closes_reasoning = run.reasons, run.chat_settings.closes_reasoning
@@ -79,7 +85,8 @@ class Chat:
 
         If answering fails or is interrupted, the conversation stays as it was.
         """
-        turns = [*self._turns, {"role": "tool" if self.awaits_a_result else "user", "content": text}]
+        is_a_result = self.awaits_a_result
+        turns = [*self._turns, {"role": "tool", "content": text} if is_a_result else self._attachments.message(text)]
         earlier, self._turns = self._turns, turns
         try:
             if not self.awaits_a_result:
@@ -87,6 +94,22 @@ class Chat:
         except BaseException:
             self._turns = earlier
             raise
+        if not is_a_result:
+            self._attachments.waiting = []
+
+    def show(self, typed: str) -> None:
+        """Take the pictures that a line names. If the run always asked the same, ask that in a new conversation."""
+        if self._is_raw or not typed:
+            raise UserError("Name a picture, as in /image scan.jpg. With --raw, the model takes none.")
+        self._attachments.add(self._attachments.names_in(typed))
+        if self._picture_question is None:
+            say("It goes with your next message.")
+            return
+        self._turns = []
+        try:
+            self.tell(self._picture_question)
+        finally:
+            self._attachments.waiting = []
 
     def switch(self) -> None:
         """Change between the tuned model and the base, and answer the last question again."""
@@ -97,7 +120,7 @@ class Chat:
             self._turns[-1] = self._answer(self._turns[:-1])
 
     def clear(self) -> None:
-        self._turns = []
+        self._turns, self._attachments.waiting = [], []
 
     def _answer(self, turns: list[Message]) -> Message:
         """Stream the model's answer to `turns`, and return it as a message."""
@@ -134,14 +157,22 @@ class Chat:
 
 
 def talk(options: Namespace) -> None:
-    """Answer --prompt or, without it, hold a conversation."""
+    """Answer --prompt, or the run's own question about --image. With neither, hold a conversation."""
     if options.prompt is None:
         raise UserError("--prompt is empty. Give a question, or leave the flag out for a conversation.")
-    conversation = Chat(opening.open_result(options.run, options, or_any_model=True), options)
-    if options.prompt:
-        conversation.tell(options.prompt)
-    else:
-        _converse(conversation)
+    if options.image and options.raw:
+        raise UserError("--raw continues a text, and takes no picture. Leave out --raw or --image.")
+    run = opening.open_result(options.run, options, or_any_model=True)
+    with tempfile.TemporaryDirectory() as folder:
+        attachments = Attachments(run, Path(folder))
+        if options.image:
+            attachments.add(options.image)
+        conversation = Chat(run, options, attachments)
+        question = options.prompt or (run.picture_question if options.image else None)
+        if question is None:
+            _converse(conversation)
+        else:
+            conversation.tell(question)
 
 
 def _converse(conversation: Chat) -> None:
@@ -164,7 +195,9 @@ def _converse(conversation: Chat) -> None:
         if word in ("/exit", "/quit"):
             return None
         try:
-            if word.startswith("/") and word[1:].isascii() and word[1:].isalpha():
+            if word.partition(" ")[0] == "/image":
+                conversation.show(text.strip().partition(" ")[2].strip())
+            elif word.startswith("/") and word[1:].isascii() and word[1:].isalpha():
                 commands.get(word, commands["/help"])()
             elif word:
                 if may_be_a_list and conversation.has_begun and not conversation.awaits_a_result:

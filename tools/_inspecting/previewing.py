@@ -23,9 +23,14 @@ from ascend_recipes.data import reading
 from ascend_recipes.data.batches.packing import IGNORE, Sample, Sequence, Side
 from ascend_recipes.data.batches.tree import Tree
 from ascend_recipes.data.files import sources
+from ascend_recipes.data.kinds.answers import ANSWERS
+from ascend_recipes.data.kinds.pictures import PICTURES
+from ascend_recipes.data.pictures import decoding, formats, in_messages, store
+from ascend_recipes.data.pictures.formats import PictureFormat
+from ascend_recipes.data.pictures.store import Stored
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.reading import Entry
-from ascend_recipes.data.samples import label_doubts, lengths
+from ascend_recipes.data.samples import label_doubts, lengths, picture_files
 from ascend_recipes.data.samples.run_data import usable
 from ascend_recipes.data.samples.samples import Samples
 from common.tokenization.encoder import Tokenization
@@ -33,6 +38,7 @@ from common.tokenization.encoder import Tokenization
 _STEPS_SAMPLED = 200
 _LABELS_SHOWN = 100
 _FEW_HELD_OUT = 30  # rows
+_AS_SEEN = "as_seen"  # the folder of the shown pictures, beside the tokens
 _LONGEST_STRETCH = 1_200  # characters shown of one trained or untrained stretch
 
 
@@ -43,7 +49,7 @@ def preview(options: Namespace) -> None:
         raise UserError(f"--save {options.save} is not empty. Name a new folder.")
 
     folder = model_files.fetch(options.model, weights=False, hub=options.hub)
-    tokenizer = model_files.load_tokenizer(folder)
+    tokenizer = formats.attach(model_files.load_tokenizer(folder), _picture_format(folder, options))
     length = lengths.up_to(lengths.limit_of(folder), options.kind) if options.max_length == lengths.AUTO else {}
     read_options = pick(ReadOptions, options, **length)
     samples, rejected = usable(options.data, read_options, Tokenization(tokenizer))
@@ -65,14 +71,26 @@ def preview(options: Namespace) -> None:
     say(f"\nTo train on it: {recipe(samples.kind.recipe, *_flags_to_train_with(options))}")
 
 
+def _picture_format(folder: str, options: Namespace) -> PictureFormat | None:
+    """Return how the model takes pictures, if the rows are read with them. A model for pictures implies --pictures."""
+    if options.kind is ANSWERS and formats.is_only_with_a_tower(folder):
+        options.kind = PICTURES
+    if not options.kind.has_pictures:
+        return None
+    is_named = options.max_image_tokens != lengths.AUTO
+    return PictureFormat.of_a_model(folder, options.max_image_tokens if is_named else formats.USUAL_TOKENS)
+
+
 def _flags_to_train_with(options: Namespace) -> list[str]:
     """Return the flags with which a recipe reads the data as it was just shown."""
     words = ["--data", *map(quoted, [options.save] if options.save else options.data)]
     columns = ",".join(f"{part}={name}" for part, name in (options.columns or {}).items())
     given = {"--columns": columns, "--encoding": options.encoding, "--system": options.system}
     typed = [word.partition("=")[0] for word in sys.argv]
-    for flag in ("--model", "--max_length", "--max_bad_fraction", "--eval_fraction", "--hub"):
+    for flag in ("--model", "--max_length", "--max_bad_fraction", "--eval_fraction", "--hub", "--max_image_tokens"):
         given[flag] = getattr(options, flag[2:]) if flag in typed else None
+    if options.image_dir and not options.save:
+        words += ["--image_dir", *map(quoted, options.image_dir)]
     given["--tools"] = "FILE" if options.tools else None
     return words + [f"{flag} {quoted(value)}" for flag, value in given.items() if value not in (None, "")]
 
@@ -84,6 +102,8 @@ def _save(samples: Samples, rejected: list[Entry], folder: Path) -> None:
         private.make_folder(folder)
         if rejected:
             reading.write_rejected(folder / "rejected.jsonl", rejected)
+        pictures = source.folder / store.FOLDER
+        picture_files.copy((path.name for path in pictures.glob("*")), pictures, folder / store.FOLDER)
         for name in (*source.manifest["shards"], sources.MANIFEST):
             shutil.copyfile(source.folder / name, folder / name)
     except OSError as error:
@@ -95,9 +115,15 @@ def _print_json(samples: Samples) -> None:
     lines, stored = samples.column("line").tolist(), samples.stored()
     for index, sample in enumerate(samples):
         for number, sequence in enumerate(sample):
-            fields = {"line": lines[index], "input_ids": list(sequence.input_ids), "labels": list(sequence.labels)}
+            fields = {"line": lines[index], "input_ids": _plain_ids(sequence, samples), "labels": list(sequence.labels)}
             fields |= {name: values[index][number] for name, values in stored.items()}
             print(json.dumps(fields))
+
+
+def _plain_ids(sequence: Sequence, samples: Samples) -> list[int]:
+    """Return a sequence's ids as the tokenizer gives them, with one for all tokens of pictures."""
+    picture_format = samples.source.picture_format
+    return [picture_format.placeholder if picture_format and one < 0 else one for one in sequence.input_ids]
 
 
 def _print_samples(samples: Samples, wanted: int, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -118,6 +144,23 @@ def _print_samples(samples: Samples, wanted: int, tokenizer: PreTrainedTokenizer
             print(f"\n--- {place}: {len(sequence):,} tokens, {sequence.supervised:,} trained")
             stretches = _stretches(sequence, tokenizer)
             print("".join(before + text + after if trained else text for trained, text in stretches))
+        for picture in in_messages.pictures_in(
+            samples.source.located(json.loads(entry.record or "{}").get("messages", []))
+        ):
+            _print_picture(picture, samples.source.folder / _AS_SEEN)
+
+
+def _print_picture(picture: Stored, folder: Path) -> None:
+    """Save a picture as the model gets it, and print where that is."""
+    path = folder / f"{picture['digest'][:12]}-{picture['page'] + 1}.png"
+    sizes = "{} x {} pixels, which the model sees at {} x {}".format(*picture["size"], *picture["shown"])
+    try:
+        with private.open_for_writing(path, "wb") as out:
+            out.write(decoding.encoded(in_messages.as_shown(picture)))
+    except OSError:  # as in a prepared folder that is not ours
+        print(f"A picture of {sizes}.")
+    else:
+        print(printable(f"A picture of {sizes}: {path}"))
 
 
 def _side_of(sequence: Sequence, sample: Sample) -> str:
@@ -142,11 +185,17 @@ def _stretches(sequence: Sequence, tokenizer: PreTrainedTokenizerBase) -> list[t
     """Return each stretch of trained or untrained tokens as (whether it is trained, its text), cut if long."""
     stretches, half = [], _LONGEST_STRETCH // 2
     for trained, pairs in groupby(zip(sequence.input_ids, sequence.labels, strict=True), lambda p: p[1] != IGNORE):
-        text = printable(tokenizer.decode([token for token, _ in pairs]))
+        text = printable(_as_text([token for token, _ in pairs], tokenizer))
         if len(text) > _LONGEST_STRETCH + 100:
             text = f"{text[:half]} (... {len(text) - 2 * half:,} characters not shown ...) {text[-half:]}"
         stretches.append((trained, text))
     return stretches
+
+
+def _as_text(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the text of some ids, with only a count for the tokens of a picture."""
+    runs = ((is_a_picture, list(run)) for is_a_picture, run in groupby(ids, lambda token: token < 0))
+    return "".join(f"({len(run):,} tokens of a picture)" if of_one else tokenizer.decode(run) for of_one, run in runs)
 
 
 def _print_histogram(tokens: np.ndarray) -> None:

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.files import sources
+from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.models import cards, run_models
 from ascend_recipes.runs.results import opening
 from ascend_recipes.runs.results.finished_run import FinishedRun
@@ -28,7 +30,7 @@ from ascend_recipes.runs.results.output_file import OutputFile
 from ascend_recipes.runs.serving import limits
 from common.tokenization.encoder import Tokenization
 
-from _predicting import output
+from _predicting import output, picture_listing
 from _predicting.input_copy import InputCopy
 from _predicting.questions import AskedRows
 from _predicting.table import OutputTable
@@ -43,7 +45,10 @@ def predict(options: Namespace) -> None:
     run = opening.open_result(options.run, options, or_any_model=True)
     if sources.prepared_folder(options.data):
         raise UserError("A prepared folder holds tokens, and not the rows' columns. Give the files themselves.")
-    paths = sources.find(options.data, heldout=True, hub=options.hub)
+    if options.prompt and not run.picture_format:
+        raise UserError(f"--prompt is the question about a picture, and {run.name} takes none. Leave it out.")
+    pictures = picture_listing.find(options.data) if run.picture_format else []
+    paths = pictures or sources.find(options.data, heldout=True, hub=options.hub)
     out = OutputFile(options.output or _output_beside(options.data[0]), output.WRITERS, paths, options.overwrite)
     endpoint = connect(options, reasoning=run_models.reasoning_of(run) if run.starts_by_reasoning else None)
     positions = sys.maxsize if endpoint else cards.positions_of(run)
@@ -57,7 +62,10 @@ def predict(options: Namespace) -> None:
 
     # The copy of the input has no name on the disk, so not even a kill leaves it behind.
     with kept_answers.scratch_beside(out.path) as scratch, tempfile.TemporaryFile(dir=scratch) as store:
-        questions = AskedRows(InputCopy(paths, store), run.read_options(options), run, positions)
+        reading = _read_options(run, options, pictures)
+        if pictures:
+            paths = [picture_listing.write(scratch, pictures, run.training_rows_fact("most_pictures", 1) <= 1)]
+        questions = AskedRows(InputCopy(paths, store), reading, run, positions, scratch)
         output.require_room(questions, out.suffix)
         conditions = _conditions(run, options, endpoint)
         held_to = {"held_to": answer_set.name} if answer_set else {}
@@ -73,6 +81,17 @@ def predict(options: Namespace) -> None:
         kept_answers.release(kept, out.path, is_served=bool(endpoint))
     out.require_delivered_as_asked(written)
     _say_how_to_ship(run, options.run)
+
+
+def _read_options(run: FinishedRun, options: Namespace, pictures: list[Path]) -> ReadOptions:
+    """Return how to read the rows. `pictures` are those that were given in place of rows."""
+    reading = run.read_options(options)
+    reading = replace(reading, picture_question=options.prompt or reading.picture_question)
+    if not pictures:
+        return reading
+    if reading.picture_question is None:
+        raise UserError(f'{run.name} has no question of its own for a picture. Give one: --prompt "What is the total?"')
+    return replace(reading, columns=None, image_dir=list({str(picture.parent) for picture in pictures}))
 
 
 def _answerer(run: FinishedRun, options: Namespace, endpoint: Endpoint | None, answer_set: AnswerSet) -> Answerer:

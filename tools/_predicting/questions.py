@@ -11,7 +11,10 @@ from ascend_recipes.base.console import UserError, count, printable, say, some
 from ascend_recipes.data import reading
 from ascend_recipes.data.files import limits, opening
 from ascend_recipes.data.files.rows import BadRow, Role, Row
+from ascend_recipes.data.pictures import in_messages, store
+from ascend_recipes.data.pictures.store import PictureStore
 from ascend_recipes.data.read_options import ReadOptions
+from ascend_recipes.data.schemas.picture_rows import PicturePredictionColumns, PictureQuestionCleaner
 from ascend_recipes.data.schemas.question_rows import PredictionColumns, QuestionCleaner
 from ascend_recipes.data.schemas.records import Cleaner, Record
 from ascend_recipes.runs.results.finished_run import FinishedRun
@@ -52,8 +55,13 @@ class InputSheet:
 class AskedRows:
     """The rows of some files, as a run's model is asked them. `positions` is the most tokens that it reads."""
 
-    def __init__(self, copy: InputCopy, options: ReadOptions, run: FinishedRun, positions: int) -> None:
-        """Read the files once, to say how they are read, and to refuse them before any model is loaded."""
+    def __init__(self, copy: InputCopy, options: ReadOptions, run: FinishedRun, positions: int, scratch: Path) -> None:
+        """Read the files once, to say how they are read, and to refuse them before any model is loaded.
+
+        Their pictures are kept in `scratch`.
+        """
+        self._picture_format, self._picture_folder = run.picture_format, scratch.resolve() / store.FOLDER
+        self._pictures = PictureStore(options.image_dir, self._picture_folder)
         self.copy, self._options, self._positions = copy, options, positions
         tokenizer = run.tokenizer()
         self._encoder = Encoder(tokenizer, sys.maxsize, closes_reasoning=run.chat_settings.closes_reasoning)
@@ -132,17 +140,24 @@ class AskedRows:
                     yield row
 
     def _cleaner(self) -> Cleaner:
-        return QuestionCleaner(PredictionColumns(self._options.columns), self._options.system, self._options.tools)
+        options = self._options
+        if not self._picture_format:
+            return QuestionCleaner(PredictionColumns(options.columns), options.system, options.tools)
+        cleaner = PictureQuestionCleaner(PicturePredictionColumns(options.columns), options.system, options.tools)
+        cleaner.store, cleaner.question = self._pictures, options.picture_question
+        return cleaner
 
     def _rows_of(self, path: Path, cleaner: Cleaner, notify: Callable[[str], None]) -> Iterator[Row]:
         return reading.rows_of(path, cleaner, self._options.encoding, notify, self.copy.open(path))
 
     def _request(self, number: int, record: Record) -> Request:
         messages, tools = record["messages"], record["tools"]
+        if self._picture_format:
+            messages = in_messages.located(messages, self._picture_folder, self._picture_format)
         if self._continues_text:
             ids, thinking = self._encoder.prompt({"text": messages[-1]["content"]}), None
         else:
-            ids = self._encoder.prompt(record, self._reasons)
+            ids = self._encoder.prompt(record | {"messages": messages}, self._reasons)
             thinking = self._encoder.template.thinking_switch(self._reasons)
         if len(ids) >= self._positions:
             raise BadRow(f"longer than the {self._positions:,} tokens that the model reads")

@@ -30,6 +30,7 @@ FIGURES = "w8a8.json"
 def export(options: Namespace) -> None:
     run, out = opening.open_run(options), options.out.expanduser().resolve()
     result_folder.require_empty(out)
+    run.refuse_pictures("the 8-bit export")
     targets = _targets_of(run, options.run)
     eval_set = EvalSet(
         rows.read(run, None, options).samples, run.training_rows_fact("labels", {}), run.kind.model_answers

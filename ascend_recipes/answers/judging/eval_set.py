@@ -10,6 +10,8 @@ from ascend_recipes.answers.generation.answers import Answer, Request, Tools
 from ascend_recipes.answers.judging.reward_prompts import Prompt
 from ascend_recipes.answers.judging.task import LABELS, Task
 from ascend_recipes.data.batches.packing import IGNORE, Sample, Side
+from ascend_recipes.data.pictures import in_messages
+from ascend_recipes.data.pictures.store import Stored
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.labels import are_numbers
 from ascend_recipes.data.samples.samples import Samples
@@ -29,6 +31,10 @@ class Question:
     sequence: int
     start: int  # the prompt is the sequence up to here
     length: int  # of the expected answer
+
+    @property
+    def pictures(self) -> list[Stored]:
+        return in_messages.pictures_in(self.history)
 
     def turns_as_text(self) -> list[tuple[str, str]]:
         """Return each earlier turn's role and text. An assistant's text has its tool calls."""

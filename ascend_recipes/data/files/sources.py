@@ -88,7 +88,7 @@ def _files(name: str, heldout: bool, hub: str | None) -> list[Path]:
         return [path]
     if _is_a_saved_data_set(path):
         return _saved_files(path, heldout)
-    visible = [file.relative_to(path) for file in _walk(path)]
+    visible = [file.relative_to(path) for file in walk(path)]
     saved = [file for file in visible if _is_a_saved_data_set(path / file)]
     documents = [file for file in visible if _holds_rows(file, formats.SUFFIXES)]
     # Beside data, a document is as a rule its description.
@@ -144,7 +144,7 @@ def find_documents(names: list[str]) -> list[Path]:
         if not (path := Path(name).expanduser()).is_dir():
             paths.append(path)
             continue
-        visible = list(_walk(path))
+        visible = list(walk(path))
         chosen = [file for file in visible if suffix(file) in (*formats.SUFFIXES, *TEXT_SUFFIXES, ".doc")]
         if others := sorted(set(visible) - set(chosen)):
             say(f"Left out of {name}, as no documents: {some(file.relative_to(path) for file in others)}")
@@ -152,7 +152,7 @@ def find_documents(names: list[str]) -> list[Path]:
     return list({path.resolve(): path for path in paths}.values())
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def walk(folder: Path) -> Iterator[Path]:
     """Yield the visible files under a folder, in sorted order.
 
     A linked folder or a run's folder is yielded itself and not entered, so that it is reported as left out. So is a
@@ -160,7 +160,7 @@ def _walk(folder: Path) -> Iterator[Path]:
     """
     for path in sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__MACOSX"))):
         if path.is_dir() and not (path.is_symlink() or (path / RUN_MARKER).exists() or _is_a_saved_data_set(path)):
-            yield from _walk(path)
+            yield from walk(path)
         else:
             yield path
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ascend_recipes.base.console import UserError
+from ascend_recipes.base.fetching import model_files
 from ascend_recipes.data.files.rows import BadRow
 from ascend_recipes.data.pictures.store import Stored
 from ascend_recipes.data.pictures.tokens import Picture
@@ -36,8 +37,6 @@ class PictureFormat:
     def of_a_model(cls, folder: str | Path, most_tokens: int) -> "PictureFormat":
         """Return the format of the model in `folder`. Refuse a model that takes no pictures, or none that we know."""
         from transformers import AutoConfig, AutoImageProcessor  # only now, since they are slow to import
-
-        from ascend_recipes.base.fetching import model_files
 
         model_type = model_files.read_json(Path(folder, "config.json")).get("model_type")
         if model_type not in MODEL_TYPES:
@@ -129,6 +128,11 @@ class PictureFormat:
     @property
     def _token_side(self) -> int:
         return self.settings["patch_size"] * self.settings["merge_size"]
+
+
+def is_only_with_a_tower(folder: str | Path) -> bool:
+    """Whether the model in `folder` is one for pictures, which no recipe for text takes."""
+    return model_files.read_json(Path(folder, "config.json")).get("model_type") in ONLY_WITH_A_TOWER
 
 
 def attach(tokenizer: Any, picture_format: PictureFormat | None) -> Any:

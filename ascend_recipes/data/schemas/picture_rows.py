@@ -20,6 +20,7 @@ from ascend_recipes.data.schemas.shapes.values import Unclear, is_empty, means_n
 
 NO_PICTURE = "the row has no picture"
 TEXT_ALONE = "no picture, so it is trained as text"
+NO_QUESTION = "the row asks nothing, and the model has no question of its own; add a column named question"
 _FOUND = " (picture)"  # ends the name of a column that was known by what it holds
 _DOCUMENT = re.compile(r"\.(pdf|tiff?)$", re.IGNORECASE)
 _PAGED = re.compile(r"[^\n,;，；。？！?!<>\"]{1,1000}\.(pdf|tiff?)(#(page=)?\d+)?", re.IGNORECASE)
@@ -30,7 +31,7 @@ _ASKING = ("messages", "prompt", "input")
 
 
 class PictureColumns(Columns):
-    """Also finds the columns of pictures. Beside them, a row needs no question, and its other columns are the answer."""
+    """Also finds the columns of pictures. Beside them, a row needs no question, and the others are the answer."""
 
     takes_pictures = True
     usual_header = "image,question,answer"
@@ -97,10 +98,13 @@ class PicturePredictionColumns(PictureColumns, PredictionColumns):
 
 
 class PictureCleaner(Cleaner):
-    """Turns rows into records, and puts their pictures into its `store`. A row that asks nothing gets `question`."""
+    """Turns rows into records, and puts their pictures into its `store`.
+
+    A row that asks nothing gets `question`, and is refused if that is None.
+    """
 
     columns: PictureColumns
-    question = ""
+    question: str | None = ""
 
     def __init__(self, columns: Columns, system: str | None = None, tools: list[dict[str, Any]] | None = None) -> None:
         super().__init__(columns, system, tools)
@@ -143,6 +147,8 @@ class PictureCleaner(Cleaner):
 
     def _record(self, row: dict[str, Any], layout: RowLayout, cells: dict[str, Any], notes: list[str]) -> Record:
         if "image" in cells and all(is_empty(cells.get(part)) for part in _ASKING):
+            if cells["image"] and self.question is None:
+                raise BadRow(NO_QUESTION)
             cells = cells | {"prompt": self.question if cells["image"] and self.question else NO_TEXT}
         return super()._record(row, layout, cells, notes)
 

@@ -72,6 +72,11 @@ class FinishedRun:
         """How it is given pictures, or None if it was trained on text alone."""
         return formats.recorded_in(self.settings)
 
+    @property
+    def picture_question(self) -> str | None:
+        """What all training rows asked about their pictures, which may be "", or None if they differ in that."""
+        return self.training_rows_fact("picture_question", None)
+
     def refuse_pictures(self, what: str) -> None:
         """Refuse a run that has learnt from pictures, for a result that could take none."""
         if self.picture_format:
@@ -181,7 +186,10 @@ class FinishedRun:
                 what = "system prompt" if name == "system" else name
                 say(f"Rows that bring none get the {what} of the training rows.")
         reading = pick(ReadOptions, options, **known, model=self.base, closes_reasoning=self.closes_reasoning)
-        return reading if is_its_own else replace(reading, columns=self._columns_beside(options.columns or {}))
+        if is_its_own:
+            return reading
+        columns = self._columns_beside(options.columns or {})
+        return replace(reading, columns=columns, picture_question=self.picture_question)
 
     def _columns_beside(self, given: dict[str, str]) -> dict[str, str] | None:
         """Return the parts that --columns names, or else the run's. What either of the two ignores is ignored."""

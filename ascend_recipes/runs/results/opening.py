@@ -40,7 +40,7 @@ def open_result(name: str, options: Namespace, moved_base: bool = True, or_any_m
 
 
 def _settings_of_any_model(folder: Path) -> dict[str, Any]:
-    if model_files.read_json(folder / "config.json").get("model_type") not in formats.ONLY_WITH_A_TOWER:
+    if not formats.is_only_with_a_tower(folder):
         return {}
     return {"reads": PICTURES.name, **formats.as_settings(PictureFormat.of_a_model(folder, formats.USUAL_TOKENS))}
 
