@@ -44,6 +44,10 @@ class Template:
         self._tokenizer = tokenizer
         self.call_style = "as given"
         self._without_thinking: dict[str, bool] = {}
+        # Some templates of SmolVLM write nothing for a message whose content is a plain text.
+        self.needs_parts = False
+        if formats.of(tokenizer):
+            self.needs_parts = not self._shows([{"role": "user", "content": _PLACEHOLDER}])
         try:
             bare_prompt = self.prompt([_QUESTION], None, thinking=False)
             self._prompt_prefix = bare_prompt.removesuffix(NO_REASONING).removesuffix(OPEN_REASONING)
@@ -133,6 +137,7 @@ class Template:
 
     def _render(self, messages: list[Message], **options: Any) -> str:
         styled = [_restyled(message, self.call_style) if "tool_calls" in message else message for message in messages]
+        styled = list(map(_in_parts, styled)) if self.needs_parts else styled
         try:
             return self._tokenizer.apply_chat_template(styled, tokenize=False, **options)
         except Exception as error:  # a template is a program, and raises what it likes
@@ -144,6 +149,11 @@ class Template:
             return _PLACEHOLDER in self._render(messages, **options)
         except BadRow:
             return False
+
+
+def _in_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _restyled(message: Message, style: str) -> Message:

@@ -130,6 +130,7 @@ def read_options(*argv):
     flags.add_kind_flags(parser)
     flags.add_reading_flags(parser)
     flags.add_model_flags(parser)
+    flags.add_picture_flags(parser)
     options = pick(ReadOptions, parser.read([str(word) for word in argv]))
     return replace(options, **lengths.up_to(32_768, options.kind)) if options.max_length == "auto" else options
 

@@ -51,7 +51,7 @@ _LLAMAS_WORDS = (
 
 
 @functools.cache
-def _trained_bpe():
+def trained_bpe():
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = trainers.BpeTrainer(
@@ -64,7 +64,7 @@ def _trained_bpe():
 
 
 def _llama_tokenizer():
-    backend = Tokenizer.from_str(_trained_bpe())
+    backend = Tokenizer.from_str(trained_bpe())
     words = pre_tokenizers.Split(Regex(_LLAMAS_WORDS), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
@@ -77,7 +77,7 @@ def _llama_tokenizer():
 def tokenizer(template="qwen2_5"):
     if template.startswith("deepseek"):
         made = PreTrainedTokenizerFast(
-            tokenizer_object=Tokenizer.from_str(_trained_bpe()), bos_token=_DEEPSEEK[0], eos_token=_DEEPSEEK[1]
+            tokenizer_object=Tokenizer.from_str(trained_bpe()), bos_token=_DEEPSEEK[0], eos_token=_DEEPSEEK[1]
         )
         own = _DEEPSEEK_ROLES if "distill" in template else _DEEPSEEK_ROLES + _DEEPSEEK_TOOLS  # that one has Qwen's
         made.add_tokens([AddedToken(token, normalized=False) for token in own])  # not special, as published
@@ -88,7 +88,7 @@ def tokenizer(template="qwen2_5"):
     elif template.startswith("llama3"):
         made = _llama_tokenizer()
     else:
-        bpe = json.loads(_trained_bpe())["model"]
+        bpe = json.loads(trained_bpe())["model"]
         made = Qwen2Tokenizer(vocab=bpe["vocab"], merges=[tuple(pair) for pair in bpe["merges"]], unk_token=None)
         made.add_special_tokens({"eos_token": "<|im_end|>", "extra_special_tokens": _CHATML})
     made.add_tokens([AddedToken(t, normalized=False) for t in ("<think>", "</think>", "<tool_call>", "</tool_call>")])

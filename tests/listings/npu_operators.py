@@ -18,7 +18,7 @@ from typing import Any
 from transformers.utils import logging
 
 from ascend_recipes.base.host import free_port
-from tests.helpers import ascend, support, tiny
+from tests.helpers import ascend, pictures, support, tiny
 from tests.helpers.support import ROOT
 
 A2, OLD_CHIP = "Ascend910B2", "Ascend310P3"
@@ -46,6 +46,7 @@ def all_jobs(folder: Path) -> dict[str, Job]:
     pairs = support.write_jsonl(folder / "pairs.jsonl", support.pairs(15))
     ratings = support.write_jsonl(folder / "ratings.jsonl", support.ratings(15))
     prompts = support.write_jsonl(folder / "prompts.jsonl", [{"prompt": row["prompt"]} for row in support.pairs(5)])
+    scans = support.write_jsonl(folder / "scans.jsonl", pictures.task_rows(folder, 15))
     (folder / "reward.py").write_text(REWARD)
     jobs = {}
 
@@ -70,6 +71,9 @@ def all_jobs(folder: Path) -> dict[str, Job]:
     train("full-zero3", support.FULL, qwen2, chats, "--deepspeed", "zero3", cards=2)  # what a real size may need
     train("qwen3.5", support.HYBRID, hybrid, chats)
     train("deepseek", support.MOE, experts, chats, cards=2)
+    for family in pictures.FAMILIES:
+        train(family, pictures.RECIPE, pictures.save_model(folder / f"tiny-{family}", family), scans)
+        use("evaluate", family, *FEW_TOKENS)
     train("310p", support.OLD_CHIPS, qwen2, chats, chip=OLD_CHIP)
     train("310p-plain", support.OLD_CHIPS, qwen2, chats, "--plain", chip=OLD_CHIP)
     for run in ("lora", "qlora", "qwen3.5", "deepseek", "310p"):

@@ -75,6 +75,8 @@ def _reading_as_it_runs(model: Any, read: Read, adapter: Path | None = None) -> 
     for unit, slots in units.items():  # by name, since PEFT's wrapper may read a weight and never call its owner
         model.get_submodule(unit).register_forward_pre_hook(functools.partial(fill, slots, True))
         model.get_submodule(unit).register_forward_hook(functools.partial(fill, slots, False))
+    # SmolVLM sends its embeddings to the device of its first weight, which must then be a real one.
+    model.base_model.register_parameter("on_the_host", torch.nn.Parameter(torch.empty(0), requires_grad=False))
     return adapted
 
 

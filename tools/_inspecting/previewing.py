@@ -155,6 +155,7 @@ def _print_picture(picture: Stored, folder: Path) -> None:
     path = folder / f"{picture['digest'][:12]}-{picture['page'] + 1}.png"
     sizes = "{} x {} pixels, which the model sees at {} x {}".format(*picture["size"], *picture["shown"])
     try:
+        private.make_folder(folder)
         with private.open_for_writing(path, "wb") as out:
             out.write(decoding.encoded(in_messages.as_shown(picture)))
     except OSError:  # as in a prepared folder that is not ours

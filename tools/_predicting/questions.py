@@ -9,7 +9,7 @@ from typing import Any
 from ascend_recipes.answers.generation.answers import Request
 from ascend_recipes.base.console import UserError, count, printable, say, some
 from ascend_recipes.data import reading
-from ascend_recipes.data.files import limits, opening
+from ascend_recipes.data.files import opening
 from ascend_recipes.data.files.rows import BadRow, Role, Row
 from ascend_recipes.data.pictures import in_messages, store
 from ascend_recipes.data.pictures.store import PictureStore
@@ -84,8 +84,7 @@ class AskedRows:
         if not any(sheet.title for sheet in self.sheets.values() if sheet.path == path):
             return None
         with opening.opened(path, self.copy.open(path)) as content:
-            data = content.whole(limits.PACKAGE)
-        return Package(data) if data.startswith(b"PK") else None
+            return Package(content.stream) if content.start.startswith(b"PK") else None  # the copy stays open
 
     def requests(self, refuse: Callable[[int, str], None]) -> Iterator[Request]:
         """Yield a request for each row. `refuse` gets the number of a bad one, and its fault."""

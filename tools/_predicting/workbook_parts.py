@@ -1,8 +1,8 @@
 """What an .xlsx file's parts say of a sheet, beyond its values: where it is stored, its links and its free columns."""
 
-import io
 import zipfile
 from dataclasses import dataclass
+from typing import BinaryIO
 from xml.parsers import expat
 
 from openpyxl.packaging.relationship import Relationship, get_dependents, get_rels_path
@@ -17,8 +17,8 @@ Attributes = dict[str, str]
 class Package:
     """An .xlsx file, which is a zip archive of XML parts."""
 
-    def __init__(self, data: bytes) -> None:
-        reader = ExcelReader(io.BytesIO(data), read_only=True, keep_links=False)
+    def __init__(self, stream: BinaryIO) -> None:
+        reader = ExcelReader(stream, read_only=True, keep_links=False)
         reader.read_manifest()
         reader.read_workbook()
         self.archive: zipfile.ZipFile = reader.archive

@@ -13,6 +13,7 @@ from ascend_recipes.data.schemas.records import Message
 class ChatTemplate(Protocol):
     """Renders prompts and answers as they were trained."""
 
+    needs_parts: bool  # a message's content must be a list of parts
     call_style: str  # how it takes a tool call: "as given", "with JSON arguments" or "in the text"
     writes_calls: bool
 

@@ -309,7 +309,7 @@ def usable(
 
 def _about_pictures(records: Iterable[str]) -> dict[str, Any]:
     """Return the `most_pictures` of a row, and the `picture_question` that all ask, which is None if they differ."""
-    most, questions = 0, set()
+    most, questions = 0, set[str]()
     for messages in (json.loads(record).get("messages", []) for record in records):
         most = max(most, len(in_messages.pictures_in(messages)))
         if first := next((message for message in messages if "pictures" in message), None):

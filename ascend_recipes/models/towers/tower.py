@@ -56,7 +56,8 @@ class Tower:
         if device.type == "npu" and not selfcheck.why_not_offered(npu_attention.NAME, device.own):
             check = npu_attention.check_for_a_tower(self._config.hidden_size // self._config.num_attention_heads)
             if not selfcheck.passes_self_check("npu_sdpa_in_the_tower", [check], device.own, device.dtype):
-                next(iter(self.parts.values())).set_attn_implementation("eager")
+                with_attention: Any = next(iter(self.parts.values()))
+                with_attention.set_attn_implementation("eager")
 
     @torch.no_grad()
     def __call__(self, pixels: dict[str, Tensor]) -> Tensor:

@@ -72,7 +72,7 @@ def defaults(chat_format: ChatFormat, chat_settings: ChatSettings) -> str:
         trained = chat_format.template(chat_settings.closes_reasoning)
     except UserError:  # it learnt plain text
         return ""
-    parts = [default_system(chat_settings.system)] if chat_settings.system else []
+    parts = [default_system(chat_settings.system, trained.needs_parts)] if chat_settings.system else []
     if chat_settings.tools:
         parts.append(_default_tools(chat_settings.tools))
     if chat_settings.has_tools and (forms := _CALL_AND_MESSAGE.get(trained.call_style)):
@@ -88,11 +88,12 @@ def for_vllm(chat_format: ChatFormat, chat_settings: ChatSettings) -> str:
     return _WITHOUT_NULLS + template if template and chat_settings.has_tools else template
 
 
-def default_system(system: str) -> str:
+def default_system(system: str, in_parts: bool = False) -> str:
     """Return the Jinja that adds the system prompt `system` to a chat that has none."""
+    content = [{"type": "text", "text": system}] if in_parts else system
     return (
         "{%- if not messages | selectattr('role', 'equalto', 'system') | list %}"
-        f"{{%- set messages = [{_literal({'role': 'system', 'content': system})}] + messages %}}"
+        f"{{%- set messages = [{_literal({'role': 'system', 'content': content})}] + messages %}}"
         "{%- endif %}"
     )
 

@@ -58,7 +58,7 @@ class Marks:
             return value
         is_a_bare_part = "type" not in value and value.keys() == {"image"}  # as DashScope and Qwen's examples have it
         if value.get("type") in _PART_TYPES or is_a_bare_part:
-            return {"type": "text", "text": "".join(map(self._new, sources_in(value) or [None]))}
+            return {"type": "text", "text": "".join(map(self._new, sources_in(value))) or self._new(None)}
         if value.get("type") == "text":  # in Parquet, it has the keys of a picture's part too, but empty
             return {key: inner for key, inner in value.items() if inner is not None}
         return {key: self._without_parts(inner) for key, inner in value.items()}
