@@ -78,6 +78,11 @@ class Fitter:
         return self.peak(setup) <= self.available(setup) and (not self.host or self.host_bytes(setup) <= self.host)
 
     def default_piece(self, setup: Setup) -> int:
+        work = self.formula.workload
+        if (
+            self.formula.device.type == "cpu" and work.pictures.different
+        ):  # a longer pass costs memory, and is no faster
+            return max(_LEAST_PIECE, min(work.longest, setup.max_length))
         return piece_size(self.batch_size, setup.max_length)
 
     def _cards_here(self, setup: Setup) -> int:

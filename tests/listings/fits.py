@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tests.helpers import support, tiny
+from tests.helpers import pictures, support, tiny
 from tests.helpers.support import DPO, FULL, GRPO, HYBRID, MOE, OLD_CHIPS, QLORA, RECIPE, SHARED
 
 CHIPS = {"Ascend910B2": "910B1 to B3, 64 GB", "Ascend910B4": "910B4, 32 GB"}
@@ -40,6 +40,10 @@ CASES = {
         "DeepSeek-V2-Lite",
         [(8, 2048, ""), (8, 8192, "--lora_routed_experts"), (2, 2048, ""), (1, 2048, "--deepspeed none")],
     ),
+    pictures.RECIPE: (
+        "Qwen3-VL-4B-Instruct",
+        [(1, 2048, ""), (1, 2048, "--quantize nf4"), (1, 8192, "--max_image_tokens 4096")],
+    ),
     OLD_CHIPS: ("Qwen2.5-7B-Instruct", [(1, 2048, ""), (1, 4096, ""), (1, 8192, ""), (1, 8192, "--quantize nf4")]),
 }
 
@@ -49,6 +53,11 @@ def write_case(scratch, model, rows):
     tiny.tokenizer().save_pretrained(scratch / "model")  # any will do, since the rows fill --max_length
     for source in (SHARED / "models" / model.replace("1.5B", "0.5B")).iterdir():
         shutil.copyfile(source, scratch / "model" / source.name)
+    if "VL" in model:  # which needs the tokens for pictures, and its own template
+        (scratch / "model/chat_template.jinja").unlink()
+        shutil.copyfile(SHARED / "models/tokenizer-qwen3/tokenizer.json", scratch / "model/tokenizer.json")
+        for number in range(8):
+            pictures.save(scratch / f"{number}.jpg", number, (2480, 3508))  # A4, at 300 dots an inch
     if "1.5B" in model:
         config = scratch / "model/config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | ONE_AND_A_HALF))
@@ -59,6 +68,8 @@ def full_rows(recipe, length):
     """Of a pair, the prompt and each answer take half of the length, less the template's own tokens."""
     if recipe == GRPO:
         return [{"question": f"{i}" + " late" * (length - 120), "answer": "7"} for i in range(8)]
+    if recipe == pictures.RECIPE:
+        return [{"image": f"{i}.jpg", "answer": "late " * (length // 3)} for i in range(8)]
     if recipe != DPO:
         return [{"text": f"{i}" + " late" * (length - 2)} for i in range(8)]
     half = " late" * (length // 2 - 48)

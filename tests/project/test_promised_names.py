@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests.helpers import pictures
 from tests.helpers.support import DPO, FULL, GRPO, HYBRID, MOE, QLORA, RECIPE, ROOT
 
 
@@ -37,7 +38,9 @@ def test_each_promised_name_exists():
         assert pkgutil.resolve_name(path) is not None
 
 
-@pytest.mark.parametrize("recipe", [RECIPE, QLORA, FULL, DPO, GRPO, HYBRID, MOE], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "recipe", [RECIPE, QLORA, FULL, DPO, GRPO, HYBRID, MOE, pictures.RECIPE], ids=lambda path: path.name
+)
 def test_a_recipes_folder_uses_only_those(recipe):
     used = set().union(*(ours_in(path.read_text()) for path in recipe.glob("*.py")))
     assert "common.recipe.train" in used

@@ -37,7 +37,11 @@ def tower_runs(monkeypatch):
     return runs
 
 
-WAYS = {"fast": [], "plain": ["--plain"], "in small pieces": ["--micro_batch_tokens", 16, "--recompute", "all"]}
+WAYS = {
+    "fast": ["--micro_batch_tokens", 2048],
+    "plain": ["--plain"],
+    "in small pieces": ["--micro_batch_tokens", 16, "--recompute", "all"],
+}
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -48,6 +52,7 @@ def test_the_first_step_equals_stock_transformers(family, way, first_steps, tmp_
     step.assert_taken_in(tmp_path)
     if way == "fast" and family != "qwen3_5":  # whose pieces are padded, as for text
         assert summary["fast_paths"] == support.PORTABLE
+    assert summary["format_version"] == 3  # or an earlier release would ask it without the pictures
 
 
 def test_qlora_leaves_the_tower_whole(models, six, tmp_path):

@@ -5,6 +5,7 @@ import datetime
 import errno
 import gc
 import gzip
+import io
 import json
 import random
 import re
@@ -403,7 +404,10 @@ def test_a_workbook_that_finds_no_room_raises_one_plain_error(writer, tmp_path, 
     data = tickets.write_workbook(tmp_path / "in.xlsx", March=[["question"], *([text] for text in texts)])
     monkeypatch.setattr(sys, "unraisablehook", complaints.append)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))  # as good as a full one
-    package, out = tool_module("_predicting.workbook_parts").Package(data.read_bytes()), tmp_path / "out.xlsx"
+    package, out = (
+        tool_module("_predicting.workbook_parts").Package(io.BytesIO(data.read_bytes())),
+        tmp_path / "out.xlsx",
+    )
     columns = tool_module("_predicting.sheet_extension").NewColumns(1, 2, ["answer"])
     copy, new = tool_module("_predicting.workbook_copy").write, tool_module("_pairing.writing").WRITERS[".xlsx"]
 

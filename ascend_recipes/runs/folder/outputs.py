@@ -28,7 +28,7 @@ from ascend_recipes.runs.serving import answer_files, stock_files
 from ascend_recipes.runs.watching.curves import Curves
 from ascend_recipes.runs.watching.progress import Meter
 
-FORMAT_VERSION = 2  # of summary.json, and of the JSONL files beside it
+FORMAT_VERSION = 3  # of summary.json, and of the JSONL files beside it
 UNDER_WAY = "under_way.json"  # until there is a summary, the part of it that the tools need for a checkpoint
 _START = "start adapter"  # in Trainer's saved state, the hash of its weights as the run began
 
@@ -134,7 +134,9 @@ def save_model_files(
 
 
 def format_version_for(settings: Mapping[str, Any]) -> int:
-    """Return the lowest version that holds a run with these settings. A reader of version 1 would overlook YaRN."""
+    """Return the lowest version that holds a run with these settings. An earlier reader would overlook them."""
+    if settings.get("picture_format"):
+        return 3
     return 2 if settings.get("yarn_factor") else 1
 
 
