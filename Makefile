@@ -183,7 +183,7 @@ bench-grpo: $(TEST_READY) ## Time GRPO beside TRL, with the generating
 	$(BIN)/python -m tests.benchmarks.rewards $(ARGS)
 
 bench-pictures: $(TEST_READY) ## Time three epochs on receipts beside ms-swift and TRL, and ten times the pictures
-	$(BIN)/python -m tests.benchmarks.pictures $(ARGS)
+	$(BIN)/python -m tests.benchmarks.pictures.receipts $(ARGS)
 
 bench-gpu: $(TEST_READY) ## Time training on one CUDA card, at the size of Qwen2.5-7B
 	$(BIN)/python -m tests.benchmarks.gpu $(ARGS)

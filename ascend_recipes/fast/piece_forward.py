@@ -13,8 +13,9 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from ascend_recipes.base import patches
 from ascend_recipes.data.batches.packing import Piece
-from ascend_recipes.fast import model_parts, pictures
+from ascend_recipes.fast import model_parts
 from ascend_recipes.fast.attention import SegmentLayout
+from ascend_recipes.fast.blocks import pictures
 from ascend_recipes.fast.loss import mean_loss, token_logprobs
 from ascend_recipes.fast.trunk import Past
 

@@ -13,7 +13,7 @@ from ascend_recipes.data.batches.sampler import StepSampler
 from ascend_recipes.data.batches.schedule import Action, Visit
 from ascend_recipes.data.batches.targets import Targets
 from ascend_recipes.data.batches.tree import TreePiece
-from ascend_recipes.fast import pictures
+from ascend_recipes.fast.blocks import pictures
 from ascend_recipes.fast.fast_path import FastPath
 from ascend_recipes.fast.piece_forward import model_inputs, padded_inputs
 from ascend_recipes.fast.trunk import Past, TrunkStore, writes_behind

@@ -40,5 +40,5 @@ def test_it_trains_and_is_evaluated_as_that_kind(glossary, model_folder, tmp_pat
 
 
 def test_a_kind_of_a_later_release_is_refused_by_name():
-    with pytest.raises(UserError, match=r"No kind of row is called pictures\. Name one of answers, preferences"):
-        known.kind_in({"reads": "pictures"})
+    with pytest.raises(UserError, match=r"No kind of row is called sounds\. Name one of answers, preferences"):
+        known.kind_in({"reads": "sounds"})

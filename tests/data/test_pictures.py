@@ -24,9 +24,9 @@ from ascend_recipes.data import reading
 from ascend_recipes.data.pictures import decoding, formats, in_messages, store
 from ascend_recipes.data.pictures.formats import PictureFormat
 from ascend_recipes.data.pictures.store import PictureStore
-from tests.helpers import pictures, support, workbooks
-from tests.helpers.pictures import noise, row
-from tests.helpers.workbooks import as_png
+from tests.helpers import pictures, support
+from tests.helpers.pictures import noise, row, workbooks
+from tests.helpers.pictures.workbooks import as_png
 
 PNG = as_png(noise(0))
 ADDRESS = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"

@@ -46,7 +46,7 @@ def script_of(command, folder):
     """The script of ours that a command runs, if any. A target that does not exist raises."""
     if target := re.match(r"(?:\w+=\S+ )*make ([a-z0-9.-]+)", command):
         command = TARGETS["doctor" if target[1] == "report" else target[1]]
-        if module := re.search(r"-m (tests\.\w+\.\w+)", command):
+        if module := re.search(r"-m (tests(?:\.\w+)+)", command):
             return ROOT / f"{module[1].replace('.', '/')}.py"
     if copied := re.search(r"ascend-recipes copy (\S+)", command):
         return ROOT / "recipes" / copied[1] / "train.py"
@@ -63,7 +63,7 @@ def script_of(command, folder):
 def flags_of(script):
     if script.parent == MINDSPORE:  # which this environment can't import
         return {f"--{name}" for name in (MINDSPORE / "options.py").read_text().split('"""')[3].split()}
-    if script.parent.name in ("benchmarks", "listings"):
+    if script.is_relative_to(ROOT / "tests"):
         return set(re.findall(r'add_argument\(\s*"(--\w+)', script.read_text()))
     with contextlib.redirect_stdout(io.StringIO()) as said, pytest.raises(SystemExit):
         support.run_script(script, "--help_all" if script.name == "train.py" else "--help")

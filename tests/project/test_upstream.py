@@ -24,6 +24,7 @@ SOURCE = [path for top in ("common", "ascend_recipes", "recipes", "tools") for p
 # Each name, and a module or class whose own source still uses it. Otherwise our change to it would do nothing.
 USED_UPSTREAM = {
     "_materialize_copy": "transformers.core_model_loading",
+    "_deepstack_process": "transformers.models.qwen3_vl.modeling_qwen3_vl:Qwen3VLTextModel",
     "_n_gpu": "transformers.training_args",
     "_tr_loss": "transformers.trainer",
     "_save": "transformers.trainer",

@@ -14,8 +14,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from ascend_recipes.base.console import printable
-from tests.helpers import pictures, proof, results, support, workbooks
-from tests.helpers.pictures import FAMILIES, MOST_TOKENS, Stock
+from tests.helpers import pictures, proof, results, support
+from tests.helpers.pictures import FAMILIES, MOST_TOKENS, Stock, workbooks
 from tests.stand_ins import chat_servers
 
 QUESTION = "<image>where is my order"

@@ -25,12 +25,12 @@ from ascend_recipes.data.batches.tree import Tree
 from ascend_recipes.data.files import sources
 from ascend_recipes.data.kinds.answers import ANSWERS
 from ascend_recipes.data.kinds.pictures import PICTURES
-from ascend_recipes.data.pictures import decoding, formats, in_messages, store
+from ascend_recipes.data.pictures import copies, decoding, formats, in_messages, store
 from ascend_recipes.data.pictures.formats import PictureFormat
 from ascend_recipes.data.pictures.store import Stored
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.reading import Entry
-from ascend_recipes.data.samples import label_doubts, lengths, picture_files
+from ascend_recipes.data.samples import label_doubts, lengths
 from ascend_recipes.data.samples.run_data import usable
 from ascend_recipes.data.samples.samples import Samples
 from common.tokenization.encoder import Tokenization
@@ -103,7 +103,7 @@ def _save(samples: Samples, rejected: list[Entry], folder: Path) -> None:
         if rejected:
             reading.write_rejected(folder / "rejected.jsonl", rejected)
         pictures = source.folder / store.FOLDER
-        picture_files.copy((path.name for path in pictures.glob("*")), pictures, folder / store.FOLDER)
+        copies.copy((path.name for path in pictures.glob("*")), pictures, folder / store.FOLDER)
         for name in (*source.manifest["shards"], sources.MANIFEST):
             shutil.copyfile(source.folder / name, folder / name)
     except OSError as error:

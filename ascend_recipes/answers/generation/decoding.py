@@ -22,7 +22,8 @@ from ascend_recipes.answers.generation.sampling import GREEDY, Sampling
 from ascend_recipes.base.console import UserError
 from ascend_recipes.data.pictures.tokens import positions_of
 from ascend_recipes.devices import collectives
-from ascend_recipes.fast import fast_path, model_parts, pictures
+from ascend_recipes.fast import fast_path, model_parts
+from ascend_recipes.fast.blocks import pictures
 from ascend_recipes.fast.families import FAMILIES
 
 _PADDING_WORTH_A_PASS = 256  # tokens. Another pass has to read the weights and copy the cache again

@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import shutil
 from collections import Counter
@@ -31,7 +32,7 @@ from ascend_recipes.data.pictures.store import PictureStore
 from ascend_recipes.data.pictures.tokens import Picture
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.reading import Entry
-from ascend_recipes.data.samples import arrow_files, cache, picture_files, vocabulary
+from ascend_recipes.data.samples import arrow_files, cache, vocabulary
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.mapped_table import MappedTable
 from ascend_recipes.data.samples.questions import Questions
@@ -144,7 +145,7 @@ def load(names: list[str], options: ReadOptions, chat_format: ChatFormat, heldou
         paths, longest_allowed = sources.find(names, heldout, options.hub), options.longest_allowed
         pictures = PictureStore(options.image_dir)
         if options.kind.has_pictures:
-            of_pictures = {"pictures": picture_files.hash_of_the_rows(paths, options, pictures)}
+            of_pictures = {"pictures": _hash_of_the_rows(paths, options, pictures)}
         write_records = functools.partial(_write_records, paths, options, pictures)
     if options.kind.has_pictures:
         settings |= formats.as_settings(formats.of(tokenizer))
@@ -164,6 +165,14 @@ def load(names: list[str], options: ReadOptions, chat_format: ChatFormat, heldou
             f"The data could not be prepared: {first_line(error)}. Check the files' permissions and the space in "
             f"{cache.root()}, which HF_DATASETS_CACHE moves."
         ) from None
+
+
+def _hash_of_the_rows(paths: list[Path], options: ReadOptions, pictures: PictureStore) -> str:
+    """Return a hash that changes with any picture that the rows name. It reads the pictures, but decodes none."""
+    digest = hashlib.sha256()
+    for entry in reading.entries(paths, options, lambda notice: None, pictures):
+        digest.update(f"{entry.record}\n{entry.reason}\n".encode())
+    return digest.hexdigest()
 
 
 def _can_close_reasoning(tokenizer: PreTrainedTokenizerBase) -> bool:

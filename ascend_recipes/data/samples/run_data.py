@@ -19,10 +19,10 @@ from ascend_recipes.data.answer_sets import answer_set, examples, json_schema
 from ascend_recipes.data.answer_sets.answer_set import ANY_JSON, AnswerSet
 from ascend_recipes.data.files import sources
 from ascend_recipes.data.kinds import encoded
-from ascend_recipes.data.pictures import in_messages, store
+from ascend_recipes.data.pictures import copies, in_messages, store
 from ascend_recipes.data.read_options import DATA_VERSION, ReadOptions
 from ascend_recipes.data.reading import Entry
-from ascend_recipes.data.samples import label_doubts, labels, lengths, picture_files, prepared, row_files, splitting
+from ascend_recipes.data.samples import label_doubts, labels, lengths, prepared, row_files, splitting
 from ascend_recipes.data.samples.chat_format import ChatFormat
 from ascend_recipes.data.samples.row_files import EarlierRun
 from ascend_recipes.data.samples.samples import Samples
@@ -161,7 +161,7 @@ class Data:
         """Write the held-out rows, the files of `row_files` and, if rows were skipped, `rejected.jsonl`."""
         records = self.heldout.records()
         if self.heldout.kind.has_pictures:
-            records = picture_files.with_copies_in(folder, records, self.heldout.source.folder / store.FOLDER)
+            records = copies.with_copies_in(folder, records, self.heldout.source.folder / store.FOLDER)
         with private.open_for_writing(folder / row_files.HELDOUT) as out:
             out.writelines(record + "\n" for record in records)
         row_files.write_origins(folder, self.heldout.source.entries(self.heldout.rows().lines))

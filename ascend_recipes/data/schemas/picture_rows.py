@@ -11,11 +11,11 @@ from ascend_recipes.data.pictures.store import MOST_IN_A_ROW, PictureStore, Sour
 from ascend_recipes.data.schemas.column_names import ROW_NUMBER, ColumnChoice, normalise
 from ascend_recipes.data.schemas.columns import OF_THE_ANSWER, Columns
 from ascend_recipes.data.schemas.layouts import RowLayout
+from ascend_recipes.data.schemas.picture_marks import NO_TEXT, PictureMarks, sources_in
 from ascend_recipes.data.schemas.question_rows import PredictionColumns, QuestionCleaner
 from ascend_recipes.data.schemas.records import Cleaner, Record
 from ascend_recipes.data.schemas.shapes import pictures, ratings
 from ascend_recipes.data.schemas.shapes.messages import Message
-from ascend_recipes.data.schemas.shapes.picture_marks import NO_TEXT, Marks, sources_in
 from ascend_recipes.data.schemas.shapes.values import Unclear, is_empty, means_nothing, text_of
 
 NO_PICTURE = "the row has no picture"
@@ -120,7 +120,7 @@ class PictureCleaner(Cleaner):
     def _clean(self, row: Any) -> tuple[Record, list[str]]:
         if not isinstance(row, dict):
             return super()._clean(row)
-        (row, listed), marks = self._split(row), Marks()
+        (row, listed), marks = self._split(row), PictureMarks()
         answers = self.layouts.of_names(tuple(row)).choices.get("response", ColumnChoice(())).columns
         has_a_column = bool(self.columns.of_pictures(row))
         row = {name: cell if name in answers else marks.in_place_of_parts(cell) for name, cell in row.items()}
@@ -205,7 +205,7 @@ class PictureCleaner(Cleaner):
                 found += names if all(map(self.columns.names_a_picture, names)) else [source]
         return found
 
-    def _place_pictures(self, messages: list[Message], marks: Marks, listed: list[Source]) -> bool:
+    def _place_pictures(self, messages: list[Message], marks: PictureMarks, listed: list[Source]) -> bool:
         """Give each user message its pictures, in place of its marks. Return whether the row has any."""
         questions = [message for message in messages if message["role"] == "user"]
         if any(marks.in_order(message["content"]) for message in messages if message["role"] != "user"):

@@ -1,4 +1,4 @@
 """Blocks that only some families have, each with its faster forward pass.
 
-In reading order: `experts`, `delta_rule`.
+In reading order: `experts`, `delta_rule`, `pictures`.
 """

@@ -24,7 +24,7 @@ from ascend_recipes.data.pictures.formats import PictureFormat
 from ascend_recipes.data.pictures.tokens import Picture
 from ascend_recipes.data.samples import cache
 from ascend_recipes.devices.hardware import Device
-from ascend_recipes.fast import pictures as pictures_in_a_pass
+from ascend_recipes.fast.blocks import pictures as pictures_in_a_pass
 from ascend_recipes.models.towers.tower import Tower
 
 _TOKENS_IN_MEMORY = 16_384  # of the last pictures that are not on the disk: a batch's, which may be read again

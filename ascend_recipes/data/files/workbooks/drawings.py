@@ -41,7 +41,7 @@ def parts_of(archive: zipfile.ZipFile, sheet_part: str) -> list[str]:
     return [link.target for link in links if link.Type.endswith("/drawing") and link.target in names]
 
 
-class Drawing(NamedTuple):
+class SheetDrawing(NamedTuple):
     place: Place  # the cell in which it starts
     is_a_picture: bool
     files: list[Loader]
@@ -50,7 +50,7 @@ class Drawing(NamedTuple):
 
 def visible(
     archive: zipfile.ZipFile, part: str, heights: Sizes, widths: Sizes, pictures: WorkbookPictures
-) -> Iterator[Drawing]:
+) -> Iterator[SheetDrawing]:
     """Yield each drawing that is not hidden."""
     with archive.open(part) as source:
         for _, anchor in iterparse(source):
@@ -61,7 +61,7 @@ def visible(
                 down, across = _edges(anchor, heights, "row", "y"), _edges(anchor, widths, "col", "x")
                 place = Place(index_of_a_drawing(*down) + 1, index_of_a_drawing(*across))
                 is_a_picture = any(anchor.find(f".//{{*}}{tag}") is not None for tag in ("pic", "blip"))
-                yield Drawing(place, is_a_picture, pictures.in_a_drawing(part, anchor), (down[0], across[0]))
+                yield SheetDrawing(place, is_a_picture, pictures.in_a_drawing(part, anchor), (down[0], across[0]))
             anchor.clear()
 
 

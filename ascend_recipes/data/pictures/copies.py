@@ -1,26 +1,15 @@
-"""The pictures that go with prepared rows: their part in the cache's key, and their copies in a run or a folder."""
+"""Copies of kept pictures, in a run's folder or in a prepared one."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ascend_recipes.base import private
-from ascend_recipes.data import reading
 from ascend_recipes.data.pictures import in_messages, store
-from ascend_recipes.data.pictures.store import PictureStore, Stored
-from ascend_recipes.data.read_options import ReadOptions
+from ascend_recipes.data.pictures.store import Stored
 
 HELDOUT = "heldout_pictures"  # in a run's folder
-
-
-def hash_of_the_rows(paths: list[Path], options: ReadOptions, pictures: PictureStore) -> str:
-    """Return a hash that changes with any picture that the rows name. It reads the pictures, but decodes none."""
-    digest = hashlib.sha256()
-    for entry in reading.entries(paths, options, lambda notice: None, pictures):
-        digest.update(f"{entry.record}\n{entry.reason}\n".encode())
-    return digest.hexdigest()
 
 
 def copy(names: Iterable[str], source: Path, folder: Path) -> None:

@@ -32,7 +32,7 @@ class WithPictures(training.Contest):
         programs, folder = HOME / name / "bin", scratch / "data"
         folder.mkdir()
         if name == "ms-swift":
-            plugin = Path(__file__).parent / "peers/smolvlm_in_swift.py"
+            plugin = Path(__file__).parent / "smolvlm_in_swift.py"
             start = [programs / "swift", "sft", "--model", self.model, "--external_plugins", plugin]
             start += ["--dataset", _written(folder, data, _for_swift), "--target_regex", IN_THE_TEXT_MODEL]
             own = SWIFT

@@ -36,7 +36,7 @@ def sources_in(value: Any) -> list[Source]:
     return [value]
 
 
-class Marks:
+class PictureMarks:
     """The marks of one row. Each has the source that its part names, or None if that is in a column."""
 
     def __init__(self) -> None:
