@@ -15,6 +15,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 from openpyxl.drawing.image import Image as SheetImage
 from PIL import Image, ImageOps
 
@@ -94,7 +95,7 @@ def test_each_picture_in_a_workbook_goes_with_its_own_row(way, seed, tmp_path):
     rng = random.Random(seed)
     numbers, header = [rng.randrange(4) for _ in range(rng.randint(2, 7))], ["shop", "票据", "total"]
     rng.shuffle(header)
-    cells = [{"shop": f"Shop {line}", "票据": noise(n), "total": f"{n}.50"} for line, n in enumerate(numbers)]
+    cells = [{"shop": f"Shop {n}", "票据": noise(n), "total": f"{n}.50"} for n in numbers]
     path = workbooks.with_pictures(tmp_path / "a.xlsx", way, header, [[one[name] for name in header] for one in cells])
     records, rejected = read(path)
     assert not rejected
@@ -113,6 +114,72 @@ def test_a_workbook_that_openpyxl_wrote_with_two_pictures_in_a_row_and_a_row_wit
     (record,), (rejected,) = read(path)
     assert [image.tobytes() for image in seen(path, record)] == [noise(seed, (40, 16)).tobytes() for seed in (1, 2)]
     assert (rejected.line, rejected.reason) == (3, "the row has no picture")
+
+
+def floating(path, rows, row_pixels, tops, picture_pixels=100, more=()):
+    """Picture n is 100 + n pixels wide, and lies `tops[n]` pixels below the header. `more` have a cell and a width."""
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        sheet.set_column_pixels(0, 9, 200)
+        for number, cells in enumerate(rows):
+            sheet.write_row(number, 0, cells)
+            sheet.set_row_pixels(number, row_pixels)
+        placed = [((1, 0), 100 + n, top) for n, top in enumerate(tops)] + [(cell, width, 0) for cell, width in more]
+        for cell, width, top in placed:
+            image = io.BytesIO(as_png(noise(0, (width, picture_pixels))))
+            sheet.insert_image(*cell, "a.png", {"image_data": image, "y_offset": top})
+    return path
+
+
+def numbers_of_the_pictures(path):
+    records, rejected = read(path)
+    assert not rejected
+    return [[one["size"][0] - 100 for one in in_messages.pictures_in(record["messages"])] for record in records]
+
+
+SHOPS = [["scan", "shop"], *([None, f"Shop {number}"] for number in range(4))]
+QUESTIONS = [["scan", "question", "answer"], *([None, "ABC"[number % 3], str(number)] for number in range(6))]
+
+
+@pytest.mark.parametrize(
+    ("row_pixels", "tops"), [(80, [0, 55, 135, 215]), (80, [30, 110, 190, 270]), (20, [0, 20, 40, 60])]
+)
+def test_a_picture_that_reaches_into_other_rows_stays_with_its_own(row_pixels, tops, tmp_path):
+    assert numbers_of_the_pictures(floating(tmp_path / "a.xlsx", SHOPS, row_pixels, tops, 130)) == [[0], [1], [2], [3]]
+
+
+def test_a_picture_that_fills_several_rows_goes_with_each_of_their_questions(tmp_path):
+    assert numbers_of_the_pictures(floating(tmp_path / "a.xlsx", QUESTIONS, 35, [0, 105])) == [[0]] * 3 + [[1]] * 3
+
+
+@pytest.mark.parametrize(
+    ("rows", "row_pixels", "tops", "said"),
+    [
+        (SHOPS, 40, [0, 10, 50, 90], ":5 has no picture of its own"),
+        (QUESTIONS, 110, [0, 330], ":6: The row has no picture, and an earlier one"),
+        ([["scan", "item", "price"], [None, "pen", "1"], [None, "ink", "2"]], 50, [0], "the items of one invoice"),
+        ([["scan", "question1", "answer1", "question2", "answer2"], [None, *"abcd"]], 110, [0], "image=NAME"),
+    ],
+)
+def test_a_sheet_that_could_teach_the_wrong_thing_stops_the_run(rows, row_pixels, tops, said, tmp_path):
+    with pytest.raises(UserError, match=said):
+        read(floating(tmp_path / "a.xlsx", rows, row_pixels, tops))
+
+
+def test_a_logo_a_stamp_and_a_covered_picture_are_left_out_and_counted(tmp_path, capsys):
+    logo, stamp, replacement = ((1, 5), 190), ((2, 1), 191), ((3, 0), 150)
+    path = floating(tmp_path / "a.xlsx", SHOPS, 110, [0, 110, 220, 330], more=[logo, stamp, replacement])
+    assert numbers_of_the_pictures(path) == [[0], [1], [50], [3]]
+    said = capsys.readouterr().out
+    assert "such as a logo or a stamp (F2, B3)" in said
+    assert "1 picture that another one covers (A4)" in said
+
+
+def test_a_column_of_pictures_needs_no_heading_and_a_files_name_is_no_field(tmp_path):
+    rows = [[None, "文件名", "shop", "total"], *([None, f"scan {n}", "Shop", f"{n}.50"] for n in range(3))]
+    path = floating(tmp_path / "a.xlsx", rows, 110, [0, 110, 220])
+    assert numbers_of_the_pictures(path) == [[0], [1], [2]]
+    assert json.loads(read(path)[0][2]["messages"][1]["content"]) == {"shop": "Shop", "total": "2.50"}
 
 
 def test_the_pages_of_a_scan(folder):

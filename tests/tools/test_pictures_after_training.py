@@ -145,6 +145,13 @@ def test_each_page_of_a_scan_gets_a_row_and_a_damaged_file_gets_its_reason(train
     assert rows[4]["confidence"] != rows[5]["confidence"]
 
 
+def test_a_folder_with_pictures_and_rows_or_with_nothing_to_learn_is_refused(trained, scans):
+    folder = scans[0].parent
+    assert "no answers to learn" in support.refusal(PREVIEW, folder, "--model", trained.model)
+    predicted(trained.run, folder, out=folder / "earlier.xlsx")
+    assert f"as in {folder}/*.png" in support.refusal(results.PREDICT, trained.run, folder)
+
+
 def test_a_server_gets_each_picture_upright_and_at_the_trainings_size(trained, tmp_path):
     on_its_side = Image.Exif()
     on_its_side[274] = 6

@@ -7,7 +7,7 @@ from ascend_recipes.answers.judging import reward_functions
 from ascend_recipes.answers.judging.eval_set import EvalSet
 from ascend_recipes.answers.judging.rewards import Rewards
 from ascend_recipes.answers.judging.scores import Scores
-from ascend_recipes.answers.judging.task import LABELS
+from ascend_recipes.answers.judging.task import JSON, LABELS
 from ascend_recipes.base.console import some
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.runs.results.finished_run import SWEEP_RECORD, FinishedRun
@@ -73,7 +73,7 @@ def on_before(before: Before, scores: dict[str, Scores]) -> Iterator[Caution]:
 
 
 def on_the_answers(eval_set: EvalSet, scores: dict[str, Scores], max_new_tokens: int) -> Iterator[Caution]:
-    if scores["after"].means["final_number"] == 0:
+    if scores["after"].means["final_number"] == 0 and eval_set.task.kind != JSON:
         yield "no right number", {}
     for name, one in scores.items():
         answers = one.results.answers

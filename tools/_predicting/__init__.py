@@ -1,5 +1,5 @@
 """The work of `predict.py`.
 
-In reading order: `prediction`, `picture_listing`, `input_copy`, `questions`, `table`, `output`, `values`, `workbook_copy`,
+In reading order: `prediction`, `input_copy`, `questions`, `table`, `output`, `values`, `workbook_copy`,
 `sheet_extension`, `workbook_parts`.
 """

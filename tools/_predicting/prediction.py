@@ -22,6 +22,7 @@ from ascend_recipes.base.fetching import model_files
 from ascend_recipes.base.ranks import Ranks
 from ascend_recipes.data.answer_sets.answer_set import AnswerSet
 from ascend_recipes.data.files import sources
+from ascend_recipes.data.pictures import listing
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.models import cards, run_models
 from ascend_recipes.runs.results import opening
@@ -30,7 +31,7 @@ from ascend_recipes.runs.results.output_file import OutputFile
 from ascend_recipes.runs.serving import limits
 from common.tokenization.encoder import Tokenization
 
-from _predicting import output, picture_listing
+from _predicting import output
 from _predicting.input_copy import InputCopy
 from _predicting.questions import AskedRows
 from _predicting.table import OutputTable
@@ -47,7 +48,7 @@ def predict(options: Namespace) -> None:
         raise UserError("A prepared folder holds tokens, and not the rows' columns. Give the files themselves.")
     if options.prompt and not run.picture_format:
         raise UserError(f"--prompt is the question about a picture, and {run.name} takes none. Leave it out.")
-    pictures = picture_listing.find(options.data) if run.picture_format else []
+    pictures = listing.find(options.data) if run.picture_format else []
     paths = pictures or sources.find(options.data, heldout=True, hub=options.hub)
     out = OutputFile(options.output or _output_beside(options.data[0]), output.WRITERS, paths, options.overwrite)
     endpoint = connect(options, reasoning=run_models.reasoning_of(run) if run.starts_by_reasoning else None)
@@ -64,7 +65,7 @@ def predict(options: Namespace) -> None:
     with kept_answers.scratch_beside(out.path) as scratch, tempfile.TemporaryFile(dir=scratch) as store:
         reading = _read_options(run, options, pictures)
         if pictures:
-            paths = [picture_listing.write(scratch, pictures, run.training_rows_fact("most_pictures", 1) <= 1)]
+            paths = [listing.write(scratch, pictures, run.training_rows_fact("most_pictures", 1) <= 1)]
         questions = AskedRows(InputCopy(paths, store), reading, run, positions, scratch)
         output.require_room(questions, out.suffix)
         conditions = _conditions(run, options, endpoint)

@@ -26,7 +26,7 @@ from ascend_recipes.data.files import sources
 from ascend_recipes.data.files.sources import MANIFEST
 from ascend_recipes.data.kinds.known import kind_in
 from ascend_recipes.data.kinds.row_kind import RowKind
-from ascend_recipes.data.pictures import formats, in_messages, store
+from ascend_recipes.data.pictures import formats, in_messages, listing, store
 from ascend_recipes.data.pictures.formats import PictureFormat
 from ascend_recipes.data.pictures.store import PictureStore
 from ascend_recipes.data.pictures.tokens import Picture
@@ -142,6 +142,8 @@ def load(names: list[str], options: ReadOptions, chat_format: ChatFormat, heldou
         paths, longest_allowed = [folder / name for name in prepared.manifest["shards"]], None
         write_records = functools.partial(_copy_records, prepared)
     else:
+        if options.kind.has_pictures:
+            listing.require_rows(names)
         paths, longest_allowed = sources.find(names, heldout, options.hub), options.longest_allowed
         pictures = PictureStore(options.image_dir)
         if options.kind.has_pictures:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ascend_recipes.base.console import count
@@ -19,7 +19,7 @@ from ascend_recipes.data.schemas.shapes.messages import Message
 from ascend_recipes.data.schemas.shapes.values import Unclear, is_empty, means_nothing, text_of
 
 NO_PICTURE = "the row has no picture"
-TEXT_ALONE = "no picture, so it is trained as text"
+TEXT_ALONE = "no picture, so it is trained as text; to ask about the picture above, merge the two cells"
 NO_QUESTION = "the row asks nothing, and the model has no question of its own; add a column named question"
 _FOUND = " (picture)"  # ends the name of a column that was known by what it holds
 _DOCUMENT = re.compile(r"\.(pdf|tiff?)$", re.IGNORECASE)
@@ -27,6 +27,7 @@ _PAGED = re.compile(r"[^\n,;，；。？！?!<>\"]{1,1000}\.(pdf|tiff?)(#(page=)
 _BETWEEN_NAMES = re.compile(r"\s*[\n,;|，；、]\s*")
 _PAGE_COLUMNS = ("page", "pageno", "pagenumber", "页", "页码", "页号")
 _OF_A_SOURCE = ("source", "来源", "出处")
+_ABOUT_THE_SHEET = re.compile("file(name)?|文件名称?|annotator|labell?er|标注[人员]")
 _ASKING = ("messages", "prompt", "input")
 
 
@@ -35,7 +36,7 @@ class PictureColumns(Columns):
 
     takes_pictures = True
     usual_header = "image,question,answer"
-    how_to_name = "name them with --columns image=NAME,response=NAME"
+    how_to_name = "name them with --columns image=NAME,response=NAME. The first must hold pictures or their paths"
     _known_by_content: frozenset[str] = frozenset()
 
     def with_pictures_under(self, names: Iterable[str]) -> "PictureColumns":
@@ -80,13 +81,20 @@ class PictureColumns(Columns):
         taken = {column for choice in parts.values() for column in choice.columns}
         fields = tuple(name for name in names if name not in taken and self._may_be_a_field(name))
         if "response" not in parts and fields:
+            if any(name[-1].isdigit() and self.is_part(name.rstrip("0123456789 _")) for name in fields):
+                return None  # several questions and answers side by side, which are no fields
             parts["response"] = ColumnChoice(fields)
         return parts if "response" in parts else None
 
     def _may_be_a_field(self, name: str) -> bool:
         rates = any(rule.kind != "doubtful" for rule in ratings.rules_for([name], self.named.get("rating")))
         is_of_a_file = pictures.is_named_for_them(name) or pictures.is_decoration(name)
-        return not (rates or is_of_a_file or self.is_ignored(name) or ROW_NUMBER.fullmatch(normalise(name)))
+        is_bookkeeping = ROW_NUMBER.fullmatch(normalise(name)) or _ABOUT_THE_SHEET.fullmatch(normalise(name))
+        return not (rates or is_of_a_file or is_bookkeeping or self.is_ignored(name))
+
+    def _likely_flag(self, sample: Mapping[str, Any]) -> str:
+        """Propose nothing: a question and an answer would be trained without the pictures."""
+        return ""
 
 
 class PicturePredictionColumns(PictureColumns, PredictionColumns):
@@ -109,6 +117,8 @@ class PictureCleaner(Cleaner):
     def __init__(self, columns: Columns, system: str | None = None, tools: list[dict[str, Any]] | None = None) -> None:
         super().__init__(columns, system, tools)
         self.store = PictureStore()
+        self._blind_answers: dict[int, int] = {}  # of a table's rows with no picture, as hashes and by their questions
+        self._previous: list[Message] = []
 
     def other_columns(self, row: Any) -> dict[str, Any]:
         if not isinstance(row, dict):
@@ -120,6 +130,7 @@ class PictureCleaner(Cleaner):
     def _clean(self, row: Any) -> tuple[Record, list[str]]:
         if not isinstance(row, dict):
             return super()._clean(row)
+        is_of_a_table = any(isinstance(cell, PictureCell) for cell in row.values())
         (row, listed), marks = self._split(row), PictureMarks()
         answers = self.layouts.of_names(tuple(row)).choices.get("response", ColumnChoice(())).columns
         has_a_column = bool(self.columns.of_pictures(row))
@@ -135,12 +146,32 @@ class PictureCleaner(Cleaner):
         asked = hash(tuple(message["content"] for message in messages if message["role"] == "user"))
         if self._place_pictures(messages, marks, listed):
             self.store.questions.add(asked)
+            self._refuse_line_items(messages if len(answers) > 1 else [])
         elif asked in self.store.questions or not any(one["content"] for one in messages if one["role"] == "user"):
             raise BadRow(NO_PICTURE)  # and the model would learn to invent what it can't see
         else:
             super()._refuse_placeholders(messages)
+            if is_of_a_table and messages[-1]["role"] == "assistant":
+                self._refuse_another_blind_answer(asked, messages[-1]["content"])
             notes = [*notes, TEXT_ALONE] if has_a_column else notes
         return record, notes
+
+    def _refuse_line_items(self, messages: list[Message]) -> None:
+        """Stop at a row of fields that gives the row above's picture and question another answer."""
+        previous, self._previous = self._previous, messages
+        if previous and previous[:-1] == messages[:-1] and previous != messages:
+            raise Unclear(
+                "The row has the picture of the row above, and other fields, so the model could not know which to "
+                "give. If they are the items of one invoice, write them in one row, as a JSON list in a column named "
+                "answer. Otherwise add a column named question, which tells the rows apart."
+            )
+
+    def _refuse_another_blind_answer(self, asked: int, answer: str) -> None:
+        if self._blind_answers.setdefault(asked, hash(answer)) != hash(answer):
+            raise Unclear(
+                "The row has no picture, and an earlier one without any gives its question another answer. If they ask "
+                "about the pictures above them, merge each picture's cell over its rows, or repeat its path."
+            )
 
     def _refuse_placeholders(self, messages: list[Message]) -> None:
         """Accept them, until it is known whether the row has pictures."""

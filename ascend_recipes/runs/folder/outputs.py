@@ -135,7 +135,7 @@ def save_model_files(
 
 def format_version_for(settings: Mapping[str, Any]) -> int:
     """Return the lowest version that holds a run with these settings. An earlier reader would overlook them."""
-    if settings.get("picture_format"):
+    if settings.get("max_image_tokens"):
         return 3
     return 2 if settings.get("yarn_factor") else 1
 

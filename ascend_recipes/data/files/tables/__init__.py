@@ -1,7 +1,7 @@
 """The rows of a table, whether it is a CSV file or a workbook's sheet.
 
-In reading order: `splitting`, `csv_guards`, `marks`, `header_rows`, `headers`, `unknown_headers`, `table_rows`,
-`totals`, `cell_values`, `omissions`.
+In reading order: `splitting`, `csv_guards`, `marks`, `header_rows`, `picture_columns`, `headers`, `unknown_headers`,
+`table_rows`, `totals`, `cell_values`, `omissions`.
 """
 
 from ascend_recipes.data.files.tables.headers import HEADER_WITHIN, find_delimiter, find_header

@@ -62,10 +62,7 @@ class CellReader:
         if not self._columns.takes_pictures:
             return {}
         inside: dict[int, PictureCell] = {}
-        for place in sorted(set(self._places_of_pictures(line, raw)), key=lambda place: place[::-1]):
-            if "image" in self._columns.named and place.column not in self._of_pictures:
-                self._met_pictures.discard(place)
-                continue
+        for place in sorted(set(self._own_pictures(line, raw)), key=lambda place: place[::-1]):
             try:
                 if place not in self._marks.files:
                     raise BadRow(_NOT_READ)
@@ -81,6 +78,28 @@ class CellReader:
             else:
                 cells[f"{name} (picture)"] = inside[position]
         return cells
+
+    def overlapping_picture(self, line: int, cells: dict[str, Any]) -> Place | None:
+        """Return another row's picture that reaches into this one, if the row's own `cells` of pictures are empty."""
+        place = self._marks.overlapping.get(line)
+        return place if place and place.column in self._of_pictures and not any(cells.values()) else None
+
+    def _own_pictures(self, line: int, raw: list[str]) -> list[Place]:
+        """Return where the pictures are that belong to a row, and count the others that it has."""
+        places = self._places_of_pictures(line, raw)
+        places = places or [one for one in self._marks.spanning.get(line, ()) if one.column in self._of_pictures]
+        has_one_in_place = any(place.column in self._of_pictures for place in places)
+        own = []
+        for place in places:
+            is_in_the_table = any(self.names[place.column : place.column + 1])
+            is_over_text = any(raw[place.column : place.column + 1])
+            if place.column in self._of_pictures:
+                own.append(place)
+            elif "image" in self._columns.named or not is_in_the_table or (is_over_text and has_one_in_place):
+                self._left_out.add(omissions.STRAY, place)
+            else:  # it has slipped out of its column, or is in one that few rows fill
+                own.append(place)
+        return own
 
     def is_struck_out(self, raw: list[str]) -> bool:
         """Whether all the text of a cell that plays a part is struck through."""
@@ -106,6 +125,8 @@ class CellReader:
         for place in sorted(pictures - self._met_pictures):
             if place.row not in self._marks.hidden_rows and place.column not in self._hidden:
                 self._left_out.add(omissions.PICTURE, place)
+        for place in self._marks.covered if self._columns.takes_pictures else ():
+            self._left_out.add(omissions.COVERED, place)
         for place in self._marks.drawings:
             self._left_out.add(omissions.DRAWING, place)
 

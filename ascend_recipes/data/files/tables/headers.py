@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ascend_recipes.data.files.tables import header_rows
+from ascend_recipes.data.files.tables import header_rows, picture_columns
 from ascend_recipes.data.files.tables.header_rows import Header, are_names
 from ascend_recipes.data.files.tables.marks import Marks
 from ascend_recipes.data.files.tables.splitting import Line, filled, split
@@ -42,7 +42,7 @@ def find_delimiter(head: list[str], columns: Wanted, may_be_prose: bool) -> str 
 def find_header(head: list[Line], columns: Wanted, marks: Marks | None = None) -> Header | None:
     """Return the table's header, or None if no row has known column names. Only a sheet has `marks`."""
     if columns.takes_pictures:
-        columns = columns.with_pictures_under(_names_above_pictures(head, columns, marks or Marks()))
+        columns = columns.with_pictures_under(picture_columns.names(head, columns, marks or Marks()))
     candidates = _candidates(head, columns, marks)
     title = known_title(candidates, columns, is_sheet=marks is not None)
     known = (one for one in candidates if one is not title and columns.recognises(one.names))
@@ -57,19 +57,6 @@ def find_header(head: list[Line], columns: Wanted, marks: Marks | None = None) -
         if max(above, default=0) >= max(2, _width(header)):
             return None
     return header
-
-
-def _names_above_pictures(head: list[Line], columns: Wanted, marks: Marks) -> list[str]:
-    """Return the text that stands above each column's first picture, or above the first path of one."""
-    above, found = dict[int, str](), dict[int, str]()
-    for number, cells, _ in head:
-        with_pictures = {place.column for place in marks.pictures.get(number, ())}
-        for column, cell in enumerate(map(str.strip, cells)):
-            if (column in with_pictures or columns.names_a_picture(cell)) and column in above:
-                found.setdefault(column, above[column])
-            elif cell and not columns.names_nothing(cell):
-                above[column] = cell
-    return list(found.values())
 
 
 def known_title(candidates: list[Header], columns: Wanted, is_sheet: bool) -> Header | None:

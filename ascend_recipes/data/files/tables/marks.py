@@ -38,6 +38,9 @@ class Marks:
     merges: dict[int, list[Merge]] = field(default_factory=dict)  # by each row in which one stands
     pictures: dict[int, list[Place]] = field(default_factory=dict)  # likewise: one in a merged cell is in all its rows
     files: dict[Place, list[Callable[[], Embedded]]] = field(default_factory=dict)  # what reads each of those
+    covered: list[Place] = field(default_factory=list)  # pictures that lie wholly under another
+    spanning: dict[int, list[Place]] = field(default_factory=dict)  # by row, another row's pictures that fill it too
+    overlapping: dict[int, Place] = field(default_factory=dict)  # by row, another row's picture that reaches into it
     drawings: list[Place] = field(default_factory=list)  # charts, text boxes and shapes
 
 

@@ -24,6 +24,8 @@ STRUCK_TEXT = Omission("cell", "left out the struck-through text of {}")
 BLANKED = Omission("cell", "read {} as empty, since the number format shows nothing")
 UNFORMATTED = Omission("cell", "read {} as the plain number or date, since we can't show the number format")
 PICTURE = Omission("picture", "left out {} outside the rows of data")
+COVERED = Omission("picture", "left out {} that another one covers")
+STRAY = Omission("picture", "left out {} outside the columns of pictures, such as a logo or a stamp")
 DRAWING = Omission("drawing", "left out {}, such as a chart or a text box")
 
 

@@ -135,6 +135,11 @@ class Table:
             fault = fault or unreadable
         if not (cells or fault or any(pictures.values())):
             return row
+        if not fault and verdict is Verdict.DATA and (place := self._cells.overlapping_picture(row.line, pictures)):
+            raise UserError(
+                f"{self._file}:{row.line} has no picture of its own, but the one in {place} reaches into it, so the "
+                "pictures may be a row off. Make the rows taller or the pictures smaller, until each lies in its own."
+            )
         is_unread = fault and not self._header.columns.keeps_every_cell
         value = " | ".join(raw) if is_unread else self._cells.by_name(row.line, cells) | pictures
         return Row(self._file, row.line, value, fault, number=row.number, stored=row.stored)

@@ -1,5 +1,5 @@
 """Excel's workbooks, as the tables that a person sees in them.
 
-In reading order: `sheets`, `excel`, `drawings`, `pictures`, `old_excel`, `grid`, `shown`, `number_formats`,
+In reading order: `sheets`, `excel`, `drawings`, `floating`, `pictures`, `old_excel`, `grid`, `shown`, `number_formats`,
 `format_tokens`, `digits`, `dates`, `chinese_numerals`.
 """

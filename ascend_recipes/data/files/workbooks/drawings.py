@@ -13,6 +13,7 @@ from ascend_recipes.data.files.workbooks.grid import index_of_a_drawing
 from ascend_recipes.data.files.workbooks.pictures import Loader, WorkbookPictures
 
 EMU_IN_A_POINT = 12_700  # the unit of a drawing's offsets
+_HIDING = 0.95  # of each side
 _FARTHEST = 2_000  # rows or columns, that an offset is followed through
 
 
@@ -45,7 +46,15 @@ class SheetDrawing(NamedTuple):
     place: Place  # the cell in which it starts
     is_a_picture: bool
     files: list[Loader]
-    corner: tuple[float, float]  # its top left one, in rows and columns
+    down: tuple[float, float]  # its top and its bottom: 2.5 is the middle of the third row
+    across: tuple[float, float]
+
+    def hides(self, other: "SheetDrawing") -> bool:
+        """Whether, lying on top, it would leave no more than an edge of the other to be seen."""
+        for (start, end), (other_start, other_end) in ((self.down, other.down), (self.across, other.across)):
+            if min(end, other_end) - max(start, other_start) <= _HIDING * (other_end - other_start):
+                return False
+        return True
 
 
 def visible(
@@ -61,7 +70,7 @@ def visible(
                 down, across = _edges(anchor, heights, "row", "y"), _edges(anchor, widths, "col", "x")
                 place = Place(index_of_a_drawing(*down) + 1, index_of_a_drawing(*across))
                 is_a_picture = any(anchor.find(f".//{{*}}{tag}") is not None for tag in ("pic", "blip"))
-                yield SheetDrawing(place, is_a_picture, pictures.in_a_drawing(part, anchor), (down[0], across[0]))
+                yield SheetDrawing(place, is_a_picture, pictures.in_a_drawing(part, anchor), down, across)
             anchor.clear()
 
 

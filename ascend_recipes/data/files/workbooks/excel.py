@@ -17,7 +17,7 @@ from openpyxl.xml.functions import iterparse
 
 from ascend_recipes.data.files.rows import WPS_PICTURE
 from ascend_recipes.data.files.tables.marks import Merge, Place
-from ascend_recipes.data.files.workbooks import drawings, number_formats, shown
+from ascend_recipes.data.files.workbooks import drawings, floating, number_formats, shown
 from ascend_recipes.data.files.workbooks.drawings import EMU_IN_A_POINT, Sizes
 from ascend_recipes.data.files.workbooks.grid import Grid, Sheet, Texts
 from ascend_recipes.data.files.workbooks.pictures import Loader, WorkbookPictures
@@ -120,12 +120,7 @@ def _layout(workbook: _Workbook, part: str) -> Grid:
             if "ht" in row and "r" in row:
                 heights.others[int(float(row["r"])) - 1] = float(row["ht"]) * EMU_IN_A_POINT
         found = drawings.visible(workbook.archive, drawing, heights, widths, workbook.pictures)
-        # Pictures that share a cell are read from left to right, or else from the top down.
-        for one in sorted(found, key=lambda one: (one.place, round(4 * one.corner[1]), one.corner[0])):
-            if one.is_a_picture:
-                grid.add_picture(one.place, one.files)
-            else:
-                grid.marks.drawings.append(one.place)
+        floating.mark(grid, list(found))
     return grid
 
 

@@ -112,9 +112,10 @@ class _MergedCell(NamedTuple):
 def index_of_a_drawing(start: float, end: float) -> int:
     """Return the row or column in which a drawing lies, given its edges: 2.5 is the middle of the third.
 
-    A picture that was dragged into a cell often reaches a little into those around it.
+    A picture that was dragged into a cell often reaches into those around it. A large one lies in the first that it
+    covers by half.
     """
-    return int((start + end) / 2) if start < end <= start + 1.5 else int(start + 0.25)
+    return int((start + end) / 2) if start < end <= start + 1.5 else int(start + 0.5)
 
 
 def _line(number: int, texts: dict[int, str]) -> Line:

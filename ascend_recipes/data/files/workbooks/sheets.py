@@ -10,7 +10,7 @@ from typing import BinaryIO
 from ascend_recipes.base.console import UserError
 from ascend_recipes.data.files import limits, tables
 from ascend_recipes.data.files.rows import Notify, Row
-from ascend_recipes.data.files.tables import table_rows
+from ascend_recipes.data.files.tables import picture_columns, table_rows
 from ascend_recipes.data.files.tables.omissions import Omissions
 from ascend_recipes.data.files.wanted import Wanted
 from ascend_recipes.data.files.workbooks.grid import Sheet
@@ -78,6 +78,7 @@ def _workbook(
         lines = expansion.checked_lines(iter(grid))
         place, left_out.sheet = (f"{name} [{title}]", title) if len(sheets) > 1 else (name, "")
         head = list(islice(lines, tables.HEADER_WITHIN))
+        head = picture_columns.with_a_heading(head, grid.marks) if columns.takes_pictures else head
         if not head or (columns.takes_pictures and not any(any(cells) for _, cells, _ in head)):
             if not is_hidden and (grid.marks.pictures or grid.marks.drawings):
                 notify(f"{place} has only pictures or drawings, and was left out.")
