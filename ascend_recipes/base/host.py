@@ -1,6 +1,7 @@
 """What this machine has, as seen without torch. Importing it needs only the standard library."""
 
 import contextlib
+import ctypes
 import gc
 import ipaddress
 import os
@@ -22,6 +23,12 @@ def host_memory() -> int:
     files = map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     limits = [file.read_text().strip() for file in files if file.is_file()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def release_freed_memory() -> None:
+    """Give the system what the C library holds unused. It never lends one thread's freed memory to another."""
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def put_off_full_collections() -> None:

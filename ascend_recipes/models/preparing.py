@@ -14,6 +14,7 @@ from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.pytorch_utils import Conv1D
 
+from ascend_recipes.base import host
 from ascend_recipes.base.console import UserError, say
 from ascend_recipes.base.fetching import model_checks, model_files, yarn
 from ascend_recipes.data.pictures import formats
@@ -125,6 +126,7 @@ def make_ready(
     ):
         base.set_experts_implementation("eager")  # torch's grouped product has no kernel there
     fast = (enable or family_of(base.config).enable)(model, longest, plain, device, choices)
+    host.release_freed_memory()  # joining weights has freed the copies that the loader's threads made
     return replace(fast, operators=(*quantized_kernels, *fast.operators))
 
 

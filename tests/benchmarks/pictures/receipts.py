@@ -16,7 +16,7 @@ from tests.benchmarks import training
 from tests.benchmarks.training import HOME, ROOT
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-CONTENDERS = ("ours", "ms-swift", "trl")
+CONTENDERS = ("ours", "ours-onednn", "ms-swift", "trl")
 TILE_PIXELS, TILE_TOKENS = 512, 64
 IN_THE_TEXT_MODEL = r"model\.text_model\.layers\..*_proj"
 SWIFT = """--tuner_type lora --lora_rank 16 --gradient_checkpointing false --vit_gradient_checkpointing false
@@ -41,7 +41,8 @@ class WithPictures(training.Contest):
             start += ["--dataset_name", _written(folder, data, _for_trl).parent]
             start, own = [*start, "--lora_target_modules", IN_THE_TEXT_MODEL], TRL
         else:  # with an empty cache, so that the tower's one pass over each picture is timed too
-            start = ["env", f"HF_DATASETS_CACHE={folder}", "bash", ROOT / "recipes/qwen3-vl-4b-lora/run.sh"]
+            start = ["env", f"HF_DATASETS_CACHE={folder}", *["SKIP_OPERATORS="] * (name == "ours-onednn")]
+            start += ["bash", ROOT / "recipes/qwen3-vl-4b-lora/run.sh"]
             tokens = TILE_TOKENS * (self.side**2 + (self.side > 1))
             start += ["--model", self.model, "--data", data, "--max_image_tokens", str(tokens)]
             own = "--lora_rank 16 --eval_fraction 0"
