@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
-from operator import itemgetter
 from typing import NamedTuple
 
 from ascend_recipes.data.files.rows import MAX_CHARACTERS, TOO_LONG, BadRow, Embedded, Shown
@@ -33,8 +32,10 @@ class Grid:
     def fill_the_cells_under_pictures(self) -> None:
         """Give each floating picture an empty cell, so that a row which holds nothing else is read too."""
         empty = Shown.of("", "", "General")
-        floating = [(row, {one.column: empty for one in places}) for row, places in sorted(self.marks.pictures.items())]
-        both = groupby(heapq.merge(floating, self.rows, key=itemgetter(0)), itemgetter(0))
+        by_row = sorted(self.marks.pictures.items())
+        floating: list[Texts] = [(row, {one.column: empty for one in places}) for row, places in by_row]
+        in_order: Iterable[Texts] = heapq.merge(floating, self.rows, key=lambda row: row[0])
+        both = groupby(in_order, lambda row: row[0])
         self.rows = (
             (number, {column: text for _, texts in parts for column, text in texts.items()}) for number, parts in both
         )
