@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.helpers import ascend, results, support, tickets, tiny
+from tests.helpers import ascend, pictures, results, support, tickets, tiny
 from tests.helpers.results import CHAT, EVALUATE, PREDICT, read
 from tests.helpers.support import ROOT, read_jsonl, run_script
 
@@ -60,3 +60,13 @@ def test_the_8_bit_export_simulates_on_several_cards(tmp_path):
     ended = on_small_cards(model, tmp_path / "a", export, run, tmp_path / "out", "--max_new_tokens", 2)
     assert (ended.returncode, "spread over 2 cards" in ended.stderr) == (0, True), ended.stderr
     assert 0 < abs(read(tmp_path / "out/w8a8.json")["differences"]["loss"]["difference"]) < 0.05
+
+
+def test_a_model_for_pictures_is_spread_with_its_tower_on_the_first_card(tmp_path):
+    model, run = pictures.save_model(tmp_path / "model"), tmp_path / "run"
+    pictures.train(model, support.write_jsonl(tmp_path / "rows.jsonl", pictures.task_rows(tmp_path, 4)), run)
+    argv = [PREDICT, run, tmp_path / "scans", "--dtype", "fp32", "--max_new_tokens", 4, "--output"]
+    assert_was_spread(on_small_cards(model, tmp_path / "a", *argv, tmp_path / "npu.jsonl", cards=4))
+    run_script(*argv, tmp_path / "cpu.jsonl", "--use_cpu")
+    got, want = (read_jsonl(tmp_path / f"{name}.jsonl") for name in ("npu", "cpu"))
+    assert [row["confidence"] for row in got] == pytest.approx([row["confidence"] for row in want], rel=1e-3)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import vision_utils
@@ -42,6 +43,7 @@ class Tower:
                 "LoRA is on the vision tower, which is never trained. In train.py, give the LoraConfig "
                 "target_modules=inputs.lora_targets.layers."
             )
+        remove_hook_from_module(parts, recurse=True)  # in a spread model, they would send the grid to the card
         _gather(parts)
         return cls(parts, owner.config.vision_config)
 
