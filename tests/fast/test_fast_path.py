@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ascend_recipes.data.batches.packing import pack
 from ascend_recipes.fast import fast_path, kernels, recompute
-from ascend_recipes.fast.families import FAMILIES, WITH_LEAN_LAYER, LayerKind
+from ascend_recipes.fast.families import DENSE_TEXT_MODELS, FAMILIES, WITH_LEAN_LAYER, LayerKind
 from ascend_recipes.fast.piece_forward import model_inputs
 from tests.helpers import tiny
 from tests.helpers.proof import check_step
@@ -41,7 +41,7 @@ def test_a_family_that_scales_its_logits_would_fail_these_tests(tmp_path, monkey
 
 
 @pytest.mark.parametrize("seed", range(15))
-@pytest.mark.parametrize("family", WITH_LEAN_LAYER)
+@pytest.mark.parametrize("family", DENSE_TEXT_MODELS)
 def test_random_steps_equal_stock_transformers(family, seed, tmp_path):
     rng = random.Random(f"{family}{seed}")
     model = with_lora(small_model(family, tie_word_embeddings=rng.random() < 0.5))

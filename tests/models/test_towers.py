@@ -1,6 +1,7 @@
 """The recipe for pictures, against stock transformers with its own processors, one sample at a time."""
 
 import functools
+import random
 import shutil
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from ascend_recipes.models.towers.tower import Tower
-from tests.helpers import ascend, pictures, results, support, warm
+from tests.helpers import ascend, pictures, proof, results, support, warm
 from tests.helpers.pictures import FAMILIES, MOST_TOKENS, QWEN, RECIPE, row
+from tests.helpers.reference import random_step, with_lora
 
 SIZE = ["--max_image_tokens", MOST_TOKENS]
 
@@ -53,6 +55,13 @@ def test_the_first_step_equals_stock_transformers(family, way, first_steps, tmp_
     if way == "fast" and family != "qwen3_5":  # whose pieces are padded, as for text
         assert summary["fast_paths"] == support.PORTABLE
     assert summary["format_version"] == 3  # or an earlier release would ask it without the pictures
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+def test_random_steps_of_text_equal_stock_transformers(family, seed, models, tmp_path):
+    rng, model = random.Random(seed), with_lora(proof.stock_model(models(family)), pictures.IN_THE_TEXT_MODEL)
+    proof.check_step(model, random_step(rng, vocabulary=480), tmp_path, [16, 64, 2048][seed], recomputed=seed)
 
 
 def test_qlora_leaves_the_tower_whole(models, six, tmp_path):

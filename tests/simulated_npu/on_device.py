@@ -20,7 +20,7 @@ from ascend_recipes.devices.hardware import Device
 from ascend_recipes.fast import attention, fast_path, functions, lora, recompute
 from ascend_recipes.fast.cards import backward_checks, npu
 from ascend_recipes.fast.cards.operators import install_checked
-from ascend_recipes.fast.families import WITH_LEAN_LAYER
+from ascend_recipes.fast.families import DENSE_TEXT_MODELS
 from ascend_recipes.models import preparing
 from common.training.steps import TreeSteps
 from common.training.trainer import PackedTrainer
@@ -108,7 +108,7 @@ def fuse(dtype, family="qwen3", **changes):
     return list(install_checked(model, CARD, dtype, npu.operators_for(model)))
 
 
-@pytest.mark.parametrize(("family", "dtype"), list(zip(WITH_LEAN_LAYER, [*DTYPES, torch.bfloat16], strict=True)))
+@pytest.mark.parametrize(("family", "dtype"), list(zip(DENSE_TEXT_MODELS, [*DTYPES, torch.bfloat16], strict=True)))
 def test_sound_operators_pass(family, dtype):
     assert fuse(dtype, family, head_dim=128) == FUSED
 

@@ -17,7 +17,7 @@ from ascend_recipes.base.fetching import model_files
 from ascend_recipes.data.files.sources import RUN_MARKER
 from ascend_recipes.devices import precisions
 from ascend_recipes.fast import fast_path
-from ascend_recipes.fast.families import WITH_LEAN_LAYER
+from ascend_recipes.fast.families import DENSE_TEXT_MODELS
 from ascend_recipes.memory.fitting import GIB
 from ascend_recipes.models import loading, preparing, run_models
 from ascend_recipes.runs.folder.checkpoint import MARKER
@@ -27,7 +27,6 @@ from ascend_recipes.runs.serving import answer_files
 from _exporting import parity, updates
 from _exporting.tuned import TunedWeights
 
-_FAMILIES = [name for name in WITH_LEAN_LAYER if "_vl_" not in name]
 _TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
 _SERVE = f"Serve it with vllm-ascend instead: {tool('merge')} writes a serve.sh, which spreads it over several cards."
 
@@ -56,8 +55,8 @@ def export(options: Namespace) -> None:
     )
     config, dtype = weightless.config, precisions.DTYPES[options.dtype]
     max_length = min(options.max_length, getattr(config, "max_position_embeddings", options.max_length))
-    if config.model_type not in _FAMILIES or not fast_path.predict_fast_path(config, max_length).packing:
-        raise UserError(f"The export covers dense {', '.join(_FAMILIES)} models with full attention. {_SERVE}")
+    if config.model_type not in DENSE_TEXT_MODELS or not fast_path.predict_fast_path(config, max_length).packing:
+        raise UserError(f"The export covers dense {', '.join(DENSE_TEXT_MODELS)} models with full attention. {_SERVE}")
     chip = _chip(options.chip, run)
     cache = len(onnx_graph.cache_names(config)) * math.prod(onnx_graph.cache_shape(config, 1, max_length))
     count = sum(weight.numel() for _, weight in weightless.named_parameters(remove_duplicate=False))
