@@ -13,6 +13,7 @@ from pathlib import Path
 
 import _checkout  # noqa: F401  # isort: skip
 import common.host_only  # noqa: F401
+from ascend_recipes.data.kinds.known import KINDS
 
 # isort: split
 from ascend_recipes.base import console
@@ -31,7 +32,7 @@ def main() -> None:
     parser = Parser(__doc__)
     tool_flags.add_data(parser, "files, folders, a prepared folder or a hub id")
     parser.add_argument("--rejected", type=Path, metavar="FILE", help="a new file to list the skipped rows in")
-    flags.add_kind_flags(parser)
+    flags.add_kind_flags(parser, [kind for kind in KINDS.values() if not kind.has_pictures])
     flags.add_reading_flags(parser)
     clients.add_flag(parser)
     options = parser.read()

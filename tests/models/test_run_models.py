@@ -32,7 +32,9 @@ def test_an_adapter_is_merged_in_fp32_and_can_still_be_switched_off(labeller, mo
     models = opened(labeller, "fp32")
     for tuned in (True, False, True, True, False):
         models.use(tuned)
-        torch.testing.assert_close(models.decoder.logits(input_ids=IDS), expected[tuned], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            models.decoder.logits(IDS, [range(len(IDS[0]))]), expected[tuned], atol=1e-4, rtol=1e-4
+        )
         assert bool(merged_layers(models)) == tuned
         assert "lm_head" not in merged_layers(models)  # which may be the embedding too
 

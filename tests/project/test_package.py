@@ -50,6 +50,7 @@ def test_a_tools_help_imports_nothing_heavy(tool):
 def test_copy_changes_no_script(recipe, tmp_path, capsys):
     command("copy", recipe, tmp_path)
     sample = {"dpo": "pairs_en.csv", "grpo": "stock_en.csv"}.get(recipe.rpartition("-")[2], "tickets_en.jsonl")
+    sample = "receipts_en.xlsx" if "-vl-" in recipe else sample
     assert f"--data {tmp_path}/data_samples/{sample}" in capsys.readouterr().out
     for script in (ROOT / "recipes" / recipe).glob("*.[ps][yh]"):
         assert (tmp_path / script.name).read_bytes() == script.read_bytes()

@@ -75,7 +75,7 @@ def test_preview_shows_colour_lengths_and_the_share_saved(model_folder, tokenize
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("data_samples/*_??.*")), ids=lambda path: path.name)
 def test_our_samples_are_clean(path):
-    records, rejected, notices = read(path)
+    records, rejected, notices = read(path, *["--pictures"] * path.name.startswith("receipts"))
     assert records
     assert (rejected, notices) == ([], [])
 
