@@ -13,7 +13,6 @@ from pathlib import Path
 
 import _checkout  # noqa: F401  # isort: skip
 import common.host_only  # noqa: F401
-from ascend_recipes.data.kinds.known import KINDS
 
 # isort: split
 from ascend_recipes.base import console
@@ -23,6 +22,7 @@ from ascend_recipes.base.fetching import clients
 from ascend_recipes.base.parser import Parser, pick
 from ascend_recipes.data import reading
 from ascend_recipes.data.files import sources
+from ascend_recipes.data.kinds.known import KINDS
 from ascend_recipes.data.read_options import ReadOptions
 from ascend_recipes.data.reading import Entry
 from ascend_recipes.runs.options import flags, tool_flags
