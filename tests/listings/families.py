@@ -14,6 +14,7 @@ from ascend_recipes.memory.workload import Workload
 from ascend_recipes.models import adapters, loading
 from ascend_recipes.models.families import lora_targets
 from ascend_recipes.models.families.known import KNOWN, family_of
+from ascend_recipes.models.families.with_a_tower import QwenVL
 from tests.helpers import published
 from tests.helpers.reference import sequence
 from tests.helpers.support import ZERO_CONFIGS
@@ -64,7 +65,9 @@ def row_of(name):
 
 def table():
     rows = [row_of(name) for name in MODELS]
-    assert {row[0] for row in rows} == {family.name for family in KNOWN}, "Add a model of the new family to MODELS."
+    # The table is of the recipes for text, which refuse that family. Its own recipe's README has its sizes.
+    for_text = {family.name for family in KNOWN if not isinstance(family, QwenVL)}
+    assert {row[0] for row in rows} == for_text, "Add a model of the new family to MODELS."
     lines = [f"| {' | '.join(cells)} |" for cells in (TITLES, *rows)]
     return "\n".join([lines[0], "|---" * len(TITLES) + "|", *lines[1:]])
 
