@@ -261,7 +261,7 @@ def prepare_model(base: BaseWeights, model: Any, enable: preparing.Enable | None
         preparing.say_trainable(model)
         fast = preparing.make_ready(model, inputs.longest, setup.plain, inputs.device, enable, run.choices)
         if tower and (picture_format := inputs.data.train.source.picture_format):
-            kept_for = Path(base.folder) if "features" in run.plan.disk and not inputs.settings.trial else None
+            kept_for = Path(base.folder) if run.plan.keeps_features and not inputs.settings.trial else None
             features.give_sight(model, tower, picture_format, inputs.device, setup.plain, kept_for)
     if run.args.should_save:
         run.choices.write(Path(run.args.output_dir))

@@ -76,6 +76,6 @@ def with_its_duration(plan: Plan, inputs: Inputs) -> Plan:
     """Return the plan with the steps, tokens and hours of the run, whose length must be chosen by now."""
     flags, in_an_epoch = inputs.settings, max(1, inputs.steps_in_an_epoch)
     steps, trial = total_steps(flags.max_steps, flags.num_train_epochs, in_an_epoch), trial_record(inputs, plan)
-    epochs, samples, kept = steps / in_an_epoch, inputs.data.train, "features" in plan.disk
+    epochs, samples, kept = steps / in_an_epoch, inputs.data.train, plan.keeps_features
     found = duration.estimate(plan.fitter, plan.setup, samples, steps, epochs, trial, flags.peak_tflops, kept)
     return replace(plan, duration=found)

@@ -79,9 +79,8 @@ class Fitter:
 
     def default_piece(self, setup: Setup) -> int:
         work = self.formula.workload
-        if (
-            self.formula.device.type == "cpu" and work.pictures.different
-        ):  # a longer pass costs memory, and is no faster
+        if self.formula.device.type == "cpu" and work.pictures.different:
+            # There, a longer pass costs much memory and gains little speed.
             return max(_LEAST_PIECE, min(work.longest, setup.max_length))
         return piece_size(self.batch_size, setup.max_length)
 

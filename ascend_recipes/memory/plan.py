@@ -68,6 +68,11 @@ class Plan:
     def fits(self) -> bool:
         return self.fitter.fits(self.setup)
 
+    @property
+    def keeps_features(self) -> bool:
+        """Whether the features of the pictures are kept on the disk."""
+        return bool(self.features and not self.features.why_not)
+
     def with_its_features(self, epochs: float, is_for_this_machine: bool) -> "Plan":
         """Return the plan with its choice of whether the features of the pictures are kept on the disk."""
         formula = self.fitter.formula

@@ -92,9 +92,8 @@ class StepBuilder:
         if isinstance(one, Piece):
             return dict(padded_inputs(one) if self.fast.padded_pieces else model_inputs(one, self.fast.packing))
         inputs = pictures.model_inputs([list(one.input_ids)], list(one.positions(0, len(one))))
-        if "picture_places" not in inputs:
-            del inputs["position_ids"]  # which not every model takes
-        return inputs | {"labels": torch.tensor([list(one.labels)]), "use_cache": False}
+        labels = torch.tensor([list(one.labels)])
+        return pictures.without_default_positions(inputs) | {"labels": labels, "use_cache": False}
 
 
 class TreeSteps(StepBuilder):

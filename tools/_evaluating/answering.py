@@ -131,7 +131,7 @@ class Answering:
 
     def _models(self, run: FinishedRun) -> Models:
         longest = int(self._eval_set.samples.column("length").max())
-        return Models(run, self._options, longest, self._device, keeps_features=True)  # each is read four times
+        return Models(run, self._options, longest, self._device, keeps_features=True)  # both models read each picture
 
     def _of_the_base(self, models: Models) -> Results:
         """Return the base model's results, which are the same for every run on it."""

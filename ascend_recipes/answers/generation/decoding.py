@@ -127,11 +127,9 @@ class Decoder:
         """Run one forward pass, within `evaluating`. Each list or array among its `inputs` is sent as a tensor."""
         self._announce_a_pass()
         sent = self._tokens(rows, positions)
-        if cache is None and "picture_places" not in sent:
-            del sent["position_ids"]  # which not every model takes
         sent |= {name: value if isinstance(value, int) else self._tensor(value) for name, value in inputs.items()}
         if cache is None:
-            return self._model(**sent, use_cache=False).logits
+            return self._model(**pictures.without_default_positions(sent), use_cache=False).logits
         return self._model(**sent, cache=cache, use_cache=True).logits
 
     def _decode(self, prompts: list[list[int]], room: int, writer: "_Writer") -> None:

@@ -62,6 +62,9 @@ class Embedded:
         return f"the picture in cell {self.cell}"
 
 
+PICTURE_SUFFIX = " (picture)"  # ends the name of a column that is known for pictures by what it holds
+
+
 class PictureCell(list[str | Embedded]):
     """A table's cell in a column of pictures: those that lie in it, or else its text. It may have neither."""
 

@@ -38,9 +38,10 @@ def keys_of(record: str) -> Keys:
     pictures = []
     if '"pictures"' in record:
         for number, message in enumerate(message for message in messages if message["role"] == "user"):
-            names = "".join(f"\2{one['digest']}-{one['page']}" for one in message.get("pictures", ()))
-            typed[number], asked[number] = typed[number] + names, asked[number] + names
-            pictures += [hash_of(f"\2{name}") for name in names.split("\2")[1:]]
+            names = [f"\2{one['digest']}-{one['page']}" for one in message.get("pictures", ())]
+            typed[number] += "".join(names)
+            asked[number] += "".join(names)
+            pictures += [hash_of(name) for name in names]
     digest, beginnings = hashlib.sha256(), []
     for number, text in enumerate(asked):
         digest.update((f"\0{text}" if number else text).encode())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ascend_recipes.base.console import count
-from ascend_recipes.data.files.rows import ONLY_TEXT, BadRow, PictureCell
+from ascend_recipes.data.files.rows import ONLY_TEXT, PICTURE_SUFFIX, BadRow, PictureCell
 from ascend_recipes.data.pictures.store import MOST_IN_A_ROW, PictureStore, Source, Stored
 from ascend_recipes.data.schemas.column_names import ROW_NUMBER, ColumnChoice, normalise
 from ascend_recipes.data.schemas.columns import OF_THE_ANSWER, Columns
@@ -21,7 +21,6 @@ from ascend_recipes.data.schemas.shapes.values import Unclear, is_empty, means_n
 NO_PICTURE = "the row has no picture"
 TEXT_ALONE = "no picture, so it is trained as text; to ask about the picture above, merge the two cells"
 NO_QUESTION = "the row asks nothing, and the model has no question of its own; add a column named question"
-_FOUND = " (picture)"  # ends the name of a column that was known by what it holds
 _DOCUMENT = re.compile(r"\.(pdf|tiff?)$", re.IGNORECASE)
 _PAGED = re.compile(r"[^\n,;，；。？！?!<>\"]{1,1000}\.(pdf|tiff?)(#(page=)?\d+)?", re.IGNORECASE)
 _BETWEEN_NAMES = re.compile(r"\s*[\n,;|，；、]\s*")
@@ -62,7 +61,7 @@ class PictureColumns(Columns):
     def _is_for_pictures(self, name: str) -> bool:
         if pictures.is_decoration(name) or pictures.is_named_for_sound_or_film(name):
             return False
-        is_found = name.endswith(_FOUND) or (name in self._known_by_content and self.may_hold_pictures(name))
+        is_found = name.endswith(PICTURE_SUFFIX) or (name in self._known_by_content and self.may_hold_pictures(name))
         return is_found or pictures.is_named_for_them(name)
 
     def _match(self, names: tuple[str, ...]) -> dict[str, ColumnChoice]:
@@ -125,7 +124,9 @@ class PictureCleaner(Cleaner):
             return {}
         prepared = self._split(row)[0]
         names = {name: prepared[name] for name in self.columns.of_pictures(prepared) if prepared[name]}
-        return {name.removesuffix(_FOUND): text for name, text in names.items()} | super().other_columns(prepared)
+        return {name.removesuffix(PICTURE_SUFFIX): text for name, text in names.items()} | super().other_columns(
+            prepared
+        )
 
     def _clean(self, row: Any) -> tuple[Record, list[str]]:
         if not isinstance(row, dict):
@@ -208,7 +209,7 @@ class PictureCleaner(Cleaner):
         self.layouts.unused.update(dict.fromkeys(name for name in only_names if not is_empty(row[name])))
         is_named = "image" in columns.named_columns and bool(known)
         return {
-            name + _FOUND if name in found else name: cell
+            name + PICTURE_SUFFIX if name in found else name: cell
             for name, cell in row.items()
             if name not in only_names and not (is_named and name in found)
         }

@@ -50,6 +50,13 @@ def model_inputs(rows: list[list[int]], positions: Any) -> dict[str, Any]:
     }
 
 
+def without_default_positions(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Return the inputs of whole sequences without `position_ids`, which not every model takes. Pictures need them."""
+    if "picture_places" in inputs:
+        return inputs
+    return {name: value for name, value in inputs.items() if name != "position_ids"}
+
+
 def _stretches(tokens: list[PictureToken]) -> list[Stretch]:
     found: list[Stretch] = []
     for token in tokens:

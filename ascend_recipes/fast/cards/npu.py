@@ -56,7 +56,8 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _rms_norm_checks(model: PreTrainedModel) -> list[Check]:
-    config, epsilon = model_parts.config_of(model), model_parts.config_of(model).rms_norm_eps
+    config = model_parts.config_of(model)
+    epsilon = config.rms_norm_eps
     layer = model_parts.of(model).layers[0].self_attn
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
@@ -97,7 +98,8 @@ def _rotary_checks(model: PreTrainedModel) -> list[Check]:
         cos, sin = (part.transpose(0, 1).to(x.device) for part in (angles.cos(), angles.sin()))
         return _rotate_tokens_first(x[0], cos, sin).transpose(0, 1)[None]
 
-    heads = sorted({model_parts.config_of(model).num_attention_heads, model_parts.config_of(model).num_key_value_heads})
+    config = model_parts.config_of(model)
+    heads = sorted({config.num_attention_heads, config.num_key_value_heads})
     return [Check(way, plain, [(1, TOKENS, count, size)]) for way in (fast, fast_with_tokens_first) for count in heads]
 
 

@@ -86,10 +86,8 @@ def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _norm_checks(model: PreTrainedModel) -> list[Check]:
-    config, stock = (
-        model_parts.config_of(model),
-        type(model_parts.of(model).decoder.norm)(1, model_parts.config_of(model).rms_norm_eps),
-    )
+    config = model_parts.config_of(model)
+    stock = type(model_parts.of(model).decoder.norm)(1, config.rms_norm_eps)
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         return torch.func.functional_call(stock, {"weight": weight}, x)

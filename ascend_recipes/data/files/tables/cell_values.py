@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from ascend_recipes.data.files.rows import ONLY_TEXT, WPS_PICTURE, BadRow, PictureCell, Shown
+from ascend_recipes.data.files.rows import ONLY_TEXT, PICTURE_SUFFIX, WPS_PICTURE, BadRow, PictureCell, Shown
 from ascend_recipes.data.files.tables import omissions
 from ascend_recipes.data.files.tables.marks import Blanked, Marks, Place, Struck, Unformatted
 from ascend_recipes.data.files.tables.omissions import Omissions
@@ -76,7 +76,7 @@ class CellReader:
             if position in self._of_pictures:  # beside a picture, a text is only its name
                 cells[name] = inside.get(position) or PictureCell([text] if text else [])
             else:
-                cells[f"{name} (picture)"] = inside[position]
+                cells[name + PICTURE_SUFFIX] = inside[position]
         return cells
 
     def overlapping_picture(self, line: int, cells: dict[str, Any]) -> Place | None:
